@@ -1,0 +1,243 @@
+// The module distopt._core. distopt/_core.pyi documents it.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstring>
+
+#include "bindings/tensors.h"
+#include "engine/engine.h"
+#include "errors.h"
+#include "transport/messages.h"
+#include "transport/shared_memory.h"
+
+namespace distopt::python {
+namespace {
+
+using namespace nb::literals;
+
+// A request, with the Python objects whose memory it points to.
+struct PyRequest {
+  std::shared_ptr<Request> request = std::make_shared<Request>();
+  nb::object inputs, outputs;
+  bool started = false;
+  bool finished = false;
+
+  PyRequest(int kind, nb::list sources, std::optional<nb::list> targets, std::string name, int op,
+            double prescale, double postscale, int root)
+      : inputs(nb::tuple(sources)) {
+    if (kind < 0 || kind > int(Kind::Barrier) || op < 0 || op > int(ReduceOp::Product)) {
+      throw std::invalid_argument("unknown kind or op");
+    }
+    request->kind = Kind(kind);
+    request->name = std::move(name);
+    request->reduction = {ReduceOp(op), prescale, postscale};
+    request->root = root;
+
+    const bool writes = request->kind == Kind::Allreduce || request->kind == Kind::Broadcast;
+    if (targets) outputs = nb::tuple(*targets);
+    request->tensors.reserve(sources.size());
+    for (std::size_t position = 0; position < sources.size(); ++position) {
+      const nb::object source = sources[position];
+      if (source.is_none()) continue;
+      Tensor& tensor = request->tensors.emplace_back(view_of(source, writes && !targets));
+      tensor.position = position;
+      if (!writes && !tensor.axis_order.empty()) throw NeedsCopy("the tensor is not row-major");
+      if (targets) tensor.out = output_for(tensor, outputs[position]);
+    }
+    // Overlapping tensors would be reduced twice. A broadcast only writes the same values twice.
+    if (request->kind == Kind::Allreduce && !targets) check_outputs_apart(request->tensors);
+  }
+
+  ~PyRequest() {
+    if (started && !finished) {  // the engine may still use the memory
+      inputs.release();
+      outputs.release();
+    }
+  }
+
+  static std::byte* output_for(const Tensor& input, nb::handle target) {
+    const Tensor output = view_of(target, true);
+    if (output.dtype != input.dtype || output.shape != input.shape ||
+        output.axis_order != input.axis_order) {
+      throw std::invalid_argument("an output differs from its input in dtype, shape or layout");
+    }
+    return output.out;
+  }
+
+  void start() {
+    if (std::exchange(started, true)) throw std::logic_error("a request runs only once");
+  }
+
+  nb::list results() const {
+    nb::list list;
+    for (const Rows& rows : request->results) {
+      const nb::capsule owner(new std::shared_ptr(rows.data), [](void* data) noexcept {
+        delete static_cast<std::shared_ptr<std::byte>*>(data);
+      });
+      const nb::ndarray<nb::numpy, std::uint8_t> bytes(rows.data.get(), {rows.bytes}, owner);
+      list.append(nb::make_tuple(bytes, rows.counts));
+    }
+    return list;
+  }
+};
+
+// Python runs signal handlers on its main thread only.
+void check_signals() {
+  if (syscall(SYS_gettid) != getpid()) return;
+  const nb::gil_scoped_acquire gil;
+  if (PyErr_CheckSignals()) throw nb::python_error();
+}
+
+class PyEngine {
+ public:
+  PyEngine(int rank, std::vector<std::string> hosts, const MpiHandles* mpi, int segment_fd,
+           bool crowded, const Limits& limits) {
+    const int size = static_cast<int>(hosts.size());
+    const std::shared_ptr<Network> network = mpi ? make_mpi_network(*mpi) : nullptr;
+    auto transport = size > 1 && segment_fd < 0
+                         ? make_message_transport(network, rank, size, crowded)
+                         : make_shared_memory_transport(map_shared_segment(segment_fd, size), rank,
+                                                        size, crowded);
+    engine_ = std::make_unique<Engine>(std::move(transport), network, std::move(hosts), limits);
+  }
+
+  ~PyEngine() {
+    // A forked child has no progress thread to stop, and must not speak for its parent.
+    if (getpid() != owner_) static_cast<void>(engine_.release());
+  }
+
+  Engine& engine() { return *engine_; }
+
+  void submit(PyRequest& call) {
+    call.start();
+    call.finished = true;  // unless it is accepted
+    engine_->submit(call.request);
+    call.finished = false;
+  }
+
+  void run(PyRequest& call) {
+    call.start();
+    call.finished = true;  // by the time that anyone can drop it
+    const nb::gil_scoped_release release;
+    engine_->run(call.request, check_signals);
+  }
+
+  void wait(PyRequest& call) {
+    if (!call.started) throw std::logic_error("the request was not submitted");
+    call.finished = true;
+    const nb::gil_scoped_release release;
+    engine_->wait(*call.request, check_signals);
+  }
+
+ private:
+  std::unique_ptr<Engine> engine_;
+  pid_t owner_ = getpid();
+};
+
+// The classes of distopt.errors.
+struct ErrorTypes {
+  nb::handle failure = PyExc_RuntimeError, mismatch = failure, stall = failure;
+} error_types;
+
+void translate(const std::exception_ptr& exception, void*) {
+  const auto raise = [](nb::handle type, const Error& error) {
+    const char* text = error.what();
+    const nb::object message = nb::steal(PyUnicode_DecodeUTF8(text, std::strlen(text), "replace"));
+    PyErr_SetObject(type.ptr(), message.ptr());
+  };
+  try {
+    std::rethrow_exception(exception);
+  } catch (const MismatchError& error) {
+    raise(error_types.mismatch, error);
+  } catch (const StallError& error) {
+    raise(error_types.stall, error);
+  } catch (const Error& error) {
+    raise(error_types.failure, error);
+  }
+}
+
+template <auto kMember>
+void add_field(nb::class_<PyRequest>& cls, const char* name) {
+  using Field = std::remove_reference_t<decltype(std::declval<Request>().*kMember)>;
+  cls.def_prop_rw(
+      name, [](const PyRequest& self) { return (*self.request).*kMember; },
+      [](PyRequest& self, Field value) {
+        if (self.started) throw std::logic_error("the request has started");
+        (*self.request).*kMember = std::move(value);
+      });
+}
+
+void bind_request(nb::module_& module) {
+  nb::class_<PyRequest> cls(module, "Request");
+  cls.def(nb::init<int, nb::list, std::optional<nb::list>, std::string, int, double, double, int>(),
+          "kind"_a, "inputs"_a, "outputs"_a.none(), "name"_a, "op"_a = int(ReduceOp::Sum),
+          "prescale"_a = 1.0, "postscale"_a = 1.0, "root"_a = 0);
+  cls.def("results", &PyRequest::results);
+  add_field<&Request::splits>(cls, "splits");
+  add_field<&Request::context>(cls, "context");
+  add_field<&Request::labels>(cls, "labels");
+  add_field<&Request::tally>(cls, "tally");
+  add_field<&Request::weighted>(cls, "weighted");
+  add_field<&Request::tentative>(cls, "tentative");
+  cls.def_prop_ro("declined", [](const PyRequest& self) { return self.request->declined; });
+}
+
+void bind_engine(nb::module_& module) {
+  nb::class_<MpiHandles>(module, "MpiHandles")
+      .def(nb::init<std::string, std::size_t, std::uintptr_t, std::uintptr_t, int>(),
+           "module_path"_a, "handle_bytes"_a, "communicator"_a, "byte_type"_a, "any_source"_a);
+
+  nb::class_<Limits>(module, "Limits")
+      .def(
+          "__init__",
+          [](Limits* self, double warning, std::optional<double> timeout, bool print_warnings,
+             bool idle_ranks_answer) {
+            new (self) Limits;
+            self->warning = Seconds(warning);
+            if (timeout) self->timeout = Seconds(*timeout);
+            self->print_warnings = print_warnings;
+            self->idle_ranks_answer = idle_ranks_answer;
+          },
+          "warning"_a, "timeout"_a.none(), "print_warnings"_a, "idle_ranks_answer"_a);
+
+  nb::class_<PyEngine>(module, "Engine")
+      .def(nb::init<int, std::vector<std::string>, const MpiHandles*, int, bool, const Limits&>(),
+           "rank"_a, "hosts"_a, "mpi"_a.none(), "segment_fd"_a, "crowded"_a, "limits"_a)
+      .def("submit", &PyEngine::submit)
+      .def("run", &PyEngine::run)
+      .def("wait", &PyEngine::wait)
+      .def("poll",
+           [](PyEngine& self, PyRequest& call) { return self.engine().poll(*call.request); })
+      .def("leave", [](PyEngine& self) { self.engine().leave(); })
+      .def(
+          "wait_until_closed",
+          [](PyEngine& self) { self.engine().wait_until_closed(check_signals); },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def_prop_ro("closed", [](PyEngine& self) { return self.engine().closed(); })
+      .def_prop_ro("broken", [](PyEngine& self) { return self.engine().broken(); });
+}
+
+}  // namespace
+
+NB_MODULE(_core, module) {
+  // Requests that were never awaited, and engines in forked children, are kept on purpose.
+  nb::set_leak_warnings(false);
+  nb::exception<NeedsCopy>(module, "NeedsCopy", PyExc_ValueError);
+  nb::register_exception_translator(translate);
+  module.def("set_error_types", [](nb::handle failure, nb::handle mismatch, nb::handle stall) {
+    error_types = {failure.inc_ref(), mismatch.inc_ref(), stall.inc_ref()};
+  });
+  bind_request(module);
+  bind_engine(module);
+  module.def("shared_segment_bytes", shared_segment_bytes);
+  module.def("instruction_sets", instruction_sets);
+  module.def("use_instruction_set", use_instruction_set);
+}
+
+}  // namespace distopt::python

@@ -1,0 +1,70 @@
+// Several stretches of memory seen as one sequence of bytes, so that small tensors share a step.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+#include <cstring>
+#include <vector>
+
+namespace distopt {
+
+class Stream {
+ public:
+  // Contributions are read from `in` and results written to `out`, which may be the same memory.
+  // A side that the collective does not use may be null.
+  void append(const std::byte* in, std::byte* out, std::size_t bytes) {
+    if (bytes) runs_.push_back({in, out, bytes_, bytes_ + bytes});
+    bytes_ += bytes;
+  }
+
+  std::size_t bytes() const { return bytes_; }
+
+  // The size of the part from `begin` on, up to `limit`.
+  std::size_t bytes_at(std::size_t begin, std::size_t limit) const {
+    return begin < bytes_ ? std::min(limit, bytes_ - begin) : 0;
+  }
+
+  // Calls visit(in, out, offset, bytes) for each stretch of a part, with its offset in that part.
+  template <class Visit>
+  void for_each(std::size_t begin, std::size_t bytes, Visit visit) const {
+    auto run = std::ranges::upper_bound(runs_, begin, {}, &Run::end);
+    for (std::size_t done = 0; done < bytes; ++run) {
+      const std::size_t skipped = begin + done - run->begin;
+      const std::size_t taken = std::min(bytes - done, run->end - run->begin - skipped);
+      visit(run->in ? run->in + skipped : nullptr, run->out ? run->out + skipped : nullptr, done,
+            taken);
+      done += taken;
+    }
+  }
+
+  void read(std::size_t begin, std::size_t bytes, std::byte* to) const {
+    for_each(begin, bytes, [to](const std::byte* in, std::byte*, std::size_t at, std::size_t n) {
+      std::memcpy(to + at, in, n);
+    });
+  }
+
+  void write(std::size_t begin, std::size_t bytes, const std::byte* from) const {
+    for_each(begin, bytes, [from](const std::byte*, std::byte* out, std::size_t at, std::size_t n) {
+      std::memcpy(out, from + at, n);
+    });
+  }
+
+  // This rank's contribution is its own result, with no transport involved.
+  void copy_through() const {
+    for_each(0, bytes_, [](const std::byte* in, std::byte* out, std::size_t, std::size_t n) {
+      if (in != out) std::memcpy(out, in, n);
+    });
+  }
+
+ private:
+  struct Run {
+    const std::byte* in;
+    std::byte* out;
+    std::size_t begin, end;
+  };
+
+  std::vector<Run> runs_;
+  std::size_t bytes_ = 0;
+};
+
+}  // namespace distopt

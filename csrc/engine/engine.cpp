@@ -1,0 +1,210 @@
+// The engine's threads and queue. What the driver does in a round is in rounds.cpp.
+#include "engine/engine.h"
+
+#include <pthread.h>
+#include <signal.h>
+
+#include "engine/wording.h"
+#include "errors.h"
+
+namespace distopt {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr auto kProbeInterval = 50ms;
+constexpr auto kBlockedAfter = 500ms;
+
+}  // namespace
+
+Engine::Engine(std::unique_ptr<Transport> transport, std::shared_ptr<Network> network,
+               std::vector<std::string> hosts, Limits limits)
+    : transport_(std::move(transport)),
+      hosts_(std::move(hosts)),
+      limits_(limits),
+      greeting_sizes_(size(), transport_->greeting_bytes()) {
+  watchdog_ = std::make_unique<Watchdog>(
+      std::move(network), rank(), hosts_, limits, [this](std::uint64_t key) {
+        const Lock lock(mutex_);
+        return std::ranges::any_of(pending_, [&](auto& request) { return request->key == key; });
+      });
+  transport_->waiter.on_long_wait = [this](Clock::time_point start) { on_long_wait(start); };
+  progress_thread_ = std::thread(&Engine::progress_loop, this);
+}
+
+Engine::~Engine() {
+  {
+    const Lock lock(mutex_);
+    if (!ended_) abandoned_ = true;
+  }
+  work_arrived_.notify_all();
+  progress_thread_.join();
+  if (broken_ && size() > 1) {
+    // The network may still write to their buffers.
+    static_cast<void>(transport_.release());
+    static_cast<void>(watchdog_.release());
+  }
+}
+
+void Engine::submit(std::shared_ptr<Request> request) {
+  request->prepare(size());
+  {
+    const Lock lock(mutex_);
+    enqueue(std::move(request));
+  }
+  work_arrived_.notify_one();
+}
+
+void Engine::run(std::shared_ptr<Request> request, const Interrupt& interrupt) {
+  request->prepare(size());
+  Lock lock(mutex_);
+  enqueue(request);
+  await(lock, *request, interrupt);
+}
+
+bool Engine::poll(const Request& request) {
+  const Lock lock(mutex_);
+  return request.done;
+}
+
+void Engine::wait(Request& request, const Interrupt& interrupt) {
+  Lock lock(mutex_);
+  await(lock, request, interrupt);
+}
+
+void Engine::leave() {
+  {
+    const Lock lock(mutex_);
+    leaving_ = true;
+  }
+  work_arrived_.notify_one();
+}
+
+void Engine::wait_until_closed(const Interrupt& interrupt) {
+  Lock lock(mutex_);
+  leaving_ = true;
+  drive_until(lock, [this] { return bool(ended_); }, interrupt);
+}
+
+bool Engine::closed() {
+  const Lock lock(mutex_);
+  return ended_ && !broken_;
+}
+
+bool Engine::broken() {
+  const Lock lock(mutex_);
+  return broken_ || abandoned_;
+}
+
+void Engine::enqueue(std::shared_ptr<Request> request) {
+  const std::thread::id self = std::this_thread::get_id();
+  if (driver_ == self) {
+    throw Error(title_of(*request) +
+                " was called from a signal handler that interrupted another collective. "
+                "Set a flag in the handler, and act on it in the training loop.");
+  }
+  if (ended_) std::rethrow_exception(ended_(*request));
+  if (leaving_)
+    throw Error(title_of(*request) + " was called after shutdown(); call init() first.");
+  many_requesters_ |= requester_ != std::thread::id{} && requester_ != self;
+  requester_ = self;
+  request->submitted = Clock::now();
+  pending_.push_back(std::move(request));
+}
+
+void Engine::await(Lock& lock, Request& request, const Interrupt& interrupt) {
+  if (!request.done) {
+    // Where several threads make requests, one that waits does not mean that the rank is stuck.
+    const Seconds grace = many_requesters_ ? limits_.warning : kBlockedAfter;
+    waits_.push_back({&request, Clock::now() + std::chrono::duration_cast<Clock::duration>(grace)});
+    drive_until(lock, [&] { return request.done; }, interrupt);
+  }
+  if (request.error) std::rethrow_exception(request.error);
+}
+
+void Engine::drive_until(Lock& lock, const std::function<bool()>& finished,
+                         const Interrupt& interrupt) {
+  std::exception_ptr interruption;
+  const Interrupt check = [&] {
+    try {
+      if (interrupt && !interruption) interrupt();
+    } catch (const std::exception&) {
+      interruption = std::current_exception();
+      const Lock inner(mutex_);
+      abandoned_ = true;
+    }
+  };
+  if (driver_ == std::this_thread::get_id()) {
+    throw Error("A signal handler cannot wait for a collective while another is under way.");
+  }
+  Clock::time_point checked;
+  while (!finished()) {
+    if (driver_ == std::thread::id{}) {
+      drive(lock, &Engine::run_round, &check);
+      continue;
+    }
+    round_ended_.wait_for(lock, Waiter::kLongestSleep);
+    if (!finished() && Clock::now() - checked >= Waiter::kLongestSleep) {
+      checked = Clock::now();
+      lock.unlock();
+      check();
+      lock.lock();
+    }
+  }
+  if (has_work()) work_arrived_.notify_one();
+  if (interruption) std::rethrow_exception(interruption);
+}
+
+void Engine::drive(Lock& lock, void (Engine::*task)(), const Interrupt* interrupt) {
+  driver_ = std::this_thread::get_id();
+  interrupt_ = interrupt;
+  transport_->waiter.may_spin = interrupt != nullptr;
+  lock.unlock();
+  try {
+    (this->*task)();
+  } catch (const std::exception& cause) {
+    break_down(cause);
+  }
+  lock.lock();
+  driver_ = {};
+  round_ended_.notify_all();
+  if (ended_) work_arrived_.notify_one();
+}
+
+void Engine::progress_loop() {
+  // Signals belong to the program's own threads.
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  pthread_setname_np(pthread_self(), "distopt");
+
+  Lock lock(mutex_);
+  while (!ended_) {
+    if (driver_ == std::thread::id{} && has_work()) {
+      drive(lock, &Engine::run_round, nullptr);
+    } else if (work_arrived_.wait_for(lock, kProbeInterval) == std::cv_status::timeout &&
+               driver_ == std::thread::id{} && !ended_ && limits_.idle_ranks_answer) {
+      drive(lock, &Engine::serve_probes, nullptr);
+    }
+  }
+}
+
+bool Engine::blocked() const {
+  const Clock::time_point now = Clock::now();
+  return leaving_ ||
+         std::ranges::any_of(waits_, [&](auto& wait) { return wait.blocked_from <= now; });
+}
+
+void Engine::complete(Request& request, std::exception_ptr error) {
+  request.error = std::move(error);
+  request.done = true;
+  std::erase_if(waits_, [&](const Wait& wait) { return wait.request == &request; });
+}
+
+void Engine::end_with(std::function<std::exception_ptr(const Request&)> error_for) {
+  ended_ = std::move(error_for);
+  for (const auto& request : pending_) complete(*request, ended_(*request));
+  pending_.clear();
+}
+
+}  // namespace distopt

@@ -1,0 +1,180 @@
+#include "engine/execution.h"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <numeric>
+
+#include "errors.h"
+
+namespace distopt {
+namespace {
+
+template <class Entry>
+Entry& entry_for(std::vector<std::pair<DType, Entry>>& entries, DType dtype, Entry initial = {}) {
+  for (auto& [known, entry] : entries) {
+    if (known == dtype) return entry;
+  }
+  return entries.emplace_back(dtype, std::move(initial)).second;
+}
+
+Rows allocate_rows(std::size_t bytes, std::vector<std::int64_t> counts) {
+  // Page faults cost more than the copy into fresh memory, unless the pages are huge.
+  constexpr std::size_t kHugePage = 2 << 20;
+  const bool large = bytes >= 2 * kHugePage;
+  void* data = nullptr;
+  if (posix_memalign(&data, large ? kHugePage : kCacheLine, std::max<std::size_t>(bytes, 1))) {
+    throw Error("out of memory for a result of " + std::to_string(bytes) + " bytes");
+  }
+  if (large) madvise(data, bytes, MADV_HUGEPAGE);
+  return {{static_cast<std::byte*>(data), std::free}, bytes, std::move(counts)};
+}
+
+// Allocates a result with counts[r] rows from rank r, and appends each rank's part to its stream.
+Rows receive_rows(const Tensor& tensor, std::vector<std::int64_t> counts,
+                  std::vector<Stream>& streams) {
+  const std::size_t rows = std::reduce(counts.begin(), counts.end());
+  Rows result = allocate_rows(rows * tensor.row_bytes(), std::move(counts));
+  std::byte* out = result.data.get();
+  for (std::size_t peer = 0; peer < streams.size(); ++peer) {
+    const std::size_t bytes = result.counts[peer] * tensor.row_bytes();
+    streams[peer].append(tensor.in, out, bytes);
+    out += bytes;
+  }
+  return result;
+}
+
+}  // namespace
+
+Execution::Execution(Transport& transport, Request& request)
+    : transport_(transport), request_(request) {
+  if (request.kind != Kind::Allreduce) return;
+  for (const Tensor& tensor : request.tensors) {
+    entry_for(allreduced_, tensor.dtype).append(tensor.in, tensor.out, tensor.bytes());
+  }
+}
+
+void Execution::offer_early(std::byte* place, std::size_t room) {
+  if (allreduced_.size() != 1 || transport_.size == 1) return;
+  const Stream& stream = allreduced_[0].second;
+  sent_early_ = stream.bytes() <= room && suits_one_phase(transport_, stream.bytes());
+  if (sent_early_) stream.read(0, stream.bytes(), place);
+}
+
+void Execution::finish(Inbox greetings, std::size_t offset) {
+  if (sent_early_) {
+    const auto& [dtype, stream] = allreduced_[0];
+    reduce_inbox(transport_, greetings, offset, stream, dtype, reduction());
+    return transport_.release();
+  }
+  transport_.release();
+  switch (request_.kind) {
+    case Kind::Allreduce:
+      for (const auto& [dtype, stream] : allreduced_) {
+        allreduce(transport_, stream, dtype, reduction());
+      }
+      return;
+    case Kind::Broadcast:
+      return run_broadcast();
+    case Kind::Allgather:
+      return run_allgather();
+    case Kind::Reducescatter:
+      return run_reducescatter();
+    case Kind::Alltoall:
+      return run_alltoall();
+    case Kind::Barrier:
+      return;  // the greeting was one
+  }
+}
+
+Reduction Execution::reduction() const {
+  Reduction reduction = request_.reduction;
+  if (reduction.op == ReduceOp::Average) {
+    const double total = request_.weighted ? request_.tally[0] : transport_.size;
+    reduction.divisor = total > 0 ? total : 1;
+  }
+  return reduction;
+}
+
+void Execution::run_broadcast() {
+  Stream stream;
+  for (const Tensor& tensor : request_.tensors)
+    stream.append(tensor.in, tensor.out, tensor.bytes());
+  broadcast(transport_, stream, request_.root);
+}
+
+void Execution::run_allgather() {
+  const std::vector<Tensor>& tensors = request_.tensors;
+  std::vector<std::int64_t> own_rows;
+  for (const Tensor& tensor : tensors) own_rows.push_back(tensor.rows());
+  const auto all_rows = allgather_values<std::int64_t>(transport_, own_rows);
+
+  std::vector<Stream> streams(transport_.size);
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    std::vector<std::int64_t> counts;
+    for (int peer = 0; peer < transport_.size; ++peer) {
+      counts.push_back(all_rows[peer * tensors.size() + i]);
+    }
+    request_.results.push_back(receive_rows(tensors[i], std::move(counts), streams));
+  }
+  allgather(transport_, streams);
+}
+
+void Execution::run_reducescatter() {
+  const std::size_t size = transport_.size;
+  std::vector<std::pair<DType, std::vector<Stream>>> by_dtype;
+  for (const Tensor& tensor : request_.tensors) {
+    std::vector<std::int64_t> counts;
+    for (std::size_t owner = 0; owner < size; ++owner) {
+      counts.push_back(tensor.rows() / size + (owner < tensor.rows() % size));
+    }
+    const Rows& result = request_.results.emplace_back(
+        allocate_rows(counts[transport_.rank] * tensor.row_bytes(), counts));
+
+    std::vector<Stream>& streams = entry_for(by_dtype, tensor.dtype, std::vector<Stream>(size));
+    const std::byte* in = tensor.in;
+    for (std::size_t owner = 0; owner < size; ++owner) {
+      const std::size_t bytes = counts[owner] * tensor.row_bytes();
+      streams[owner].append(in, result.data.get(), bytes);
+      in += bytes;
+    }
+  }
+  for (const auto& [dtype, streams] : by_dtype) {
+    reducescatter(transport_, streams, dtype, reduction());
+  }
+}
+
+void Execution::run_alltoall() {
+  const Tensor& tensor = request_.tensors[0];
+  const std::vector<std::int64_t>& splits = request_.splits;
+  const int size = transport_.size;
+
+  // Each rank learns what it will get, and everyone's largest split, which sets the step count.
+  struct Notice {
+    std::int64_t rows, most_rows;
+  };
+  std::vector<Notice> told(size), heard(size);
+  std::vector<Stream> telling(size), hearing(size);
+  const std::int64_t own_most = std::ranges::max(splits);
+  for (int peer = 0; peer < size; ++peer) {
+    told[peer] = {splits[peer], own_most};
+    telling[peer].append(reinterpret_cast<std::byte*>(&told[peer]), nullptr, sizeof(Notice));
+    hearing[peer].append(nullptr, reinterpret_cast<std::byte*>(&heard[peer]), sizeof(Notice));
+  }
+  alltoall(transport_, telling, hearing, sizeof(Notice));
+
+  std::vector<std::int64_t> counts;
+  std::vector<Stream> sent(size), received(size);
+  std::int64_t most_rows = 0;
+  const std::byte* in = tensor.in;
+  for (int peer = 0; peer < size; ++peer) {
+    counts.push_back(heard[peer].rows);
+    most_rows = std::max(most_rows, heard[peer].most_rows);
+    sent[peer].append(in, nullptr, splits[peer] * tensor.row_bytes());
+    in += sent[peer].bytes();
+  }
+  request_.results.push_back(receive_rows(tensor, std::move(counts), received));
+  alltoall(transport_, sent, received, most_rows * tensor.row_bytes());
+}
+
+}  // namespace distopt

@@ -1,0 +1,123 @@
+#include "engine/request.h"
+
+#include <bit>
+#include <cmath>
+#include <stdexcept>
+
+namespace distopt {
+namespace {
+
+// The same on every host and build, which std::hash is not.
+class Hash {
+ public:
+  void add(std::uint64_t word) {
+    state_ = (state_ ^ word) * 0x9e3779b97f4a7c15;
+    state_ ^= state_ >> 29;
+  }
+  void add_real(double number) { add(std::bit_cast<std::uint64_t>(number)); }
+  void add_text(const std::string& text) {
+    add(text.size());
+    for (const unsigned char letter : text) add(letter);
+  }
+  std::uint64_t value() const { return state_; }
+
+ private:
+  std::uint64_t state_ = 1;
+};
+
+std::uint64_t signature_of(const Request& request) {
+  Hash hash;
+  hash.add(request.key);
+  hash.add_text(request.context);
+  hash.add(static_cast<int>(request.reduction.op));
+  hash.add_real(request.reduction.prescale);
+  hash.add_real(request.reduction.postscale);
+  hash.add(request.weighted);
+  hash.add(request.root);
+  for (const Tensor& tensor : request.tensors) {
+    const std::size_t first = request.has_own_rows() && !tensor.shape.empty() ? 1 : 0;
+    hash.add(tensor.position);
+    hash.add(static_cast<int>(tensor.dtype));
+    hash.add(tensor.shape.size() - first);
+    for (std::size_t axis = first; axis < tensor.shape.size(); ++axis) hash.add(tensor.shape[axis]);
+    hash.add(tensor.axis_order.size());
+    for (const int axis : tensor.axis_order) hash.add(axis);
+  }
+  return hash.value();
+}
+
+void check_reduction(const Request& request) {
+  const Reduction& reduction = request.reduction;
+  for (const auto& [name, factor] : {std::pair{"prescale_factor", reduction.prescale},
+                                     std::pair{"postscale_factor", reduction.postscale}}) {
+    if (!std::isfinite(factor)) {
+      throw std::invalid_argument(std::string(name) + " must be finite, not " +
+                                  std::to_string(factor));
+    }
+  }
+  for (const Tensor& tensor : request.tensors) {
+    check_reducible(tensor.dtype, reduction.op,
+                    reduction.prescale != 1 || reduction.postscale != 1);
+  }
+}
+
+void check_splits(const Request& request, int size) {
+  const std::size_t rows = request.tensors.at(0).rows();
+  if (request.splits.size() != static_cast<std::size_t>(size)) {
+    throw std::invalid_argument("splits needs one entry for each of the " + std::to_string(size) +
+                                " ranks, but has " + std::to_string(request.splits.size()));
+  }
+  std::size_t total = 0;
+  for (const std::int64_t split : request.splits) {
+    if (split < 0 || static_cast<std::size_t>(split) > rows) {
+      throw std::invalid_argument("each of splits must lie between 0 and the tensor's " +
+                                  std::to_string(rows) + " rows, but one is " +
+                                  std::to_string(split));
+    }
+    total += split;
+  }
+  if (total != rows) {
+    throw std::invalid_argument("splits must add up to the tensor's " + std::to_string(rows) +
+                                " rows, but add up to " + std::to_string(total));
+  }
+}
+
+}  // namespace
+
+std::size_t Tensor::row_bytes() const {
+  std::size_t bytes = size_of(dtype);
+  for (std::size_t axis = 1; axis < shape.size(); ++axis) bytes *= shape[axis];
+  return bytes;
+}
+
+void Request::prepare(int size) {
+  if (reduces()) check_reduction(*this);
+  if (root < 0 || root >= size) {
+    throw std::invalid_argument("root_rank must be from 0 to " + std::to_string(size - 1) +
+                                ", not " + std::to_string(root));
+  }
+  if (kind == Kind::Reducescatter || kind == Kind::Alltoall) {
+    for (const Tensor& tensor : tensors) {
+      if (tensor.shape.empty()) {
+        throw std::invalid_argument(std::string(name_of(kind)) +
+                                    " splits the first dimension, which a 0-d tensor lacks; "
+                                    "reshape the tensor to at least one dimension");
+      }
+    }
+  }
+  if (kind == Kind::Alltoall) check_splits(*this, size);
+
+  Hash hash;
+  hash.add(static_cast<int>(kind));
+  hash.add_text(name);
+  key = hash.value();
+  signature = signature_of(*this);
+}
+
+const char* name_of(Kind kind) {
+  constexpr const char* names[] = {"allreduce",     "broadcast", "allgather",
+                                   "reducescatter", "alltoall",  "barrier"};
+  return names[static_cast<int>(kind)];
+}
+
+}  // namespace distopt

@@ -1,0 +1,89 @@
+// One collective, as a rank asks for it.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "kernels/kernels.h"
+#include "transport/waiter.h"
+
+namespace distopt {
+
+enum class Kind : std::uint8_t {
+  Allreduce,
+  Broadcast,
+  Allgather,
+  Reducescatter,
+  Alltoall,
+  Barrier
+};
+
+// Dense memory with a shape. The requester keeps it alive until the request is done.
+struct Tensor {
+  const std::byte* in = nullptr;
+  std::byte* out = nullptr;  // null where the collective decides the size, and allocates
+  DType dtype{};
+  std::vector<std::int64_t> shape;
+  std::vector<int>
+      axis_order;            // from the slowest axis in memory to the fastest; empty if row-major
+  std::size_t position = 0;  // in the requester's list, which may have gaps
+
+  std::size_t rows() const { return shape.empty() ? 1 : shape[0]; }
+  std::size_t row_bytes() const;
+  std::size_t bytes() const { return rows() * row_bytes(); }
+};
+
+// A result whose first dimension depends on the other ranks.
+struct Rows {
+  std::shared_ptr<std::byte> data;
+  std::size_t bytes = 0;
+  std::vector<std::int64_t> counts;  // the rows from each rank; for reducescatter, those to each
+};
+
+// A few numbers that are summed over the ranks while they agree, and so cost no round of their own.
+using Tally = std::array<double, 4>;
+
+struct Request {
+  // Requests of one kind and name match across ranks in the order in which they were made.
+  Kind kind{};
+  std::string name;
+
+  // What ranks must agree on.
+  std::vector<Tensor> tensors;
+  Reduction reduction;
+  int root = 0;
+  bool weighted = false;  // Average divides by the sum of tally[0], not by the number of ranks
+  std::string context;    // anything else, in words that suit an error message
+
+  // What may differ.
+  std::vector<std::int64_t> splits;  // alltoall: the rows for each rank
+  Tally tally{};                     // replaced by the sum over ranks
+  std::vector<std::string> labels;   // by position, for error messages
+  bool tentative = false;            // a mismatch is expected at times, and sets `declined`
+
+  // The outcome.
+  std::vector<Rows> results;
+  bool declined = false;
+  std::exception_ptr error;
+
+  // The engine's own, under its lock.
+  bool done = false;
+  std::uint64_t key = 0;        // a hash of kind and name
+  std::uint64_t signature = 0;  // a hash of what ranks must agree on
+  Clock::time_point submitted;
+
+  // Refuses what is wrong on this rank alone with std::invalid_argument, and computes the hashes.
+  void prepare(int size);
+
+  // The first dimension may differ between ranks.
+  bool has_own_rows() const { return kind == Kind::Allgather || kind == Kind::Alltoall; }
+  bool reduces() const { return kind == Kind::Allreduce || kind == Kind::Reducescatter; }
+};
+
+const char* name_of(Kind kind);
+
+}  // namespace distopt

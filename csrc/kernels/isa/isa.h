@@ -1,0 +1,15 @@
+// The files in this folder are compiled once per instruction set, into the namespace DISTOPT_ISA.
+//
+// They must not call inline functions from outside that namespace, those of the standard library
+// included: the linker keeps one copy of each, and might keep the one that needs AVX-512.
+#pragma once
+
+#include "kernels/kernels.h"
+
+#define DISTOPT_INLINE inline __attribute__((always_inline))
+
+namespace distopt::DISTOPT_ISA {
+
+void reduce(const ReduceArgs& args);
+
+}  // namespace distopt::DISTOPT_ISA

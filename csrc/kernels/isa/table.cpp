@@ -1,0 +1,10 @@
+#include "kernels/isa/isa.h"
+
+#define DISTOPT_QUOTE(text) #text
+#define DISTOPT_NAME_OF(macro) DISTOPT_QUOTE(macro)
+
+namespace distopt::DISTOPT_ISA {
+
+extern const Kernels table{.instruction_set = DISTOPT_NAME_OF(DISTOPT_ISA), .reduce = reduce};
+
+}  // namespace distopt::DISTOPT_ISA

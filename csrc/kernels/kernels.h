@@ -1,0 +1,45 @@
+// The vector kernels. Each is compiled once per instruction set, and all give the same bits.
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <vector>
+
+#include "kernels/dtype.h"
+
+namespace distopt {
+
+// result = op(prescale * x_0, ..., prescale * x_n) * postscale / divisor
+//
+// Sources are combined in order, and 16-bit floats in float32. Integers are truncated after
+// prescaling and again at the end.
+struct Reduction {
+  ReduceOp op = ReduceOp::Sum;
+  double prescale = 1;
+  double postscale = 1;
+  double divisor = 1;
+};
+
+struct ReduceArgs {
+  Reduction reduction;
+  DType dtype;
+  const std::byte* const* sources;
+  int source_count;
+  std::size_t count;
+  std::byte* out;   // may be one of the sources
+  std::byte* copy;  // a second place for the result, or null
+};
+
+struct Kernels {
+  const char* instruction_set;
+  void (*reduce)(const ReduceArgs&);
+};
+
+// The kernels in use: at first, those of the widest instruction set that this processor has.
+const Kernels& kernels();
+
+// The instruction sets that this processor can run, narrowest first.
+std::vector<std::string> instruction_sets();
+void use_instruction_set(const std::string& name);
+
+}  // namespace distopt

@@ -1,0 +1,60 @@
+// How bytes get from rank to rank. Every collective is written once, over this interface.
+//
+// Ranks move in steps, all in the same sequence. In a step a rank fills its outbox and posts it
+// with share() or scatter(); later it calls receive(), reads what the others posted in that step,
+// and calls release(). Up to kStepsInFlight steps may be posted and not yet released, and they are
+// received in order. Memory use is therefore fixed, whatever the size of the tensors.
+//
+// One thread at a time uses a transport.
+#pragma once
+
+#include <cstddef>
+#include <span>
+
+#include "transport/waiter.h"
+
+namespace distopt {
+
+inline constexpr int kStepsInFlight = 4;
+inline constexpr std::size_t kCacheLine = 64;
+
+using Sizes = std::span<const std::size_t>;       // bytes, by rank
+using Inbox = std::span<const std::byte* const>;  // messages, by sender
+
+class Transport {
+ public:
+  Transport(int rank, int size, std::size_t piece_bytes, bool crowded)
+      : rank(rank), size(size), piece_bytes(piece_bytes), waiter(crowded) {}
+  virtual ~Transport() = default;
+
+  const int rank;
+  const int size;
+  const std::size_t piece_bytes;  // an outbox holds one piece per rank
+  Waiter waiter;
+
+  std::size_t outbox_bytes() const { return piece_bytes * size; }
+
+  // The bytes that every rank shares in a step whose content is not agreed on yet.
+  virtual std::size_t greeting_bytes() const = 0;
+
+  // Where to write the next step.
+  virtual std::byte* outbox() = 0;
+
+  // Rank r gives the first sizes[r] bytes of its outbox to all. They total outbox_bytes() at most.
+  virtual void share(Sizes sizes) = 0;
+
+  // Gives the first sent[r] bytes of piece r to rank r, which gives received[r] bytes in return.
+  virtual void scatter(Sizes sent, Sizes received) = 0;
+
+  // Waits for the oldest step. Its messages, this rank's own included, are valid until release().
+  virtual Inbox receive() = 0;
+  virtual void release() = 0;
+
+  // When no rank can go on, all pause() between two steps. One that has news calls resume(), which
+  // the others notice through resumed_elsewhere(); they then call resume() too.
+  virtual void pause() = 0;
+  virtual bool resumed_elsewhere() = 0;
+  virtual void resume() = 0;
+};
+
+}  // namespace distopt
