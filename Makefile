@@ -1,0 +1,62 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+CMAKE := $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja -DDISTOPT_WERROR=ON
+CXX_FILES := $(shell find csrc test -name '*.cpp' -o -name '*.h')
+
+.PHONY: demo test test-full test-openmpi test-sanitizers bench lint format core clean
+
+demo: core
+	$(BIN)/mpirun -n 2 $(BIN)/python examples/digits.py
+
+test: core
+	$(BIN)/pytest $(ARGS)
+
+test-full: core
+	$(BIN)/pytest --full $(ARGS)
+
+test-openmpi: core
+	$(BIN)/pytest --mpi=openmpi $(ARGS)
+
+test-sanitizers: .venv/installed
+	$(call run_sanitized,address,address$(COMMA)undefined)
+	$(call run_sanitized,thread,thread)
+
+bench: core
+	$(BIN)/python -m benchmarks $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: .venv/installed
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	$(BIN)/clang-format -i $(CXX_FILES)
+
+# Rebuilds what has changed, straight into the package.
+core: .venv/installed build/module/build.ninja
+	@$(BIN)/ninja -C build/module --quiet
+
+build/module/build.ninja: .venv/installed
+	$(CMAKE) -S . -B build/module --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
+		-DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/distopt
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP_INSTALL) cmake ninja nanobind 'scikit-build-core[setuptools]' 'setuptools>=77'
+	PATH="$(BIN):$$PATH" $(PIP_INSTALL) --no-build-isolation --editable '.[mpich,dev]'
+	touch $@
+
+clean:
+	rm -rf build distopt/*.so
+
+COMMA := ,
+define run_sanitized
+	$(CMAKE) -S . -B build/$(1) --log-level=WARNING -DCMAKE_BUILD_TYPE=RelWithDebInfo -DDISTOPT_SANITIZE=$(2)
+	$(BIN)/ninja -C build/$(1) --quiet
+	build/$(1)/native_tests
+endef

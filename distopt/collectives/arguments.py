@@ -1,0 +1,96 @@
+"""The arguments that collectives share, and their checks."""
+
+import enum
+import numbers
+import operator
+from typing import Any, Final
+
+# The values of Kind in csrc/engine/request.h.
+ALLREDUCE, BROADCAST, ALLGATHER, REDUCESCATTER, ALLTOALL, BARRIER = range(6)
+
+
+class ReduceOp(enum.IntEnum):
+    """How the ranks' values are combined."""
+
+    # The values of ReduceOp in csrc/kernels/dtype.h.
+    Average = 0
+    Sum = 1
+    Min = 2
+    Max = 3
+    Product = 4
+
+
+Average: Final = ReduceOp.Average
+Sum: Final = ReduceOp.Sum
+Min: Final = ReduceOp.Min
+Max: Final = ReduceOp.Max
+Product: Final = ReduceOp.Product
+
+
+def check_op(op: object, average: object = None) -> ReduceOp:
+    """The op that is meant, where `average` is the older way to choose Average or Sum."""
+    if average is not None:
+        if isinstance(average, ReduceOp) or average not in (True, False):
+            raise TypeError(
+                f"average must be True or False, not {average!r}; pass op and name by keyword."
+            )
+        if op is not None:
+            raise ValueError("Pass op or average, not both.")
+        return Average if average else Sum
+    if op is None:
+        return Average
+    if type(op) is not ReduceOp:
+        raise TypeError(f"op must be distopt's Average, Sum, Min, Max or Product, not {op!r}.")
+    return op
+
+
+def check_name(name: object) -> str:
+    if name is None:
+        return ""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string or None, not {type(name).__name__}.")
+    # File names can hold lone surrogates, which have no UTF-8 form.
+    return name if name.isascii() else name.encode(errors="backslashreplace").decode()
+
+
+def check_real(argument: str, value: Any) -> float:
+    if type(value) is float:
+        return value
+    if not isinstance(value, numbers.Real) and getattr(value, "shape", None) != ():
+        raise TypeError(f"{argument} must be a real number, not {value!r}.")
+    return float(value)
+
+
+def check_integer(argument: str, value: Any, lowest: int, highest: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{argument} must be an integer, not {value!r}.") from None
+    if number < lowest or (highest is not None and number > highest):
+        valid = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
+        raise ValueError(f"{argument} must be {valid}, not {number}.")
+    return number
+
+
+def check_splits(splits: Any, rows: int, size: int) -> list[int]:
+    if splits is None:
+        if rows % size:
+            raise ValueError(
+                f"The tensor's {rows} rows do not divide evenly among {size} ranks; pass splits."
+            )
+        return [rows // size] * size
+    values = splits.tolist() if hasattr(splits, "tolist") else splits
+    if not isinstance(values, list | tuple):
+        raise ValueError(f"splits must be a list or 1-d tensor of integers, not {splits!r}.")
+    try:
+        return [check_integer("each of splits", value, 0, rows) for value in values]
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+
+
+def check_list(tensors: Any) -> list[Any]:
+    if not isinstance(tensors, list | tuple):
+        raise TypeError(
+            f"tensors must be a list or tuple of tensors, not {type(tensors).__name__}."
+        )
+    return list(tensors)

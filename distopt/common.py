@@ -1,0 +1,46 @@
+"""The names that do not depend on a framework. `distopt` and every adapter export them."""
+
+from distopt.collectives.arguments import Average, Max, Min, Product, ReduceOp, Sum
+from distopt.collectives.calls import barrier, poll, synchronize
+from distopt.collectives.objects import allgather_object, broadcast_object
+from distopt.errors import DistoptError, MismatchError, StallError
+from distopt.world.lifecycle import init, is_initialized, shutdown
+from distopt.world.process_sets import ProcessSet, global_process_set
+from distopt.world.queries import (
+    cross_rank,
+    cross_size,
+    is_homogeneous,
+    local_rank,
+    local_size,
+    rank,
+    size,
+)
+
+__all__ = [
+    "Average",
+    "DistoptError",
+    "Max",
+    "Min",
+    "MismatchError",
+    "ProcessSet",
+    "Product",
+    "ReduceOp",
+    "StallError",
+    "Sum",
+    "allgather_object",
+    "barrier",
+    "broadcast_object",
+    "cross_rank",
+    "cross_size",
+    "global_process_set",
+    "init",
+    "is_homogeneous",
+    "is_initialized",
+    "local_rank",
+    "local_size",
+    "poll",
+    "rank",
+    "shutdown",
+    "size",
+    "synchronize",
+]

@@ -1,0 +1,72 @@
+"""Reads and checks the `DISTOPT_*` environment variables."""
+
+import logging
+import os
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from distopt.errors import DistoptError
+
+LONGEST_WAIT_SECONDS = 1e7
+
+_TRANSPORTS = ("auto", "mpi")
+_LOG_LEVELS = {
+    "trace": logging.DEBUG,
+    "debug": logging.DEBUG,
+    "info": logging.INFO,
+    "warning": logging.WARNING,
+    "error": logging.ERROR,
+    "fatal": logging.CRITICAL,
+}
+_HOROVOD_FALLBACKS = {
+    "STALL_WARNING_SECONDS": "HOROVOD_STALL_CHECK_TIME_SECONDS",
+    "TIMEOUT_SECONDS": "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
+    "LOG_LEVEL": "HOROVOD_LOG_LEVEL",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    transport: str
+    stall_warning_seconds: float
+    timeout_seconds: float | None
+    log_level: int
+
+
+def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
+    return Settings(
+        transport=_choice(environment, "TRANSPORT", _TRANSPORTS) or "auto",
+        stall_warning_seconds=_seconds(environment, "STALL_WARNING_SECONDS") or 60.0,
+        timeout_seconds=_seconds(environment, "TIMEOUT_SECONDS"),
+        log_level=_LOG_LEVELS[_choice(environment, "LOG_LEVEL", _LOG_LEVELS) or "warning"],
+    )
+
+
+def _look_up(environment: Mapping[str, str], setting: str) -> tuple[str, str]:
+    """The variable that holds a setting, and its value, which is empty if it is unset."""
+    for variable in (f"DISTOPT_{setting}", _HOROVOD_FALLBACKS.get(setting, "")):
+        if value := environment.get(variable, "").strip():
+            return variable, value
+    return "", ""
+
+
+def _choice(environment: Mapping[str, str], setting: str, valid: Collection[str]) -> str:
+    variable, value = _look_up(environment, setting)
+    if value and value.lower() not in valid:
+        raise DistoptError(f"{variable} must be one of {', '.join(valid)}, not {value!r}.")
+    return value.lower()
+
+
+def _seconds(environment: Mapping[str, str], setting: str) -> float | None:
+    """Zero means the same as unset, as it does for Horovod's deadline."""
+    variable, value = _look_up(environment, setting)
+    try:
+        seconds = float(value or 0)
+    except ValueError:
+        seconds = -1.0
+    if not 0 <= seconds <= LONGEST_WAIT_SECONDS:
+        raise DistoptError(
+            f"{variable} must be a number of seconds from 0 to {LONGEST_WAIT_SECONDS:.0f}, "
+            f"such as 60 or 0.5, not {value!r}."
+        )
+    return seconds or None

@@ -1,0 +1,5 @@
+"""The way of a gradient, from `backward()` to the moment at which every rank has the same.
+
+`passes` notices backward passes, `window` counts them and knows what state the gradients are in,
+`schedule` decides with the other ranks which optimizers exchange now, and `exchange` does it.
+"""

@@ -1,0 +1,113 @@
+"""Notices backward passes, through hooks on the parameters."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+
+class Listener(Protocol):
+    def before_pass(self) -> None:
+        """Autograd is about to use one of the parameters. It may not accumulate anything."""
+
+    def on_first_gradient(self) -> None: ...
+
+
+class _Pass:
+    """One outermost backward call. Only autograd holds it, so it is gone if that call fails."""
+
+    def __init__(self, on_end: Callable[[list[Any]], None]) -> None:
+        self.announced: set[Listener] = set()
+        self.touched: dict[Listener, None] = {}
+        self._on_end = on_end
+        self._deferral: RemovableHandle | None = None
+        self._queue()
+
+    def _queue(self, *_: Any) -> None:
+        if self._deferral:
+            self._deferral.remove()
+        torch.autograd.Variable._execution_engine.queue_callback(self._end)
+
+    def _end(self) -> None:
+        global _current
+        # Reentrant checkpointing runs an inner backward from within a node of the outer one.
+        if (outer_node := torch._C._current_autograd_node()) is not None:
+            self._deferral = outer_node.register_hook(self._queue)
+            return
+        _current = _no_pass
+        self._on_end(list(self.touched))
+
+
+def _no_pass() -> _Pass | None:
+    return None
+
+
+_current: Callable[[], _Pass | None] = _no_pass
+
+
+class Hooks:
+    """Tells a listener of passes over its parameters, without keeping it alive.
+
+    `on_end` gets all listeners whose parameters received a gradient in a pass.
+    """
+
+    def __init__(
+        self, listener: Listener, on_end: Callable[[list[Any]], None], params: list[Tensor]
+    ) -> None:
+        self._listener = weakref.ref(listener)
+        self._on_end = on_end
+        self._params = [param for param in params if _can_have_gradient(param)]
+        self._handles: list[RemovableHandle] = []
+        self._announces = False
+        self._register(Tensor.register_post_accumulate_grad_hook, self._make_hook(True))
+        self.remove = weakref.finalize(self, _remove_all, self._handles)
+
+    def announce_passes(self) -> None:
+        """Calls `before_pass` from now on. It takes a second hook on every parameter."""
+        if not self._announces:
+            self._announces = True
+            self._register(Tensor.register_hook, self._make_hook(False))
+
+    def _register(self, register: Callable[..., RemovableHandle], hook: Any) -> None:
+        for param in self._params:
+            # A frozen parameter refuses hooks, but keeps them for the day that it is thawed.
+            was_trained = param.requires_grad
+            self._handles.append(register(param.requires_grad_(), hook))
+            param.requires_grad_(was_trained)
+
+    def _make_hook(self, accumulated: bool) -> Any:
+        get_listener, on_end = self._listener, self._on_end
+
+        def hook(_: Tensor) -> None:
+            global _current
+            listener, current = get_listener(), _current()
+            if listener is None:
+                return
+            if current is None:
+                current = _Pass(on_end)
+                _current = weakref.ref(current)
+            if listener in current.touched:
+                return
+            if accumulated:
+                current.touched[listener] = None
+                listener.on_first_gradient()
+            elif listener not in current.announced:
+                current.announced.add(listener)
+                listener.before_pass()
+
+        return unserializable_hook(hook)
+
+
+def _can_have_gradient(param: Tensor) -> bool:
+    is_real = param.is_leaf and not torch.nn.parameter.is_lazy(param) and not param.is_inference()
+    return is_real and (param.is_floating_point() or param.is_complex())
+
+
+def _remove_all(handles: list[RemovableHandle]) -> None:
+    for handle in handles:
+        handle.remove()

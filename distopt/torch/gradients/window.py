@@ -1,0 +1,168 @@
+"""The backward passes between two updates of one optimizer, and the state of its gradients."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distopt.errors import DistoptError
+from distopt.torch.gradients.exchange import Exchange, Rule
+from distopt.torch.gradients.passes import Hooks
+from distopt.torch.gradients.snapshot import Contents, Gradients, Identities, first_nonzero
+
+
+class State(enum.Enum):
+    """What the gradients hold."""
+
+    FRESH = enum.auto()  # no pass since the window began; the script may assign gradients itself
+    LOCAL = enum.auto()  # passes that the other ranks have not seen
+    REDUCED = enum.auto()  # the same on every rank
+
+
+class Window:
+    def __init__(
+        self, rule: Rule, passes_per_step: int, on_pass_end: Callable[[list[Any]], None]
+    ) -> None:
+        self.rule = rule
+        self.passes_per_step = passes_per_step
+        self.counts_passes = True
+        self.params: list[Tensor] = []
+        self.labels: list[str] = []
+        self.state = State.FRESH
+        self.passes = 0
+        self.updates = 0
+        self.exchanges = 0
+
+        self._on_pass_end = on_pass_end
+        self._hooks = Hooks(self, on_pass_end, [])
+        self._smallest_first: list[int] = []
+        self._snapshot: Identities | None = None
+        self._weights_compared = False
+        self._holds_reduced = False  # some of what the gradients hold has been exchanged
+        self._would_count_twice = False
+        self._others_have_stepped = False
+
+    def set_params(self, params: list[Tensor], labels: list[str]) -> None:
+        if self._snapshot:
+            former = {id(param): position for position, param in enumerate(self.params)}
+            self._snapshot.rearrange([former.get(id(param)) for param in params])
+        self.params, self.labels = params, labels
+        sizes = [0 if torch.nn.parameter.is_lazy(param) else param.numel() for param in params]
+        self._smallest_first = sorted(range(len(params)), key=sizes.__getitem__)
+        self._weights_compared = False
+        self._hooks.remove()
+        self._hooks = Hooks(self, self._on_pass_end, params)
+        # A single averaged pass is exchanged whatever came before it, and needs no look back.
+        if self.passes_per_step > 1 or not self.rule.can_repeat:
+            self._hooks.announce_passes()
+
+    def gradients(self) -> list[Tensor | None]:
+        return [param.grad for param in self.params]
+
+    def before_pass(self) -> None:
+        self._look_back(self.gradients())
+
+    def on_first_gradient(self) -> None:
+        self.state, self._snapshot = State.LOCAL, None
+        self._would_count_twice |= self._holds_reduced and not self.rule.can_repeat
+
+    def end_pass(self) -> bool:
+        """Returns whether the exchange is due."""
+        self.passes += self.counts_passes
+        is_last = self.counts_passes and self.passes >= self.passes_per_step
+        if is_last and not self._would_count_twice:
+            return True
+        self._snapshot = Contents(self.gradients(), self._smallest_first)
+        return False
+
+    def prepare_exchange(self, name: str, in_step: bool, required: bool) -> Exchange | None:
+        """What is left to send. None if that is nothing, unless the others have `required` it."""
+        gradients = self.gradients()
+        self._look_back(gradients)
+        if self._would_count_twice or self._is_stale(gradients, required):
+            raise DistoptError(
+                f"With op={self.rule.op.name}, gradients that were already reduced would count "
+                f"once per rank, and backward_passes_per_step is {self.passes_per_step}. Clear the "
+                "gradients after each step, and set backward_passes_per_step to the number of "
+                "backward calls between steps, or use op=Average."
+            )
+        purpose = f"update {self.updates + 1} of {name}, which has {len(self.params)} parameters"
+        if self.state is State.REDUCED and not required:
+            # The script has assigned gradients, or added parameters, since the exchange.
+            assert self._snapshot
+            find = self._snapshot.replaced if self.rule.can_repeat else self._snapshot.added
+            if not (late := set(find(gradients))):
+                return None
+            gradients = [g if position in late else None for position, g in enumerate(gradients)]
+            purpose += ", for gradients that were assigned after backward()"
+        tally = (1, in_step, not self._weights_compared, 0)
+        return Exchange(self.rule, self.params, self.labels, gradients, purpose, tally)
+
+    def finish_exchange(self, exchange: Exchange, in_step: bool) -> None:
+        _, ranks_in_step, ranks_with_new_weights, _ = exchange.tally
+        self.state, self._holds_reduced = State.REDUCED, True
+        self.exchanges += 1
+        self._others_have_stepped = bool(ranks_in_step) and not in_step
+        gradients = self.gradients()
+        self._snapshot = (
+            Contents(gradients, self._smallest_first)
+            if self._others_have_stepped
+            else Identities(gradients)
+        )
+        if ranks_with_new_weights:
+            self._weights_compared = True
+            exchange.warn_if_weights_differ()
+
+    def end_update(self) -> None:
+        self.updates += 1
+        self.state, self.passes, self._others_have_stepped = State.FRESH, 0, False
+        can_forget = self.rule.can_repeat
+        self._snapshot = None if can_forget else Contents(self.gradients(), self._smallest_first)
+
+    def clear(self) -> None:
+        self.state, self.passes, self._snapshot = State.FRESH, 0, None
+        self._holds_reduced = self._would_count_twice = self._others_have_stepped = False
+
+    def _look_back(self, gradients: Gradients) -> None:
+        """Acts on what the script has done to the gradients since the last pass or exchange."""
+        if self._snapshot is None:
+            return
+        if self._were_cleared(gradients):
+            self.clear()
+        elif isinstance(self._snapshot, Contents) and self.state is not State.FRESH:
+            if edited := self._snapshot.edited(gradients):
+                raise DistoptError(self._explain_edit(self.labels[edited[0]]))
+
+    def _were_cleared(self, gradients: Gradients) -> bool:
+        if first_nonzero(gradients, self._smallest_first) is not None:
+            return False
+        before = self._snapshot
+        if isinstance(before, Contents) and before.was_all_zero() and self.state is State.LOCAL:
+            # A pass can give zeros, as when every token is masked, and still counts.
+            return bool(before.edited(gradients)) or before.dropped(gradients)
+        return not self._others_have_stepped
+
+    def _is_stale(self, gradients: Gradients, required: bool) -> bool:
+        """Whether reduced gradients are about to be sent as if they were this rank's own."""
+        if self.rule.can_repeat or self.state is State.LOCAL:
+            return False
+        if self.state is State.REDUCED:
+            return required
+        return isinstance(self._snapshot, Contents) and bool(self._snapshot.untouched(gradients))
+
+    def _explain_edit(self, label: str) -> str:
+        if self.state is State.LOCAL:
+            cause = (
+                f"after {self.passes} of {self.passes_per_step} backward passes, while it held "
+                "only this rank's share"
+            )
+        else:
+            cause = "on this rank, but ranks that made fewer backward passes have already stepped"
+        return (
+            f"The gradient of {label!r} was changed {cause}. Call optimizer.synchronize() on every "
+            "rank before you clip, unscale or otherwise edit gradients."
+        )

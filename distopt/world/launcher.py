@@ -1,0 +1,77 @@
+"""Recognises the program that started this process, from the variables that it sets.
+
+A launcher that the MPI library does not understand starts N copies that each think they are
+alone. They would train N separate models without any error, so `init()` compares the two.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from distopt.errors import DistoptError
+
+
+@dataclass(frozen=True)
+class Launcher:
+    name: str
+    size: int | None
+    remedy: str
+
+
+_USE_OWN_MPIRUN = (
+    "Start the job with the mpirun of the MPI library that mpi4py loads (for the `mpich` extra, "
+    "the one in the environment's bin folder), or choose the launcher's library by setting "
+    "MPI4PY_LIBMPI to its path."
+)
+_USE_PMI = (
+    "Pass srun the interface that this MPI library speaks: `--mpi=pmix` for Open MPI, "
+    "`--mpi=pmi2` for MPICH (`srun --mpi=list` shows what the cluster has)."
+)
+_NO_TORCHRUN = "Start the job with `mpirun -n N python script.py` instead."
+
+# Innermost first: mpirun inside a Slurm step sees the variables of both.
+# Each row: the variable that marks the launcher, the one with the size, its name, the remedy.
+_LAUNCHERS = (
+    ("TORCHELASTIC_RUN_ID", "WORLD_SIZE", "torchrun", _NO_TORCHRUN),
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "Open MPI's mpirun", _USE_OWN_MPIRUN),
+    ("MPI_LOCALNRANKS", "PMI_SIZE", "MPICH's mpirun", _USE_OWN_MPIRUN),
+    ("MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "MVAPICH's mpirun", _USE_OWN_MPIRUN),
+    ("FLUX_TASK_RANK", "FLUX_JOB_SIZE", "flux", _USE_OWN_MPIRUN),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_TASKS", "srun", _USE_PMI),
+    *(
+        (marker, "PMI_SIZE", "an MPI launcher", _USE_OWN_MPIRUN)
+        for marker in ("PMI_RANK", "PMI_FD", "PMI_PORT", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE")
+    ),
+)
+
+
+def find_launcher(environment: Mapping[str, str] = os.environ) -> Launcher | None:
+    """None for a plain `python script.py`."""
+    for marker, size_variable, name, remedy in _LAUNCHERS:
+        if marker in environment:
+            size = environment.get(size_variable, "")
+            return Launcher(name, int(size) if size.isdecimal() else None, remedy)
+    return None
+
+
+def check_before_start(launcher: Launcher, library: str) -> None:
+    """Refuses what would make MPI itself abort the process, with a less helpful message."""
+    offers_only_pmix = "PMIX_RANK" in os.environ and not {"PMI_FD", "PMI_PORT"} & set(os.environ)
+    lacks_pmix = "MPICH configure:" in library and "pmix" not in library.lower()
+    if offers_only_pmix and lacks_pmix:
+        raise DistoptError(
+            f"This process was started by {launcher.name}, which {_short_name(library)} "
+            f"cannot talk to. {launcher.remedy}"
+        )
+
+
+def check_world_size(launcher: Launcher, library: str, size: int) -> None:
+    if size == 1 and launcher.size not in (None, 1):
+        raise DistoptError(
+            f"{launcher.name} started {launcher.size} processes, but {_short_name(library)} sees "
+            f"each as a job of its own, so they would train separately. {launcher.remedy}"
+        )
+
+
+def _short_name(library: str) -> str:
+    return " ".join(library.splitlines()[0].split(",")[0].replace("Version:", "").split())

@@ -1,0 +1,156 @@
+"""Starts, finalises and aborts MPI, through mpi4py."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NoReturn
+
+from distopt import _core
+from distopt.errors import DistoptError, StallError
+from distopt.log import logger
+from distopt.settings import Settings
+from distopt.world.launcher import Launcher, check_before_start, check_world_size
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_started_here = False
+_finalize_is_watched = False
+
+
+def is_imported() -> bool:
+    return "mpi4py.MPI" in sys.modules
+
+
+def is_running() -> bool:
+    if not is_imported():
+        return False
+    from mpi4py import MPI
+
+    return MPI.Is_initialized() and not MPI.Is_finalized()
+
+
+def start(launcher: Launcher | None, before_finalize: Callable[[], None]) -> None:
+    """Makes sure that MPI runs, fits the launcher, and allows a second thread."""
+    global _started_here, _finalize_is_watched
+    _load(launcher)
+    from mpi4py import MPI
+
+    if MPI.Is_finalized():
+        raise DistoptError(
+            "MPI was finalised, and cannot start again in this process. "
+            "Remove the call to MPI.Finalize(), or call it last."
+        )
+    library = MPI.Get_library_version()
+    if not MPI.Is_initialized():
+        if launcher:
+            check_before_start(launcher, library)
+        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+        _started_here = True
+    if launcher:
+        check_world_size(launcher, library, MPI.COMM_WORLD.size)
+    if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
+        raise DistoptError(
+            "MPI was started for a single thread, but distopt needs MPI_THREAD_SERIALIZED or "
+            "MPI_THREAD_MULTIPLE. Leave mpi4py.rc.threads and mpi4py.rc.thread_level at their "
+            "defaults, and use an MPI library with thread support."
+        )
+    if not _finalize_is_watched:
+        # MPI_Finalize deletes the attributes of COMM_SELF before it does anything else.
+        key = MPI.Comm.Create_keyval(delete_fn=lambda *_: before_finalize())
+        MPI.COMM_SELF.Set_attr(key, None)
+        _finalize_is_watched = True
+
+
+def _load(launcher: Launcher | None) -> None:
+    if is_imported():
+        return
+    try:
+        import mpi4py
+
+        # mpi4py would otherwise finalise in forked children too, and after a failure.
+        mpi4py.rc.initialize = False
+        mpi4py.rc.finalize = False
+        from mpi4py import MPI  # noqa: F401
+    except (ImportError, RuntimeError, OSError) as error:
+        raise DistoptError(
+            f"This process was started by {launcher.name if launcher else 'a launcher'}, but no "
+            f"MPI library could be loaded ({str(error).splitlines()[0]}). Load your cluster's MPI "
+            "module, or install distopt's `mpich` extra and start the job with its mpirun."
+        ) from error
+
+
+def allows_concurrent_calls() -> bool:
+    from mpi4py import MPI
+
+    return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+
+def check_communicator(comm: object) -> Intracomm:
+    from mpi4py import MPI
+
+    if comm is None:
+        return MPI.COMM_WORLD
+    if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
+        raise ValueError("comm is MPI.COMM_NULL; call init() only on the communicator's members.")
+    if not isinstance(comm, MPI.Comm) or comm.Is_inter():
+        raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}.")
+    return MPI.Intracomm(comm)
+
+
+def duplicate(comm: Intracomm, settings: Settings) -> Intracomm:
+    """A communicator of distopt's own. This is where `init()` waits for the other ranks."""
+    from mpi4py import MPI
+
+    copy, request = comm.Idup()
+    begin, warnings = time.monotonic(), 0
+    while not request.Test():
+        waited = time.monotonic() - begin
+        message = f"rank {comm.rank} has waited {waited:.0f} s for all ranks to call init()."
+        if settings.timeout_seconds and waited > settings.timeout_seconds:
+            raise StallError(f"{message} If they are only slow, raise DISTOPT_TIMEOUT_SECONDS.")
+        if waited > (warnings + 1) * settings.stall_warning_seconds:
+            logger.warning(message)
+            warnings += 1
+        time.sleep(min(waited / 16, 0.01))
+    copy.Set_errhandler(MPI.ERRORS_RETURN)
+    return copy
+
+
+def handles_of(comm: Intracomm) -> _core.MpiHandles:
+    from mpi4py import MPI
+
+    return _core.MpiHandles(
+        module_path=MPI.__file__,
+        handle_bytes=MPI._sizeof(MPI.Comm),
+        communicator=comm.handle,
+        byte_type=MPI.BYTE.handle,
+        any_source=MPI.ANY_SOURCE,
+    )
+
+
+def finalize() -> None:
+    if _started_here and is_running():
+        from mpi4py import MPI
+
+        MPI.Finalize()
+
+
+def abort(status: int) -> NoReturn:
+    """Ends every process of the job."""
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()
+    try:
+        # Launchers drop the output that they have not yet forwarded.
+        time.sleep(0.2)
+    finally:
+        if is_running():
+            from mpi4py import MPI
+
+            MPI.COMM_WORLD.Abort(status)
+        os._exit(status)
