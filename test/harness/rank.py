@@ -1,0 +1,79 @@
+"""One process of a pool. Each test gets a world of its own, over the first few ranks."""
+
+import ast
+import faulthandler
+import importlib
+import importlib.machinery
+import os
+import pickle
+import sys
+import traceback
+import warnings
+from multiprocessing.connection import Client
+
+from _pytest.assertion.rewrite import rewrite_asserts
+from mpi4py import MPI
+
+import distopt
+from distopt.world.lifecycle import current_world
+from harness.launchers import TESTS
+
+
+class _ExplainingLoader(importlib.machinery.SourceFileLoader):
+    """Makes a failed assert show its values, as it does in pytest's own process."""
+
+    def get_code(self, fullname):
+        source = self.get_data(self.path)
+        tree = ast.parse(source, self.path)
+        rewrite_asserts(tree, source, self.path)
+        return compile(tree, self.path, "exec", dont_inherit=True)
+
+
+def _find_tests(folder):
+    if not folder.startswith(str(TESTS)):
+        raise ImportError(folder)
+    return importlib.machinery.FileFinder(folder, (_ExplainingLoader, [".py"]))
+
+
+def _run(where, arguments, comm, transport):
+    os.environ["DISTOPT_TRANSPORT"] = transport
+    distopt.init(comm)
+    engine = current_world().engine
+    failure = None
+    try:
+        module, name = where
+        function = getattr(importlib.import_module(module), name)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", module="distopt")
+            function(**pickle.loads(arguments))
+    except BaseException:
+        failure = traceback.format_exc()
+    # Leaving also frees the ranks that wait for one that has failed.
+    distopt.shutdown()
+    engine.wait_until_closed()
+    return failure, engine.broken
+
+
+def main():
+    sys.path_hooks.insert(0, _find_tests)
+    sys.path_importer_cache.clear()
+    faulthandler.enable()
+    world = MPI.COMM_WORLD
+    comms = {
+        size: world.Split(0 if world.rank < size else MPI.UNDEFINED, world.rank)
+        for size in range(1, world.size + 1)
+    }
+    connection = Client(sys.argv[1], "AF_UNIX")
+    connection.send(world.rank)
+    while True:
+        try:
+            where, arguments, size, transport, timeout = connection.recv()
+        except EOFError:
+            return
+        faulthandler.dump_traceback_later(timeout)
+        connection.send(_run(where, arguments, comms[size], transport))
+        faulthandler.cancel_dump_traceback_later()
+
+
+if __name__ == "__main__":
+    main()
