@@ -1,9 +1,11 @@
 """The names that do not depend on a framework. `distopt` and every adapter export them."""
 
+from distopt.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue
 from distopt.collectives.arguments import Average, Max, Min, Product, ReduceOp, Sum
 from distopt.collectives.calls import barrier, poll, synchronize
 from distopt.collectives.objects import allgather_object, broadcast_object
 from distopt.errors import DistoptError, MismatchError, StallError
+from distopt.loss_scale import LossScale
 from distopt.world.lifecycle import init, is_initialized, shutdown
 from distopt.world.process_sets import ProcessSet, global_process_set
 from distopt.world.queries import (
@@ -18,7 +20,12 @@ from distopt.world.queries import (
 
 __all__ = [
     "Average",
+    "Clip",
+    "ClipAdaptive",
+    "ClipNorm",
+    "ClipValue",
     "DistoptError",
+    "LossScale",
     "Max",
     "Min",
     "MismatchError",
