@@ -1,0 +1,1 @@
+"""Measures distopt beside its peers. Run it with `make bench`."""

@@ -1,0 +1,87 @@
+"""Times contenders in turns, so that a machine's drift touches all of them alike."""
+
+import contextlib
+import os
+import random
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from mpi4py import MPI
+
+from benchmarks.rows import Row, format_seconds
+
+_TURN_SECONDS = 0.02
+_FEWEST_ROUNDS = 15
+
+
+@dataclass
+class Contender:
+    call: Callable[[], object]
+    pinned: bool = True  # each rank to a core of its own, which suits all but helper threads
+
+
+def pin(pinned: bool) -> None:
+    """Sets the affinity of every thread of this process."""
+    cores = sorted(os.sched_getaffinity(os.getppid()))
+    allowed = {cores[MPI.COMM_WORLD.rank % len(cores)]} if pinned else cores
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), allowed)
+
+
+def interleave(
+    contenders: Mapping[str, Contender | Callable[[], object]], seconds: float
+) -> "Timings":
+    """Names of the form "peer: setting" are variants of one peer, of which the fastest counts."""
+    entries = {
+        name: entry if isinstance(entry, Contender) else Contender(entry)
+        for name, entry in contenders.items()
+    }
+    repeats = {}
+    for name, entry in entries.items():
+        _turn(entry, 2)
+        repeats[name] = max(2, round(_TURN_SECONDS / _turn(entry, 3)))
+    times: dict[str, list[float]] = {name: [] for name in entries}
+    order, shuffler = list(entries), random.Random(0)
+    rounds, end = 0, time.monotonic() + seconds
+    while rounds < _FEWEST_ROUNDS or MPI.COMM_WORLD.bcast(time.monotonic() < end):
+        shuffler.shuffle(order)
+        for name in order:
+            times[name].append(_turn(entries[name], repeats[name]))
+        rounds += 1
+    return Timings(times)
+
+
+def _turn(entry: Contender, repeats: int) -> float:
+    """The slowest rank's seconds per call. One call beforehand warms the caches."""
+    pin(entry.pinned)
+    call = entry.call
+    call()
+    MPI.COMM_WORLD.Barrier()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    slowest: float = MPI.COMM_WORLD.allreduce((time.perf_counter() - start) / repeats, MPI.MAX)
+    return slowest
+
+
+class Timings:
+    def __init__(self, times: dict[str, list[float]]) -> None:
+        self._times = times
+
+    def best(self, peer: str) -> list[float]:
+        variants = [times for name, times in self._times.items() if name.split(":")[0] == peer]
+        return min(variants, key=statistics.median)
+
+    def compare(
+        self, case: str, peer: str, target: float | None = None, ours: str = "distopt"
+    ) -> Row:
+        """The peer's time over ours, round by round: above 1, distopt is faster."""
+        own, other = self.best(ours), self.best(peer)
+        low, ratio, high = statistics.quantiles(
+            [theirs / mine for mine, theirs in zip(own, other, strict=True)], n=4
+        )
+        medians = (format_seconds(statistics.median(times)) for times in (own, other))
+        return Row(case, peer, *medians, ratio, (low, high), target)

@@ -1,0 +1,64 @@
+"""Turns a suite's rows into a table and a plot, and puts them into docs/performance.md."""
+
+import re
+from pathlib import Path
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from benchmarks.rows import Row
+
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+
+
+def table(rows: list[Row]) -> str:
+    lines = [
+        "| Case | Peer | distopt | Peer's | Ratio | Quartiles | Target |",
+        "|---|---|--:|--:|--:|--:|--:|",
+    ]
+    for row in rows:
+        ratio = "" if row.ratio is None else f"**{row.ratio:.2f}**"
+        spread = " to ".join(f"{bound:.2f}" for bound in row.quartiles or ())
+        target = "" if row.target is None else f"{row.target:.3g}"
+        if row.ratio is not None and row.target is not None and row.ratio < row.target:
+            target += " (missed)"
+        cells = (row.case, row.peer, row.ours, row.theirs, ratio, spread, target)
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def plot(title: str, rows: list[Row], path: Path) -> None:
+    figure = Figure(figsize=(8, 1.3 + 0.26 * len(rows)), layout="constrained")
+    axes = figure.subplots()
+    for position, row in enumerate(rows):
+        assert row.ratio is not None
+        axes.barh(position, row.ratio - 1, left=1, height=0.6, color="tab:blue")
+        if row.quartiles:
+            axes.plot(row.quartiles, [position] * 2, color="black", linewidth=1)
+        if row.target:
+            axes.plot(row.target, position, "|", color="tab:red", markersize=14, markeredgewidth=2)
+    axes.set_yticks(range(len(rows)), [f"{row.case}, against {row.peer}" for row in rows])
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.set_xlabel("the peer's figure over distopt's (red: target)")
+    figure.suptitle(title)
+    path.parent.mkdir(exist_ok=True)
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "distopt"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def publish(suite: str, title: str, rows: list[Row], hardware: str) -> None:
+    """Replaces what stands between the page's two markers for this suite."""
+    text = f"{table(rows)}\n\n{hardware}"
+    if ratios := [row for row in rows if row.ratio is not None]:
+        plot(title, ratios, PAGE.parent / "plots" / f"{suite}.svg")
+        text += f"\n\n![{title}](plots/{suite}.svg)"
+    start, end = f"<!-- {suite} -->", f"<!-- end of {suite} -->"
+    page, found = re.subn(
+        f"{start}.*{end}", lambda _: f"{start}\n{text}\n{end}", PAGE.read_text(), flags=re.DOTALL
+    )
+    if not found:
+        raise SystemExit(f"{PAGE} needs the lines {start} and {end} where this table belongs.")
+    PAGE.write_text(page)
