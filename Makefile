@@ -10,29 +10,29 @@ CXX_FILES := $(shell find csrc test -name '*.cpp' -o -name '*.h')
 demo: core
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/digits.py
 
-test: core
+test: .venv/developer core
 	$(BIN)/pytest $(ARGS)
 
-test-full: core
+test-full: .venv/developer core
 	$(BIN)/pytest --full $(ARGS)
 
-test-openmpi: core
+test-openmpi: .venv/developer core
 	$(BIN)/pytest --mpi=openmpi $(ARGS)
 
 test-sanitizers: .venv/installed
 	$(call run_sanitized,address,address$(COMMA)undefined)
 	$(call run_sanitized,thread,thread)
 
-bench: core
-	$(BIN)/python -m benchmarks $(ARGS)
+bench: .venv/developer core
+	$(BIN)/python -m benchmarks --publish $(ARGS)
 
-lint: .venv/installed
+lint: .venv/developer
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 
-format: .venv/installed
+format: .venv/developer
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
@@ -48,7 +48,13 @@ build/module/build.ninja: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP_INSTALL) cmake ninja nanobind 'scikit-build-core[setuptools]' 'setuptools>=77'
-	PATH="$(BIN):$$PATH" $(PIP_INSTALL) --no-build-isolation --editable '.[mpich,dev]'
+	PATH="$(BIN):$$PATH" $(PIP_INSTALL) --no-build-isolation --editable '.[mpich,torch]' \
+		scikit-learn tqdm
+	touch $@
+
+# The other frameworks and the tools, which the demo does not need.
+.venv/developer: .venv/installed
+	PATH="$(BIN):$$PATH" $(PIP_INSTALL) --no-build-isolation --editable '.[dev]'
 	touch $@
 
 clean:

@@ -5,6 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from distopt._core_graphs import *  # noqa: F403
+from distopt._core_updates import *  # noqa: F403
+
 class NeedsCopy(ValueError):
     """The core cannot work on a tensor where it lies, but could on a contiguous copy."""
 

@@ -10,6 +10,7 @@
 
 #include <cstring>
 
+#include "bindings/module.h"
 #include "bindings/tensors.h"
 #include "engine/engine.h"
 #include "errors.h"
@@ -104,15 +105,16 @@ class PyEngine {
                          ? make_message_transport(network, rank, size, crowded)
                          : make_shared_memory_transport(map_shared_segment(segment_fd, size), rank,
                                                         size, crowded);
-    engine_ = std::make_unique<Engine>(std::move(transport), network, std::move(hosts), limits);
+    engine_ = std::make_shared<Engine>(std::move(transport), network, std::move(hosts), limits);
   }
 
   ~PyEngine() {
     // A forked child has no progress thread to stop, and must not speak for its parent.
-    if (getpid() != owner_) static_cast<void>(engine_.release());
+    if (getpid() != owner_) new std::shared_ptr(engine_);
   }
 
   Engine& engine() { return *engine_; }
+  std::shared_ptr<Engine> shared() { return engine_; }
 
   void submit(PyRequest& call) {
     call.start();
@@ -136,7 +138,7 @@ class PyEngine {
   }
 
  private:
-  std::unique_ptr<Engine> engine_;
+  std::shared_ptr<Engine> engine_;
   pid_t owner_ = getpid();
 };
 
@@ -225,6 +227,10 @@ void bind_engine(nb::module_& module) {
 
 }  // namespace
 
+std::shared_ptr<Engine> engine_of(nb::handle object) {
+  return nb::cast<PyEngine&>(object).shared();
+}
+
 NB_MODULE(_core, module) {
   // Requests that were never awaited, and engines in forked children, are kept on purpose.
   nb::set_leak_warnings(false);
@@ -235,6 +241,8 @@ NB_MODULE(_core, module) {
   });
   bind_request(module);
   bind_engine(module);
+  bind_graphs(module);
+  bind_updates(module);
   module.def("shared_segment_bytes", shared_segment_bytes);
   module.def("instruction_sets", instruction_sets);
   module.def("use_instruction_set", use_instruction_set);

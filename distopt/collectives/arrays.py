@@ -25,7 +25,7 @@ class ArrayRequests(Requests[Array]):
         if not dtype.isnative:
             array = array.astype(dtype.newbyteorder("="))
         # A view by the type's own code drops the byte-order mark that an equal dtype may carry.
-        return np.require(array, requirements="CA").view(np.dtype(array.dtype.type))
+        return np.require(array, requirements=["C", "A"]).view(np.dtype(array.dtype.type))
 
     def export(self, tensors: list[Array]) -> list[Any]:
         return [

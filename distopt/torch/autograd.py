@@ -52,7 +52,7 @@ def _apply(
     tensors: list[Tensor], run: Forward, backward: Backward, needs_inputs: bool = False
 ) -> list[Tensor]:
     if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
-        return list(_Collective.apply(run, backward, needs_inputs, *tensors))
+        return list(_Collective.apply(run, backward, needs_inputs, *tensors))  # type: ignore[no-untyped-call]
     return run(tensors)
 
 

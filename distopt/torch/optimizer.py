@@ -202,7 +202,7 @@ def _convert(
     optimizer._broadcasts = broadcast
     # A scheduler replaces `step` on the instance, where it would hide the new class's.
     optimizer._patched_step = optimizer.__dict__.pop("step", None)
-    optimizer.__class__ = _distributed_class(type(optimizer))
+    optimizer.__class__ = _distributed_class(optimizer.__class__)
     converted: DistributedOptimizer = optimizer
     return converted
 
@@ -248,7 +248,7 @@ def _check_names(named_parameters: Any, optimizer: Optimizer) -> dict[int, str]:
             for group in optimizer.param_groups
             for name, param in zip(group.get("param_names", ()), group["params"], strict=False)
         }
-    pairs = list(named_parameters) if isinstance(named_parameters, Iterable) else [None]
+    pairs: list[Any] = list(named_parameters) if isinstance(named_parameters, Iterable) else [None]
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise ValueError(
             "named_parameters must yield (name, parameter) pairs, as model.named_parameters() does."

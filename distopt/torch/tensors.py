@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
+from torch._C import _to_dlpack
 
 from distopt.collectives.requests import Requests
 
@@ -62,11 +62,11 @@ def readable(tensor: Tensor, keep_layout: bool) -> Tensor:
 def export(tensors: Sequence[Tensor | None]) -> list[Any]:
     if _HAS_EXCHANGE_API:
         return tensors if type(tensors) is list else list(tensors)
-    return [None if tensor is None else to_dlpack(tensor.detach()) for tensor in tensors]
+    return [None if tensor is None else _to_dlpack(tensor.detach()) for tensor in tensors]
 
 
-def write_back(originals: list[Tensor], results: list[Tensor]) -> list[Tensor]:
-    for original, result in zip(originals, results):  # noqa: B905  (strict costs 0.2 µs)
+def write_back(originals: list[Tensor], dense: list[Tensor]) -> list[Tensor]:
+    for original, result in zip(originals, dense):  # noqa: B905  (strict costs 0.2 µs)
         if result is original:
             # Lets autograd notice that a value it saved has changed.
             torch.autograd.graph.increment_version(original)
@@ -107,7 +107,8 @@ class TensorRequests(Requests[Tensor]):
         if data.size == 0:
             return like.new_empty(shape)
         # Not a view, which autograd would forbid the caller to change in place.
-        return like.new_empty(0).set_(torch.from_numpy(data).untyped_storage(), 0, shape)
+        storage = torch.from_numpy(data).untyped_storage()
+        return like.new_empty(0).set_(storage, 0, shape, ())
 
     def from_counts(self, counts: list[int]) -> Tensor:
         return torch.tensor(counts, dtype=torch.int64, device="cpu")

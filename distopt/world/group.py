@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Group:
     place: topology.Place
     engine: _core.Engine

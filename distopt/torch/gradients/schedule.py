@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -20,9 +20,12 @@ from distopt.collectives.objects import allgather_object
 from distopt.errors import DistoptError
 from distopt.torch.gradients.exchange import Rule
 from distopt.torch.gradients.window import State, Window
+from distopt.world.group import Group
 from distopt.world.lifecycle import is_initialized
+from distopt.world.process_sets import group_of
 
-_numbers = itertools.count()
+# Ranks may have had different pasts before an `init()`, so each world counts from zero.
+_counters: weakref.WeakKeyDictionary[Group, Iterator[int]] = weakref.WeakKeyDictionary()
 _live: list[weakref.ref[Member]] = []  # oldest first
 
 
@@ -43,8 +46,10 @@ class Member(Window):
         super().__init__(rule, passes_per_step, _on_pass_end)
         self._optimizer = weakref.ref(optimizer)
         self.names = names
+        self.numbers: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
         # One rank alone may copy or unpickle an optimizer, which must not shift later numbers.
-        self._number = None if is_copy else next(_numbers)
+        if not is_copy:
+            self.number()
         self._held: list[Tensor] = []
         self._held_ids: list[int] = []
         self._has_lazy = False
@@ -52,11 +57,12 @@ class Member(Window):
         _live.append(weakref.ref(self, _forget))
         self.refresh()
 
-    @property
     def number(self) -> int:
-        if self._number is None:
-            self._number = next(_numbers)
-        return self._number
+        """What the optimizer is known by to the other ranks."""
+        group = group_of(self.rule.process_set)
+        if group not in self.numbers:
+            self.numbers[group] = next(_counters.setdefault(group, itertools.count()))
+        return self.numbers[group]
 
     def refresh(self) -> None:
         """Follows changes to the optimizer's parameter groups, however they were made."""
@@ -76,9 +82,9 @@ class Member(Window):
         for owner, exchanges_seen in self._borrowed.items():
             if owner.rule != self.rule:
                 raise DistoptError(
-                    "This optimizer shares parameters with one that was wrapped later, with another "
-                    "op, compression or predivide factor, but a parameter has only one gradient. "
-                    "Wrap both alike, or delete the one that is no longer used."
+                    "This optimizer shares parameters with one that was wrapped later, with "
+                    "another op, compression or predivide factor, but a parameter has only one "
+                    "gradient. Wrap both alike, or delete the one that is no longer used."
                 )
             # The owner may have stepped already, with gradients that this optimizer has yet to use.
             if owner.state is not State.FRESH or owner.exchanges == exchanges_seen:
@@ -131,13 +137,13 @@ def _on_pass_end(touched: list[Member]) -> None:
 
 def _exchange(members: list[Member], in_step: bool) -> None:
     due = {}
-    for member in sorted(members, key=lambda member: member.number):
-        if exchange := member.prepare_exchange(f"optimizer {member.number}", in_step, False):
+    for member in sorted(members, key=Member.number):
+        if exchange := member.prepare_exchange(f"optimizer {member.number()}", in_step, False):
             due[member] = exchange
     if not due:
         return
     first, exchange = next(iter(due.items()))
-    if exchange.try_directly(plan=f", of {[member.number for member in due]}"):
+    if exchange.try_directly(plan=f", of {[member.number() for member in due]}"):
         first.finish_exchange(due.pop(first), in_step)
         for member, exchange in due.items():
             if not exchange.try_directly():
@@ -146,7 +152,7 @@ def _exchange(members: list[Member], in_step: bool) -> None:
         return
     for member in _due_anywhere(list(due)):
         required = due.get(member) or member.prepare_exchange(
-            f"optimizer {member.number}", in_step, True
+            f"optimizer {member.number()}", in_step, True
         )
         assert required
         required.run_carefully()
@@ -154,9 +160,10 @@ def _exchange(members: list[Member], in_step: bool) -> None:
 
 
 def _due_anywhere(due: list[Member]) -> list[Member]:
-    live = {member._number: member for member in _members() if member._number is not None}
+    group = group_of(due[0].rule.process_set)
+    live = {member.numbers[group]: member for member in _members() if group in member.numbers}
     reports = allgather_object(
-        ({member.number for member in due}, set(live)), "gradients", due[0].rule.process_set
+        ({member.number() for member in due}, set(live)), "gradients", due[0].rule.process_set
     )
     wanted = set.union(*(numbers for numbers, _ in reports))
     # An optimizer that the script has dropped may outlive its twins, until the collector runs.

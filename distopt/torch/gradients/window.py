@@ -133,9 +133,12 @@ class Window:
             return
         if self._were_cleared(gradients):
             self.clear()
-        elif isinstance(self._snapshot, Contents) and self.state is not State.FRESH:
-            if edited := self._snapshot.edited(gradients):
-                raise DistoptError(self._explain_edit(self.labels[edited[0]]))
+        elif (
+            isinstance(self._snapshot, Contents)
+            and self.state is not State.FRESH
+            and (edited := self._snapshot.edited(gradients))
+        ):
+            raise DistoptError(self._explain_edit(self.labels[edited[0]]))
 
     def _were_cleared(self, gradients: Gradients) -> bool:
         if first_nonzero(gradients, self._smallest_first) is not None:

@@ -1,0 +1,18 @@
+// The parts of the module distopt._core, each of which has a source file of its own.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <memory>
+
+#include "engine/engine.h"
+
+namespace distopt::python {
+
+void bind_graphs(nanobind::module_& module);
+void bind_updates(nanobind::module_& module);
+
+// The engine inside a `_core.Engine`.
+std::shared_ptr<Engine> engine_of(nanobind::handle object);
+
+}  // namespace distopt::python

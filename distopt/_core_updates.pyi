@@ -1,0 +1,1 @@
+"""The part of the core that csrc/bindings/updates.cpp binds."""
