@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/dtype.h"
+#include "kernels/updates.h"
 
 namespace distopt {
 
@@ -33,6 +34,9 @@ struct ReduceArgs {
 struct Kernels {
   const char* instruction_set;
   void (*reduce)(const ReduceArgs&);
+  double (*norm)(const NormArgs&);
+  void (*adam)(const UpdateRange&, const AdamSettings&);
+  void (*sgd)(const UpdateRange&, const SgdSettings&);
 };
 
 // The kernels in use: at first, those of the widest instruction set that this processor has.

@@ -6,6 +6,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 #ifdef __F16C__
 #include <immintrin.h>
@@ -110,6 +111,48 @@ struct Float16 {
 #endif
     for (; i < n; ++i) to[i] = narrow(from[i]);
   }
+};
+
+// Calls `visit` with the format of a 16-, 32- or 64-bit float type.
+template <class Visit>
+DISTOPT_INLINE auto with_float_format(DType dtype, Visit visit) {
+  if (dtype == DType::Float32) return visit(Native<float>{});
+  if (dtype == DType::BFloat16) return visit(BFloat16{});
+  if (dtype == DType::Float16) return visit(Float16{});
+  return visit(Native<double>{});
+}
+
+// Up to kSize stored elements as values: in place if they need no conversion.
+template <class Format, std::size_t kSize>
+class Opened {
+ public:
+  using Stored = typename Format::Stored;
+  using Value = typename Format::Value;
+  static constexpr bool kInPlace = std::is_same_v<Stored, Value>;
+
+  DISTOPT_INLINE Opened(const std::byte* data, std::size_t at, std::size_t n)
+      : stored_(reinterpret_cast<Stored*>(const_cast<std::byte*>(data)) + at), n_(n) {
+    reload();
+  }
+
+  DISTOPT_INLINE Value* values() {
+    if constexpr (kInPlace) {
+      return stored_;
+    } else {
+      return converted_;
+    }
+  }
+  DISTOPT_INLINE void reload() {
+    if constexpr (!kInPlace) Format::load(stored_, converted_, n_);
+  }
+  DISTOPT_INLINE void save() {
+    if constexpr (!kInPlace) Format::store(converted_, stored_, n_);
+  }
+
+ private:
+  Stored* stored_;
+  std::size_t n_;
+  alignas(64) Value converted_[kSize];
 };
 
 }  // namespace distopt::DISTOPT_ISA

@@ -7,9 +7,13 @@
 #include "kernels/kernels.h"
 
 #define DISTOPT_INLINE inline __attribute__((always_inline))
+#define DISTOPT_INLINE_LAMBDA __attribute__((always_inline))
 
 namespace distopt::DISTOPT_ISA {
 
 void reduce(const ReduceArgs& args);
+double norm(const NormArgs& args);
+void adam(const UpdateRange& range, const AdamSettings& settings);
+void sgd(const UpdateRange& range, const SgdSettings& settings);
 
 }  // namespace distopt::DISTOPT_ISA

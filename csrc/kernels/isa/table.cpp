@@ -5,6 +5,10 @@
 
 namespace distopt::DISTOPT_ISA {
 
-extern const Kernels table{.instruction_set = DISTOPT_NAME_OF(DISTOPT_ISA), .reduce = reduce};
+extern const Kernels table{.instruction_set = DISTOPT_NAME_OF(DISTOPT_ISA),
+                           .reduce = reduce,
+                           .norm = norm,
+                           .adam = adam,
+                           .sgd = sgd};
 
 }  // namespace distopt::DISTOPT_ISA
