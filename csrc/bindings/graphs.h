@@ -1,0 +1,40 @@
+// Collectives that a compiled graph makes by itself, on the framework's threads and without Python.
+//
+// A graph passes a collective's tensors, and one more tensor of bytes that describes the rest: the
+// "call". It names no engine, so a graph outlives shutdown() and init().
+#pragma once
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "engine/request.h"
+
+namespace distopt::graphs {
+
+// A request that still lacks its tensors.
+std::shared_ptr<Request> read_call(std::span<const std::byte> call);
+
+// Runs the request in the current world, and returns this process's rank there.
+int run(const std::shared_ptr<Request>& request);
+
+// TensorFlow and XLA number their status codes alike.
+struct Failure {
+  int code;
+  std::string message;  // begins with the name of the class that Python would have raised
+};
+
+// Call this in a catch block.
+Failure current_failure();
+
+// Both need TensorFlow to be loaded. The second returns false if its XLA takes no handlers.
+void register_tensorflow_ops();
+bool register_handler_with_tensorflow(const std::string& target);
+
+// Null if TensorFlow lacks the symbol.
+void* find_in_tensorflow(const char* symbol);
+
+void* xla_handler();
+
+}  // namespace distopt::graphs

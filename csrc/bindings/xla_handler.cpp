@@ -1,0 +1,170 @@
+// Allreduce and broadcast as a custom call of XLA's typed FFI, for JAX and TensorFlow on the CPU.
+//
+// The operands are the tensors, a token that only orders collectives, and the call. The results
+// are the tensors and the token. The structures below are the leading fields of those in XLA's C
+// API, which only ever grow at the end within a major version.
+#include "bindings/graphs.h"
+#include "errors.h"
+
+namespace distopt::graphs {
+namespace {
+
+struct Extension {
+  std::size_t struct_size;
+  int type;
+  Extension* next;
+  void* payload;
+};
+
+// Every other structure begins with this.
+struct Head {
+  std::size_t struct_size;
+  Extension* extension = nullptr;
+};
+
+struct Version {
+  Head head;
+  int major, minor;
+};
+
+struct Metadata {
+  std::size_t struct_size;
+  Version version;
+  std::uint32_t traits;
+};
+
+struct Buffer {
+  Head head;
+  int dtype;
+  std::byte* data;
+  std::int64_t rank;
+  const std::int64_t* dims;
+};
+
+struct Buffers {
+  Head head;
+  std::int64_t size;
+  const int* types;
+  const Buffer* const* buffers;
+};
+
+struct NewError {
+  Head head;
+  const char* message;
+  int code;
+};
+
+struct XlaError;
+struct Frame;
+using Handler = XlaError*(Frame*);
+
+struct Text {
+  const char* data;
+  std::size_t size;
+};
+
+struct Registration {
+  Head head;
+  Text name, platform;
+  Handler* earlier_stages[3];
+  Handler* execute;
+  void* later_fields[4];  // further stages, whose number depends on the version, and traits
+};
+
+struct Api {
+  Head head;
+  Version version;
+  const void* internal;
+  XlaError* (*new_error)(NewError*);
+  void* error_functions[2];
+  XlaError* (*register_handler)(Registration*);
+};
+
+struct Frame {
+  Head head;
+  const Api* api;
+  void* context;
+  int stage;
+  Buffers operands, results;
+};
+
+constexpr int kMetadataExtension = 1;
+constexpr int kMajorVersion = 0;
+
+DType dtype_of(int code) {
+  // clang-format off
+  switch (code) {
+    case 1:  return DType::Bool;
+    case 2:  return DType::Int8;
+    case 3:  return DType::Int16;
+    case 4:  return DType::Int32;
+    case 5:  return DType::Int64;
+    case 6:  return DType::UInt8;
+    case 7:  return DType::UInt16;
+    case 8:  return DType::UInt32;
+    case 9:  return DType::UInt64;
+    case 10: return DType::Float16;
+    case 11: return DType::Float32;
+    case 12: return DType::Float64;
+    case 15: return DType::Complex64;
+    case 16: return DType::BFloat16;
+    case 18: return DType::Complex128;
+    case 19: return DType::Float8E5M2;
+    case 20: return DType::Float8E4M3FN;
+    case 24: return DType::Float8E5M2FNUZ;
+    case 25: return DType::Float8E4M3FNUZ;
+    case 33: return DType::Float8E8M0FNU;
+  }
+  // clang-format on
+  throw std::invalid_argument("distopt cannot send XLA's element type " + std::to_string(code));
+}
+
+void execute(const Frame& frame) {
+  const std::int64_t count = frame.results.size - 1;
+  const Buffer& call = *frame.operands.buffers[count + 1];
+  const auto request = read_call({call.data, static_cast<std::size_t>(call.dims[0])});
+  request->tensors.resize(count);
+  for (std::int64_t i = 0; i < count; ++i) {
+    const Buffer& operand = *frame.operands.buffers[i];
+    Tensor& tensor = request->tensors[i];
+    tensor.in = operand.data;
+    tensor.out = frame.results.buffers[i]->data;
+    tensor.dtype = dtype_of(operand.dtype);
+    tensor.shape.assign(operand.dims, operand.dims + operand.rank);
+    tensor.position = i;
+  }
+  run(request);
+}
+
+XlaError* handle(Frame* frame) {
+  if (const Extension* query = frame->head.extension; query && query->type == kMetadataExtension) {
+    // Some releases accept no minor version but their own, and what is used here is in all of them.
+    Metadata& metadata = *static_cast<Metadata*>(query->payload);
+    const int minor = frame->api ? frame->api->version.minor : 1;
+    metadata.version = {{sizeof(Version)}, kMajorVersion, minor};
+    metadata.traits = 0;
+    return nullptr;
+  }
+  try {
+    execute(*frame);
+    return nullptr;
+  } catch (const std::exception&) {
+    const Failure failure = current_failure();
+    NewError error{{sizeof error}, failure.message.c_str(), failure.code};
+    return frame->api->new_error(&error);
+  }
+}
+
+}  // namespace
+
+void* xla_handler() { return reinterpret_cast<void*>(handle); }
+
+bool register_handler_with_tensorflow(const std::string& target) {
+  const auto get_api = reinterpret_cast<const Api* (*)()>(find_in_tensorflow("XLA_FFI_GetApi"));
+  if (!get_api || get_api()->version.major != kMajorVersion) return false;
+  Registration registration{
+      {sizeof registration}, {target.data(), target.size()}, {"Host", 4}, {}, handle, {}};
+  return get_api()->register_handler(&registration) == nullptr;
+}
+
+}  // namespace distopt::graphs

@@ -1,0 +1,1 @@
+"""distopt for TensorFlow."""

@@ -1,0 +1,100 @@
+"""Calls the ops of csrc/bindings/tensorflow_ops.cpp, eagerly or in a graph, without gradients."""
+
+import functools
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context, execute
+from tensorflow.python.framework import op_def_library
+
+from distopt import _core, graph_calls
+from distopt.collectives.arguments import ALLGATHER, ALLTOALL, REDUCESCATTER
+from distopt.errors import DistoptError, MismatchError, StallError
+from distopt.graph_calls import GraphCall
+from distopt.tensorflow import order, xla
+
+_core.register_tensorflow_ops()
+
+_ROW_KINDS = {ALLGATHER: "allgather", REDUCESCATTER: "reducescatter", ALLTOALL: "alltoall"}
+_ERRORS = {kind.__name__: kind for kind in (MismatchError, StallError, DistoptError, ValueError)}
+_ERROR_TEXT = re.compile(rf"({'|'.join(_ERRORS)}): (.*?)(?: \[Op:\w+\].*)?$", re.DOTALL)
+
+
+def dense(tensors: Sequence[Any]) -> list[tf.Tensor]:
+    """Converts variables, arrays and numbers, and refuses what the core cannot send."""
+    results = []
+    for tensor in tensors:
+        if not isinstance(tensor, tf.Tensor):
+            if tensor is None or isinstance(tensor, tf.SparseTensor | tf.RaggedTensor):
+                raise TypeError(f"tensor must be a dense tensor, not {type(tensor).__name__}.")
+            tensor = tf.convert_to_tensor(tensor)
+        if tensor.dtype not in xla.ELEMENT_TYPES:
+            raise TypeError(f"tensor must hold numbers or bools, not {tensor.dtype.name}.")
+        results.append(tensor)
+    return results
+
+
+def exchange(call: GraphCall, tensors: list[tf.Tensor], compiled: bool = False) -> list[tf.Tensor]:
+    """An allreduce or a broadcast. `compiled` says that XLA will run it, where nothing else does."""
+    if not tf.executing_eagerly() and (compiled or xla.is_compiling()):
+        return xla.exchange(call, tensors)
+    results = _run("DistoptExchange", len(tensors), tensors, call=call.encode())
+    if not tf.executing_eagerly():
+        for result, tensor in zip(results, tensors, strict=True):
+            result.set_shape(tensor.shape)
+    return results
+
+
+def exchange_rows(
+    call: GraphCall, tensors: list[tf.Tensor], splits: Any = (), compiled: bool = False
+) -> list[tf.Tensor]:
+    """Any other collective. After the results comes a matrix of their rows, by tensor and rank."""
+    if compiled or xla.is_compiling():
+        raise DistoptError(
+            f"XLA cannot compile {_ROW_KINDS[call.kind]}, because the other ranks decide the shape "
+            "of its result. Call it outside the function that has jit_compile=True."
+        )
+    splits = tf.convert_to_tensor(splits, tf.int64)
+    results = _run(
+        "DistoptExchangeRows", len(tensors) + 1, tensors, call=call.encode(), splits=splits
+    )
+    if not tf.executing_eagerly():
+        for result, tensor in zip(results, tensors, strict=False):
+            if tensor.shape.rank is not None:
+                result.set_shape([None, *tensor.shape[1:]])
+        results[-1].set_shape([len(tensors), None])
+    return results
+
+
+def _run(op: str, outputs: int, tensors: list[tf.Tensor], **others: Any) -> list[tf.Tensor]:
+    if _has_gpus():
+        graph_calls.log_staging("TensorFlow")
+    with tf.device("CPU:0"):
+        if tf.executing_eagerly():
+            return _run_now(op, outputs, tensors, list(map(tf.convert_to_tensor, others.values())))
+        token = order.token()
+        handles = [] if token is None else [token.handle]
+        _, _, _, results = op_def_library._apply_op_helper(
+            op, tensors=tensors, order=handles, **others
+        )
+    return list(results)
+
+
+def _run_now(
+    op: str, outputs: int, tensors: list[tf.Tensor], others: list[tf.Tensor]
+) -> list[tf.Tensor]:
+    attributes = ("T", [tensor.dtype.as_datatype_enum for tensor in tensors], "N", 0)
+    try:
+        results = execute.execute(op, outputs, tensors + others, attributes, context.context())
+    except tf.errors.OpError as error:
+        if ours := _ERROR_TEXT.search(error.message):
+            raise _ERRORS[ours[1]](ours[2]) from None
+        raise
+    return list(results or ())
+
+
+@functools.cache
+def _has_gpus() -> bool:
+    return bool(tf.config.get_visible_devices("GPU"))

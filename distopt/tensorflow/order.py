@@ -1,0 +1,30 @@
+"""Keeps collectives in program order.
+
+Each of them counts as a write to one variable. TensorFlow orders such writes, also across
+branches, loops and nested functions, and prunes none. Independent collectives could instead
+start in another order on each rank, and block every thread.
+"""
+
+import functools
+
+import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
+from tensorflow.python.saved_model.save_context import in_save_context
+
+
+def token() -> tf.Variable | None:
+    """The variable, unless this is a TensorFlow 1 graph or a SavedModel, which cannot hold it."""
+    if is_being_saved() or not tf.compat.v1.executing_eagerly_outside_functions():
+        return None
+    return _variable()
+
+
+def is_being_saved() -> bool:
+    return bool(in_save_context())
+
+
+@functools.cache
+def _variable() -> tf.Variable:
+    # Not tf.Variable, which a tf.function allows in its first trace only.
+    with tf.init_scope(), tf.device("CPU:0"):
+        return ResourceVariable(0, trainable=False, name="distopt_order")

@@ -1,0 +1,133 @@
+"""Tells gradients that a `DistributedGradientTape` has reduced from those that are still local.
+
+A program may clip or unscale gradients on their way to the optimizer, so it is not enough to
+remember the tape's own results. A second Average only costs time, but a second Sum is wrong.
+"""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from distopt import graph_calls
+from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp
+from distopt.tensorflow import native
+
+_RANDOM_OPS = ("Random", "StatelessRandom", "TruncatedNormal", "StatelessTruncatedNormal")
+
+# Both are by id(), since tensors and variables cannot be hashed.
+_results: weakref.WeakValueDictionary[int, tf.Tensor] = weakref.WeakValueDictionary()
+_ops: dict[int, ReduceOp] = {}
+
+
+def backend_variable(source: Any) -> Any:
+    """The `tf.Variable` inside a variable of Keras 3 or an autocast one; else `source` itself."""
+    if not tf.is_tensor(source):
+        source = getattr(source, "_value", source)
+    return getattr(source, "_variable", source)
+
+
+def remember(gradients: Sequence[Any], sources: Sequence[Any], op: ReduceOp) -> None:
+    for gradient, source in zip(gradients, map(backend_variable, sources), strict=True):
+        if gradient is not None:
+            _results[id(_values(gradient))] = _values(gradient)
+        if isinstance(source, tf.Variable):
+            if id(source) not in _ops:
+                weakref.finalize(source, _ops.pop, id(source))
+            _ops[id(source)] = op
+
+
+def is_reduced(gradients: Sequence[Any], variables: Sequence[Any]) -> list[bool]:
+    """For each gradient, whether it comes from a `DistributedGradientTape`, directly or not.
+
+    Every rank must call this, because it may compare the ranks' values. None is never reduced.
+    """
+    if not _ops:
+        return [False] * len(gradients)
+    ops = [_ops.get(id(backend_variable(variable))) for variable in variables]
+    values = [None if op is None else _values(g) for g, op in zip(gradients, ops, strict=True)]
+    answers = [_is_result(tensor) for tensor in values]
+    unsure = [i for i, op in enumerate(ops) if op is not None and not answers[i]]
+    if not unsure:
+        return answers
+    if tf.executing_eagerly():
+        if any(values[i] is not None for i in unsure) or not any(answers):
+            alike = bool(_same_on_all_ranks([values[i] for i in unsure]))
+            for i in unsure:
+                answers[i] = alike and values[i] is not None
+        return answers
+
+    origins: dict[int, frozenset[str]] = {}
+    assumed = []
+    for i in unsure:
+        if values[i] is None or "local" in (found := _origins(values[i], origins)):
+            continue
+        answers[i] = found == {"reduced"}
+        if not answers[i] and ops[i] is not Average:
+            answers[i] = True
+            assumed.append(values[i])
+    if assumed:
+        complaint = (
+            "These variables' gradients came from a DistributedGradientTape before, but now differ "
+            "between ranks. Compute and apply them in one tf.function, or use only a plain tape."
+        )
+        tf.debugging.Assert(_same_on_all_ranks(assumed), [complaint])
+    return answers
+
+
+def _values(gradient: Any) -> Any:
+    return gradient.values if isinstance(gradient, tf.IndexedSlices) else gradient
+
+
+def _is_result(tensor: Any) -> bool:
+    return tensor is not None and _results.get(id(tensor)) is tensor
+
+
+def _same_on_all_ranks(tensors: list[Any]) -> tf.Tensor:
+    """Compares a checksum of each tensor's bits, which no order of summation changes."""
+    sums = tf.stack([tf.constant(0) if t is None else _checksum(t) for t in tensors])
+    call = graph_calls.reduction(ALLREDUCE, "distopt.checksums", Max, 1.0, 1.0)
+    [highest] = native.exchange(call, [tf.stack([sums, tf.bitwise.invert(sums)])])
+    return tf.reduce_all(highest[0] == tf.bitwise.invert(highest[1]))
+
+
+def _checksum(tensor: Any) -> tf.Tensor:
+    tensor = tf.convert_to_tensor(tensor)
+    real = tf.math.real(tensor) + tf.math.imag(tensor) if tensor.dtype.is_complex else tensor
+    return tf.reduce_sum(tf.bitcast(tf.cast(real, tf.float32), tf.int32))
+
+
+def _origins(tensor: Any, known: dict[int, frozenset[str]]) -> frozenset[str]:
+    """Which of "reduced", "local" and "unknown" values flow into a tensor of a graph.
+
+    Constants and variables count as none of them. `known` saves work over several calls.
+    """
+    stack = [tensor]
+    while stack:  # graphs are too deep for recursion
+        top = stack[-1]
+        known_at_once, inputs = _one_step_back(top)
+        if missing := [t for t in inputs if id(t) not in known]:
+            known.setdefault(id(top), frozenset())  # the loops of TensorFlow 1 are cycles
+            stack += missing
+        else:
+            known[id(stack.pop())] = frozenset(known_at_once).union(*(known[id(t)] for t in inputs))
+    return known[id(tensor)]
+
+
+def _one_step_back(tensor: Any) -> tuple[list[str], list[Any]]:
+    if _is_result(tensor):
+        return ["reduced"], []
+    if not tf.is_symbolic_tensor(tensor):
+        return ["unknown"], []
+    if tensor.dtype == tf.resource:
+        return [], []
+    op = tensor.op
+    if "gradient_tape/" in op.name or op.type.startswith(_RANDOM_OPS):
+        return ["local"], []
+    if op.type == "Placeholder":
+        outer = [t for t, inner in getattr(op.graph, "captures", ()) if inner is tensor]
+        return [] if outer else ["unknown"], outer
+    # Functions and iterators can make anything of their resources.
+    opaque = op.op_def is None or (op.op_def.is_stateful and op.type != "ReadVariableOp")
+    return ["unknown"] if opaque else [], list(op.inputs)
