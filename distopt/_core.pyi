@@ -70,6 +70,17 @@ class Engine:
     def submit(self, request: Request, /) -> None: ...
     def poll(self, request: Request, /) -> bool: ...
     def wait(self, request: Request, /) -> None: ...
+    def allreduce(
+        self,
+        source: object,
+        target: object,
+        name: str,
+        op: int,
+        prescale: float,
+        postscale: float,
+        /,
+    ) -> None:
+        """Runs an allreduce of one tensor, without the cost of a `Request`."""
     def leave(self) -> None: ...
     def wait_until_closed(self) -> None: ...
     @property

@@ -22,6 +22,11 @@ namespace {
 
 using namespace nb::literals;
 
+ReduceOp op_numbered(int op) {
+  if (op < 0 || op > int(ReduceOp::Product)) throw std::invalid_argument("unknown op");
+  return ReduceOp(op);
+}
+
 // A request, with the Python objects whose memory it points to.
 struct PyRequest {
   std::shared_ptr<Request> request = std::make_shared<Request>();
@@ -32,12 +37,10 @@ struct PyRequest {
   PyRequest(int kind, nb::list sources, std::optional<nb::list> targets, std::string name, int op,
             double prescale, double postscale, int root)
       : inputs(nb::tuple(sources)) {
-    if (kind < 0 || kind > int(Kind::Barrier) || op < 0 || op > int(ReduceOp::Product)) {
-      throw std::invalid_argument("unknown kind or op");
-    }
+    if (kind < 0 || kind > int(Kind::Barrier)) throw std::invalid_argument("unknown kind");
     request->kind = Kind(kind);
     request->name = std::move(name);
-    request->reduction = {ReduceOp(op), prescale, postscale};
+    request->reduction = {op_numbered(op), prescale, postscale};
     request->root = root;
 
     const bool writes = request->kind == Kind::Allreduce || request->kind == Kind::Broadcast;
@@ -132,9 +135,28 @@ class PyEngine {
 
   void wait(PyRequest& call) {
     if (!call.started) throw std::logic_error("the request was not submitted");
-    call.finished = true;
     const nb::gil_scoped_release release;
-    engine_->wait(*call.request, check_signals);
+    try {
+      engine_->wait(*call.request, check_signals);
+    } catch (const std::exception&) {
+      call.finished = engine_->poll(*call.request);  // not if a signal handler was refused the wait
+      throw;
+    }
+    call.finished = true;
+  }
+
+  // For small tensors, building a PyRequest takes longer than the collective.
+  void allreduce(nb::handle source, nb::handle target, std::string name, int op, double prescale,
+                 double postscale) {
+    const auto request = std::make_shared<Request>();
+    request->kind = Kind::Allreduce;
+    request->name = std::move(name);
+    request->reduction = {op_numbered(op), prescale, postscale};
+    const bool in_place = source.is(target);
+    Tensor& tensor = request->tensors.emplace_back(view_of(source, in_place));
+    if (!in_place) tensor.out = PyRequest::output_for(tensor, target);
+    const nb::gil_scoped_release release;
+    engine_->run(request, check_signals);
   }
 
  private:
@@ -214,6 +236,7 @@ void bind_engine(nb::module_& module) {
       .def("submit", &PyEngine::submit)
       .def("run", &PyEngine::run)
       .def("wait", &PyEngine::wait)
+      .def("allreduce", &PyEngine::allreduce)
       .def("poll",
            [](PyEngine& self, PyRequest& call) { return self.engine().poll(*call.request); })
       .def("leave", [](PyEngine& self) { self.engine().leave(); })

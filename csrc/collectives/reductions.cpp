@@ -36,7 +36,7 @@ class Reducer {
 };
 
 // The stream is cut into chunks, and each chunk into one piece per rank. A chunk passes through
-// three stages: ranks scatter its pieces, each reduces its own piece and shares the result, and all
+// three stages: ranks scatter its pieces, each reduces its own piece and replies with it, and all
 // collect the results. Three chunks are under way at a time, one in each stage. A rank sends and
 // receives 2 (N - 1) / N of the stream, which is the least possible.
 class TwoPhaseAllreduce {
@@ -55,7 +55,7 @@ class TwoPhaseAllreduce {
   void run() {
     for (std::size_t turn = 0; turn < chunks_ + 2; ++turn) {
       if (turn < chunks_) scatter(turn);
-      if (turn >= 1 && turn <= chunks_) reduce_and_share(turn - 1);
+      if (turn >= 1 && turn <= chunks_) reduce_and_reply(turn - 1);
       if (turn >= 2) collect(turn - 2);
     }
   }
@@ -84,13 +84,12 @@ class TwoPhaseAllreduce {
     transport_.scatter(sizes_, own_sizes_);
   }
 
-  void reduce_and_share(std::size_t chunk) {
+  void reduce_and_reply(std::size_t chunk) {
     measure(chunk);
     const int rank = transport_.rank;
-    std::byte* outbox = transport_.outbox();
-    reducer_.reduce(stream_, begin_of(chunk, rank), sizes_[rank], transport_.receive(), 0, outbox);
-    transport_.release();
-    transport_.share(sizes_);
+    const Inbox inbox = transport_.receive();
+    reducer_.reduce(stream_, begin_of(chunk, rank), sizes_[rank], inbox, 0, transport_.reply_box());
+    transport_.reply(sizes_);
   }
 
   void collect(std::size_t chunk) {

@@ -28,7 +28,7 @@ struct ReduceArgs {
   int source_count;
   std::size_t count;
   std::byte* out;   // may be one of the sources
-  std::byte* copy;  // a second place for the result, or null
+  std::byte* copy;  // a second place for the result, which may be a source too, or null
 };
 
 struct Kernels {

@@ -50,6 +50,17 @@ class Transport {
   virtual Inbox receive() = 0;
   virtual void release() = 0;
 
+  // The answer to a scatter(), where that is the oldest step and has been received: reply() releases
+  // it, and shares the sizes[r] bytes that rank r wrote to reply_box(). That may be the very memory
+  // of a received message, so read each element before writing it. A reply's inbox lacks this
+  // rank's own message. Until it is released, the scatter's outbox is in use, as one of at most
+  // kStepsInFlight.
+  virtual std::byte* reply_box() { return outbox(); }
+  virtual void reply(Sizes sizes) {
+    release();
+    share(sizes);
+  }
+
   // When no rank can go on, all pause() between two steps. One that has news calls resume(), which
   // the others notice through resumed_elsewhere(); they then call resume() too.
   virtual void pause() = 0;

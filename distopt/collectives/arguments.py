@@ -5,6 +5,8 @@ import numbers
 import operator
 from typing import Any, Final
 
+import numpy as np
+
 # The values of Kind in csrc/engine/request.h.
 ALLREDUCE, BROADCAST, ALLGATHER, REDUCESCATTER, ALLTOALL, BARRIER = range(6)
 
@@ -30,7 +32,7 @@ Product: Final = ReduceOp.Product
 def check_op(op: object, average: object = None) -> ReduceOp:
     """The op that is meant, where `average` is the older way to choose Average or Sum."""
     if average is not None:
-        if isinstance(average, ReduceOp) or average not in (True, False):
+        if type(average) not in (bool, np.bool_, int) or average not in (True, False):
             raise TypeError(
                 f"average must be True or False, not {average!r}; pass op and name by keyword."
             )
@@ -56,9 +58,13 @@ def check_name(name: object) -> str:
 def check_real(argument: str, value: Any) -> float:
     if type(value) is float:
         return value
-    if not isinstance(value, numbers.Real) and getattr(value, "shape", None) != ():
+    is_scalar_tensor = getattr(value, "shape", None) == () and "complex" not in str(value.dtype)
+    if not (isinstance(value, numbers.Real) or is_scalar_tensor):
         raise TypeError(f"{argument} must be a real number, not {value!r}.")
-    return float(value)
+    try:
+        return float(value)
+    except (OverflowError, ValueError) as error:
+        raise ValueError(f"{argument} must be a finite real number ({error}).") from None
 
 
 def check_integer(argument: str, value: Any, lowest: int, highest: int | None = None) -> int:

@@ -10,14 +10,19 @@ from distopt.collectives.requests import Requests
 Array = NDArray[Any]
 
 _ADDED_BY_A_LIBRARY = 2  # dtype.isbuiltin for ml_dtypes' bfloat16 and 8-bit floats
+# By identity, since a dtype that is equal to one of these may carry a byte-order mark.
+_PLAIN = {id(dtype): dtype for dtype in map(np.dtype, "?bhilqBHILQefdgFDG")}
 
 
 class ArrayRequests(Requests[Array]):
+    def is_direct(self, tensor: Any) -> bool:
+        return type(tensor) is np.ndarray and id(tensor.dtype) in _PLAIN and tensor.flags.carray
+
     def dense(self, tensor: Any, in_place: bool) -> Array:
         array = tensor if type(tensor) is np.ndarray else _as_array(tensor, in_place)
-        flags, dtype = array.flags, array.dtype
-        if flags.carray and dtype.isbuiltin and dtype.kind in "biufc":
+        if self.is_direct(array):
             return array
+        flags, dtype = array.flags, array.dtype
         if dtype.kind not in "biufc" and dtype.isbuiltin != _ADDED_BY_A_LIBRARY:
             raise TypeError(f"tensor must hold numbers or bools, but has dtype {dtype}.")
         if in_place and not flags.writeable:

@@ -37,6 +37,13 @@ class Blocking(Generic[T]):
         >>> allreduce(np.array([1.0, 2.0]), op=Sum)  # on 2 ranks
         array([2., 4.])
         """
+        requests = self._requests
+        if compression is NoCompression and requests.is_direct(tensor):
+            result, op = requests.empty_like(tensor), check_op(op, average)
+            requests.allreduce_directly(
+                tensor, result, name, op, prescale_factor, postscale_factor, process_set
+            )
+            return result
         return self.grouped_allreduce(
             [tensor], average, name, compression, op, prescale_factor, postscale_factor, process_set
         )[0]
@@ -52,10 +59,16 @@ class Blocking(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """`allreduce` in place. Returns `tensor`."""
-        op = check_op(op, average)
-        self._requests.allreduce(
-            [tensor], True, name, op, prescale_factor, postscale_factor, process_set
-        ).run()
+        requests, op = self._requests, check_op(op, average)
+        if requests.is_direct(tensor):
+            requests.allreduce_directly(
+                tensor, tensor, name, op, prescale_factor, postscale_factor, process_set
+            )
+            requests.note_write(tensor)
+        else:
+            requests.allreduce(
+                [tensor], True, name, op, prescale_factor, postscale_factor, process_set
+            ).run()
         return tensor
 
     def grouped_allreduce(

@@ -28,11 +28,7 @@ class Call(Generic[Result]):
         self.key = (engine, kind, name) if name else None
         self.request = request
         self.finish = finish
-        if self.key in _names_in_flight:
-            raise ValueError(
-                f"The name {name!r} belongs to a collective that is still in flight. "
-                "Call synchronize() on its handle first, or choose another name."
-            )
+        check_name_is_free(engine, kind, name)
 
     def run(self) -> Result:
         self.engine.run(self.request)
@@ -51,6 +47,14 @@ class Call(Generic[Result]):
 _handles = itertools.count(1)
 _in_flight: dict[int, tuple[Call[Any], Callable[[Any], Any] | None]] = {}
 _names_in_flight: set[tuple[_core.Engine, int, str]] = set()
+
+
+def check_name_is_free(engine: _core.Engine, kind: int, name: str) -> None:
+    if (engine, kind, name) in _names_in_flight:
+        raise ValueError(
+            f"The name {name!r} belongs to a collective that is still in flight. "
+            "Call synchronize() on its handle first, or choose another name."
+        )
 
 
 def _look_up(handle: int) -> tuple[Call[Any], Callable[[Any], Any] | None]:

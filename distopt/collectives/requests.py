@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from distopt import _core
 from distopt.collectives import arguments
-from distopt.collectives.arguments import ReduceOp, check_name, check_real
-from distopt.collectives.calls import Call
+from distopt.collectives.arguments import ALLREDUCE, ReduceOp, check_name, check_real
+from distopt.collectives.calls import Call, check_name_is_free
 from distopt.world.process_sets import ProcessSet, group_of
 
 T = TypeVar("T")
@@ -45,6 +45,32 @@ class Requests(ABC, Generic[T]):
     @abstractmethod
     def from_counts(self, counts: list[int]) -> T: ...
 
+    def is_direct(self, tensor: Any) -> bool:
+        """Whether the core can read and write the tensor as it is, with no copy and no export."""
+        return False
+
+    def note_write(self, tensor: T) -> None:
+        """Called once the core has written to a direct tensor."""
+
+    def allreduce_directly(
+        self,
+        source: T,
+        target: T,
+        name: str | None,
+        op: ReduceOp,
+        prescale: float,
+        postscale: float,
+        process_set: ProcessSet,
+    ) -> None:
+        """The short way for one direct tensor. Python takes most of a small collective's time."""
+        engine = group_of(process_set).engine
+        if name is not None:
+            name = check_name(name)
+            check_name_is_free(engine, ALLREDUCE, name)
+        if type(prescale) is not float or type(postscale) is not float:
+            prescale, postscale = _check_factors(prescale, postscale)
+        engine.allreduce(source, target, name or "", op, prescale, postscale)
+
     def allreduce(
         self,
         tensors: list[T],
@@ -56,7 +82,7 @@ class Requests(ABC, Generic[T]):
         process_set: ProcessSet,
     ) -> Call[list[T]]:
         details = (op, *_check_factors(prescale, postscale))
-        return self._same_shape(arguments.ALLREDUCE, tensors, in_place, name, details, process_set)
+        return self._same_shape(ALLREDUCE, tensors, in_place, name, details, process_set)
 
     def broadcast(
         self, tensors: list[T], in_place: bool, root: int, name: str | None, process_set: ProcessSet

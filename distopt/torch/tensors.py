@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch._C import _to_dlpack
+from torch.autograd.graph import increment_version
 
 from distopt.collectives.requests import Requests
 
@@ -37,6 +38,17 @@ def check_tensor(tensor: Any, label: str = "tensor") -> Tensor:
 def is_plain(tensor: Tensor) -> bool:
     """Whether the values lie in the CPU's memory as they read, with no sign flip pending."""
     return tensor.is_cpu and not tensor.is_neg() and not tensor.is_conj()
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    """The common case, which needs neither `check_tensor` nor a copy."""
+    return (
+        type(tensor) is Tensor
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized)
+        and is_plain(tensor)
+        and tensor.is_contiguous()
+    )
 
 
 def row_major_copy(tensor: Tensor) -> Tensor:
@@ -69,7 +81,7 @@ def write_back(originals: list[Tensor], dense: list[Tensor]) -> list[Tensor]:
     for original, result in zip(originals, dense):  # noqa: B905  (strict costs 0.2 µs)
         if result is original:
             # Lets autograd notice that a value it saved has changed.
-            torch.autograd.graph.increment_version(original)
+            increment_version(original)
         else:
             with torch.inference_mode(original.is_inference()):
                 original.detach().copy_(result)
@@ -80,13 +92,16 @@ class TensorRequests(Requests[Tensor]):
     export = staticmethod(export)
     write_back = staticmethod(write_back)
 
+    def is_direct(self, tensor: Any) -> bool:
+        return _HAS_EXCHANGE_API and _is_ordinary(tensor) and not tensor.requires_grad
+
+    def note_write(self, tensor: Tensor) -> None:
+        increment_version(tensor)
+
     def dense(self, tensor: Any, in_place: bool) -> Tensor:
-        if type(tensor) is not Tensor or tensor.layout is not torch.strided:
-            check_tensor(tensor)
-        if is_plain(tensor) and tensor.is_contiguous() and not tensor.is_quantized:
+        if _is_ordinary(tensor) or (is_plain(check_tensor(tensor)) and tensor.is_contiguous()):
             dense: Tensor = tensor
             return dense
-        check_tensor(tensor)
         if in_place and any(
             n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True)
         ):
