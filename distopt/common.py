@@ -1,5 +1,8 @@
 """The names that do not depend on a framework. `distopt` and every adapter export them."""
 
+from distopt.batches.evaluation import WeightedMean, evaluation_split
+from distopt.batches.plan import BatchPlan, plan_batches
+from distopt.batches.sampler import BatchSampler
 from distopt.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue
 from distopt.collectives.arguments import Average, Max, Min, Product, ReduceOp, Sum
 from distopt.collectives.calls import barrier, poll, synchronize
@@ -20,6 +23,8 @@ from distopt.world.queries import (
 
 __all__ = [
     "Average",
+    "BatchPlan",
+    "BatchSampler",
     "Clip",
     "ClipAdaptive",
     "ClipNorm",
@@ -34,17 +39,20 @@ __all__ = [
     "ReduceOp",
     "StallError",
     "Sum",
+    "WeightedMean",
     "allgather_object",
     "barrier",
     "broadcast_object",
     "cross_rank",
     "cross_size",
+    "evaluation_split",
     "global_process_set",
     "init",
     "is_homogeneous",
     "is_initialized",
     "local_rank",
     "local_size",
+    "plan_batches",
     "poll",
     "rank",
     "shutdown",

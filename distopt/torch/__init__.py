@@ -5,6 +5,7 @@ from distopt.collectives.asynchronous import Asynchronous as _Asynchronous
 from distopt.common import *  # noqa: F403
 from distopt.torch.autograd import Differentiable as _Differentiable
 from distopt.torch.compression import Compression
+from distopt.torch.max_batch import find_max_batch
 from distopt.torch.optimizer import DistributedOptimizer
 from distopt.torch.state import broadcast_optimizer_state, broadcast_parameters
 from distopt.torch.tensors import requests as _requests
@@ -54,6 +55,7 @@ __all__ = [
     "broadcast_async_",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "find_max_batch",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",

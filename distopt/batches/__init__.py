@@ -1,0 +1,1 @@
+"""Divides batches and data sets among ranks and passes."""

@@ -1,0 +1,210 @@
+"""Gives each rank its micro-batches of global batches that do not depend on the ranks."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from distopt.batches.plan import BatchPlan
+from distopt.collectives.arguments import check_integer
+from distopt.collectives.calls import require_same
+from distopt.errors import DistoptError
+from distopt.world import queries
+from distopt.world.process_sets import global_process_set
+
+_FORMAT = 1
+
+
+class BatchSampler:
+    """Yields this rank's micro-batches, as lists of indices, for a `DataLoader` or on its own.
+
+    The global batches depend on the seed and the epoch, but not on the number of ranks or the
+    micro-batch limit. No sample is repeated to fill a batch.
+
+    >>> sampler = BatchSampler(dataset, plan_batches(256, 32))
+    >>> loader = DataLoader(dataset, batch_sampler=sampler)
+    >>> for micro_batches in sampler.steps(loader):  # one epoch
+    ...     for inputs, labels in micro_batches:
+    ...         optimizer.backward(loss_of(inputs, labels), weight=len(labels))
+    ...     optimizer.step()
+    ...     optimizer.zero_grad()
+
+    Args:
+        dataset: The data set, or its length.
+        plan: From `plan_batches`.
+        seed: The same on every rank.
+        drop_last: Leaves out an epoch's last global batch if it is short.
+        rank: Whose micro-batches to yield. If given, the sampler needs no job and never
+            communicates.
+    """
+
+    def __init__(
+        self,
+        dataset: Sized | int,
+        plan: BatchPlan,
+        *,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        rank: int | None = None,
+    ) -> None:
+        if not isinstance(plan, BatchPlan):
+            raise TypeError(f"plan must come from plan_batches(), but is {plan!r}.")
+        self._is_in_job = rank is None
+        if rank is None:
+            rank = queries.rank()
+            if plan.world_size != queries.size():
+                raise ValueError(
+                    f"The plan is for {plan.world_size} ranks, but the job has {queries.size()}. "
+                    "Leave world_size out of plan_batches(), or pass the sampler a rank."
+                )
+        self._rank = check_integer("rank", rank, 0, plan.world_size - 1)
+        self._plan = plan
+        self._length = length_of(dataset)
+        self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
+        self._seed = check_integer("seed", seed, 0, 2**64 - 1)
+        self._epoch = 0
+        self._position = 0  # the samples of this epoch that `steps` has given out, on all ranks
+        if self._length == 0:
+            raise ValueError("dataset is empty.")
+        if drop_last and self._length < plan.global_batch:
+            raise ValueError(
+                f"With drop_last, {self._length} samples make no global batch of "
+                f"{plan.global_batch}. Lower the batch, or leave drop_last out."
+            )
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is under way, or comes next."""
+        return self._epoch
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The updates in a whole epoch, the same on every rank."""
+        whole, rest = divmod(self._length, self._plan.global_batch)
+        return whole + (rest > 0 and not self._drop_last)
+
+    @property
+    def sampler(self) -> BatchSampler:
+        """Where Lightning looks for a batch sampler's `set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Goes to the start of another epoch. Naming the current one keeps the place in it."""
+        if (epoch := check_integer("epoch", epoch, 0, 2**63 - 1)) != self._epoch:
+            self._epoch, self._position = epoch, 0
+
+    def steps(self, loader: Iterable[Any] | None = None) -> Iterator[list[Any]]:
+        """Yields a list of micro-batches for each update that is left in this epoch.
+
+        They come from `loader`, which must draw on this sampler, or else are lists of indices. In
+        a short last batch a rank's list can be empty, and that rank still has to step. All ranks
+        call this. It keeps the place for `state_dict`, and at its end moves to the next epoch.
+        """
+        if self._is_in_job:
+            require_same("batch sampler", self._describe(), global_process_set)
+        if getattr(loader, "batch_sampler", self) is not self:
+            raise ValueError("loader must be made with DataLoader(dataset, batch_sampler=sampler).")
+        if not getattr(loader, "in_order", True):
+            raise ValueError("loader must have in_order=True, or updates would mix their samples.")
+        source = iter(self if loader is None else loader)
+        for _, stop, parts in self._updates(self._position):
+            micro_batches = list(itertools.islice(source, len(parts)))
+            if len(micro_batches) < len(parts):
+                raise DistoptError(_explain_count("fewer"))
+            # Counted here and not in __iter__, which a loader's workers run ahead of training.
+            self._position = stop
+            yield micro_batches
+        if list(itertools.islice(source, 1)):
+            raise DistoptError(_explain_count("more"))
+        self.set_epoch(self._epoch + 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last update that `steps` has yielded. It is the same on all ranks."""
+        return {
+            "format": _FORMAT,
+            **self._order_settings(),
+            "epoch": self._epoch,
+            "position": self._position,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Continues from a saved place, under any plan. On an error, nothing has changed."""
+        if not isinstance(state, Mapping) or state.get("format") != _FORMAT:
+            raise ValueError(
+                f"state must come from BatchSampler.state_dict() in format {_FORMAT}. If a newer "
+                "distopt saved it, upgrade."
+            )
+        for name, value in self._order_settings().items():
+            if state.get(name) != value:
+                raise ValueError(
+                    f"The state was saved with {name} {state.get(name)!r}, but this sampler has "
+                    f"{value}, so the order of samples differs. Make them equal, or start an "
+                    "epoch afresh with set_epoch()."
+                )
+        epoch = check_integer("The state's epoch", state.get("epoch"), 0, 2**63 - 1)
+        position = check_integer("The state's position", state.get("position"), 0, self._length)
+        self._epoch, self._position = epoch, position
+
+    def __iter__(self) -> Iterator[list[int]]:
+        order = self._order()
+        for start, stop, parts in self._updates(self._position):
+            for part in parts:
+                yield order[start:stop][part].tolist()
+
+    def __len__(self) -> int:
+        """This rank's micro-batches that are left in this epoch."""
+        whole, rest = divmod(self._length - self._position, self._plan.global_batch)
+        last = self._parts(rest) if rest and not self._drop_last else []
+        return whole * len(self._plan.slices(self._rank)) + len(last)
+
+    def _updates(self, position: int) -> Iterator[tuple[int, int, list[slice]]]:
+        """Each global batch's bounds in the epoch's order, and this rank's parts of it."""
+        batch, parts = self._plan.global_batch, self._plan.slices(self._rank)
+        for start in range(position, self._length, batch):
+            if start + batch <= self._length:
+                yield start, start + batch, parts
+            elif not self._drop_last:
+                yield start, self._length, self._parts(self._length - start)
+
+    def _parts(self, batch: int) -> list[slice]:
+        return dataclasses.replace(self._plan, global_batch=batch).slices(self._rank)
+
+    def _order(self) -> NDArray[np.integer[Any]]:
+        if not self._shuffle:
+            return np.arange(self._length)
+        # Unlike Generator, RandomState promises the same stream in every version of NumPy.
+        words = np.array([*divmod(self._seed, 2**32), *divmod(self._epoch, 2**32)], np.uint32)
+        return np.random.RandomState(words).permutation(self._length)
+
+    def _order_settings(self) -> dict[str, int]:
+        return {"length": self._length, "shuffle": self._shuffle, "seed": self._seed}
+
+    def _describe(self) -> str:
+        settings = {
+            **self._order_settings(),
+            "global_batch": self._plan.global_batch,
+            "max_micro_batch": self._plan.max_micro_batch,
+            "drop_last": self._drop_last,
+            "epoch": self._epoch,
+            "position": self._position,
+        }
+        return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
+def length_of(dataset: Sized | int) -> int:
+    if isinstance(dataset, Sized):
+        return len(dataset)
+    return check_integer("dataset, unless it has a length,", dataset, 0)
+
+
+def _explain_count(which: str) -> str:
+    return (
+        f"The loader gave {which} micro-batches than the sampler has. It must yield one item for "
+        "each of the sampler's lists of indices, in order."
+    )
