@@ -26,6 +26,7 @@ def _choose(condition: bool, chosen: Value, otherwise: Value) -> Value:
 
 class ScalePolicy(ABC):
     initial: float
+    is_dynamic: ClassVar[bool] = False
     skips_overflows: ClassVar[bool] = True
 
     @abstractmethod
@@ -55,6 +56,7 @@ class LossScale(ScalePolicy):
     initial: float = 2.0**15
     growth_interval: int = 2000
     minimum: float = 1.0
+    is_dynamic: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         checked = {

@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distopt.collectives.arguments import Average, ReduceOp, check_integer, check_op, check_real
-from distopt.collectives.compression import Compressor, NoCompression, check_compression
-from distopt.torch.gradients.exchange import Rule
+from distopt.clipping import Clip, NoClip
+from distopt.collectives.arguments import Average, ReduceOp
+from distopt.collectives.compression import Compressor, NoCompression
+from distopt.errors import DistoptError
+from distopt.loss_scale import LossScale
+from distopt.torch.compiling import untraced
 from distopt.torch.gradients.schedule import Member
+from distopt.torch.gradients.weights import check_loss, check_weight
+from distopt.torch.gradients.window import State
+from distopt.torch.holders import companions_of, holders_of, params_of
+from distopt.torch.options import Options, check_groups, check_names, check_options
+from distopt.torch.scaler import KEY, Scaler
 from distopt.torch.state import broadcast_optimizer_state, broadcast_tensors
-from distopt.torch.tensors import requests
+from distopt.torch.update import Skipped, Update
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 
@@ -42,12 +47,15 @@ class DistributedOptimizer(Optimizer):
         num_groups, groups: Accepted for Horovod's sake. Gradients always travel as one group.
         sparse_as_dense: Allows sparse gradients, by sending them as dense tensors.
         process_set: The ranks that train together.
+        clip: A rule, such as `ClipNorm(1.0)`, that `step()` applies to the reduced gradients.
+        loss_scale: "dynamic", a `LossScale` or a fixed number, which `backward()` applies.
         broadcast: Gives every rank the parameters and state of rank 0, now and for parameter groups
             that are added later. All ranks must then wrap at the same point.
     """
 
+    _options: Options
     _window: Member
-    _broadcasts: bool
+    _update: Update
     _patched_step: Callable[..., Any] | None
 
     def __new__(
@@ -63,37 +71,90 @@ class DistributedOptimizer(Optimizer):
         sparse_as_dense: bool = False,
         process_set: ProcessSet = global_process_set,
         *,
+        clip: Clip | None = None,
+        loss_scale: LossScale | str | float | None = None,
         broadcast: bool = True,
     ) -> DistributedOptimizer:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
         if isinstance(optimizer, DistributedOptimizer):
             raise ValueError("optimizer is already a DistributedOptimizer; wrap it only once.")
-        rule = _check_rule(op, gradient_predivide_factor, compression, sparse_as_dense, process_set)
-        passes = check_integer("backward_passes_per_step", backward_passes_per_step, 1)
-        _check_groups(num_groups, groups)
-        names = _check_names(named_parameters, optimizer)
+        group_of(process_set)
+        options = check_options(
+            compression,
+            backward_passes_per_step,
+            op,
+            gradient_predivide_factor,
+            sparse_as_dense,
+            clip,
+            loss_scale,
+            broadcast,
+            process_set,
+        )
+        check_groups(num_groups, groups)
+        names = check_names(named_parameters, optimizer)
         if broadcast:
-            _broadcast_params(optimizer.param_groups, names, process_set, optimizer)
+            _broadcast_weights(optimizer, 0, names, options)
             broadcast_optimizer_state(optimizer, 0, process_set=process_set)
-        return _convert(optimizer, names, rule, passes, broadcast, is_copy=False)
+        return _convert(optimizer, names, options, is_copy=False)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`__new__` has returned an optimizer that is complete."""
 
+    @property
+    def stepped(self) -> bool:
+        """Whether the last `step()` was applied. It is not after an overflow, or with no weight."""
+        return self._update.stepped
+
+    @property
+    def grad_norm(self) -> Tensor | None:
+        """The gradient's norm in the last `step()`, before clipping, if the clip took it."""
+        return self._update.grad_norm
+
+    @property
+    def loss_scale(self) -> float:
+        """What `backward()` scales the loss by at present."""
+        return self._update.scaler.scale
+
+    @untraced
+    def backward(self, loss: Tensor, weight: float | Tensor | None = None, **options: Any) -> None:
+        """Backpropagates a loss that is a mean over `weight` items, such as samples or tokens.
+
+        The update is that of the mean over the items of all passes and ranks. This never waits for
+        other ranks, so they may make different numbers of passes, up to `backward_passes_per_step`.
+        `p.grad` holds the unscaled mean only after `synchronize()` or `step()`.
+
+        `options` go to `Tensor.backward`: `retain_graph`, `create_graph` and `inputs`.
+        """
+        items = check_weight(weight)
+        check_loss(loss, items)
+        if unknown := set(options) - {"retain_graph", "create_graph", "inputs"}:
+            raise TypeError(f"backward() has no argument {unknown.pop()!r}.")
+        if (op := self._options.rule.op) is not Average:
+            raise DistoptError(
+                f"backward() takes a mean, but op is {op.name}. Use loss.backward(), or op=Average."
+            )
+        scaler = self._update.scaler
+        self._window.backward(loss, items, scaler.scale, scaler.policy.skips_overflows, options)
+
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
-        """Exchanges the gradients if that has not happened yet, and updates the parameters.
+        """Exchanges the gradients if that has not happened yet, clips them, and updates.
 
         A closure's gradients and loss are reduced each time that the optimizer calls it.
         """
+        self._opt_called = True  # for schedulers
+        self._update.begin()
         if callable(closure):
             args = (functools.partial(self._evaluate, closure), *args)
-        else:
-            self._synchronize(in_step=True)
+        elif self._update.prepare(self):
             args = (closure, *args) if closure is not None or args else ()
-        self._opt_called = True  # for schedulers
-        result = (self._patched_step or super().step)(*args, **kwargs)
-        self._end_update()
+        else:
+            return None
+        try:
+            result = (self._patched_step or super().step)(*args, **kwargs)
+        except Skipped as skipped:
+            return skipped.loss
+        self._update.finish()
         return result
 
     # The optimizer's own step already runs the step hooks, and schedulers need not patch this one.
@@ -103,9 +164,10 @@ class DistributedOptimizer(Optimizer):
     def synchronize(self) -> None:
         """Exchanges the gradients now, if that has not happened yet.
 
-        Call it before you edit gradients after fewer than `backward_passes_per_step` passes.
+        Call it before you read or edit gradients after `optimizer.backward()`, or after fewer than
+        `backward_passes_per_step` passes.
         """
-        self._synchronize(in_step=False)
+        self._update.synchronize(in_step=False)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -120,7 +182,7 @@ class DistributedOptimizer(Optimizer):
         """Accepted for Horovod's sake: `step()` never repeats an exchange anyway."""
         return contextlib.nullcontext()
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         super().zero_grad(*args, **kwargs)
         self._window.refresh()
@@ -128,78 +190,79 @@ class DistributedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """With `broadcast=True`, all ranks call this, and get the new parameters of rank 0."""
+        known = len(params_of(self))
         super().add_param_group(param_group)
         try:
-            if self._broadcasts:
-                window = self._window
-                _broadcast_params(
-                    self.param_groups[-1:], window.names, window.rule.process_set, self
-                )
+            if self._options.broadcast:
+                _broadcast_weights(self, known, self._window.names, self._options)
         except Exception:
             self.param_groups.pop()
             raise
         self._window.refresh()
 
+    def state_dict(self) -> dict[str, Any]:
+        """The optimizer's own, with one more entry if there is a loss scale."""
+        return {**super().state_dict(), **self._update.scaler.save(self._window.unit.agreed)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Never communicates. Load on every rank, or call `broadcast_optimizer_state` next."""
+        unit = self._window.unit
+        scaler, saved_unit = self._update.scaler.load(state_dict, unit.wanted)
+        super().load_state_dict({key: value for key, value in state_dict.items() if key != KEY})
+        self._update.scaler = scaler
+        if KEY in state_dict:
+            unit.wanted = unit.agreed = saved_unit
+
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle stays distributed. Making one never communicates."""
-        window = self._window
-        params = (param for group in self.param_groups for param in group["params"])
-        settings = {
-            "named_parameters": [(window.names[id(p)], p) for p in params if id(p) in window.names],
-            "compression": window.rule.compression,
-            "backward_passes_per_step": window.passes_per_step,
-            "op": window.rule.op.name,
-            "gradient_predivide_factor": window.rule.predivide,
-            "sparse_as_dense": window.rule.sparse_as_dense,
-            "broadcast": self._broadcasts,
+        names = self._window.names
+        held = [*params_of(self), *holders_of(self)]
+        extras = {
+            "arguments": self._options.as_arguments(),
+            "names": [(names[id(tensor)], tensor) for tensor in held if id(tensor) in names],
+            **self._update.scaler.save(self._window.unit.agreed),
         }
-        return restore, (type(self).__bases__[1], self.__getstate__(), settings)
+        return restore, (type(self).__bases__[1], self.__getstate__(), extras)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _synchronize(self, in_step: bool) -> None:
-        self._window.synchronize(in_step)
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """`GradScaler` leaves unscaling to a fused optimizer that says yes.
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _end_update(self) -> None:
-        self._window.end_update()
+        That is too late for a clip, and before the exchange ranks would disagree on overflows.
+        """
+        is_ready = self._window.state is not State.LOCAL and self._options.clip == NoClip()
+        inherited = getattr(super(), "_step_supports_amp_scaling", False)
+        return is_ready and bool(self.__dict__.get("_step_supports_amp_scaling", inherited))
 
-    @torch.compiler.disable(recursive=False)  # type: ignore[untyped-decorator]
+    @_step_supports_amp_scaling.setter
+    def _step_supports_amp_scaling(self, value: bool) -> None:
+        self.__dict__["_step_supports_amp_scaling"] = value
+
     def _evaluate(self, closure: Callable[[], Any]) -> Any:
-        loss = closure()
-        self._synchronize(in_step=True)
-        if loss is None:
-            return None
-        # A line search branches on the loss, so every rank must see the one that fits the gradient.
-        is_tensor = isinstance(loss, Tensor)
-        value = loss.detach() if is_tensor else torch.tensor(float(loss), dtype=torch.float64)
-        rule = self._window.rule
-        [total] = requests.allreduce([value], False, "loss", rule.op, 1, 1, rule.process_set).run()
-        return total if is_tensor else total.item()
+        return self._update.after_closure(self, closure())
 
 
 def restore(
-    plain_class: type[Optimizer], state: dict[str, Any], settings: dict[str, Any]
+    plain_class: type[Optimizer], state: dict[str, Any], extras: dict[str, Any]
 ) -> DistributedOptimizer:
     """Pickles name this function and its arguments, so both must stay as they are."""
-    optimizer = plain_class.__new__(plain_class)
-    optimizer.__setstate__(state)
-    rule = Rule(
-        ReduceOp[settings["op"]],
-        settings["gradient_predivide_factor"],
-        settings["compression"],
-        settings["sparse_as_dense"],
-        global_process_set,
-    )
-    names = {id(param): name for name, param in settings["named_parameters"]}
-    passes = settings["backward_passes_per_step"]
-    return _convert(optimizer, names, rule, passes, settings["broadcast"], is_copy=True)
+    plain = plain_class.__new__(plain_class)
+    plain.__setstate__(state)
+    names = {id(tensor): name for name, tensor in extras["names"]}
+    optimizer = _convert(plain, names, check_options(**extras["arguments"]), is_copy=True)
+    update, unit = optimizer._update, optimizer._window.unit
+    update.scaler, unit.wanted = update.scaler.load(extras, unit.wanted)
+    return optimizer
 
 
 def _convert(
-    optimizer: Any, names: dict[int, str], rule: Rule, passes: int, broadcast: bool, is_copy: bool
+    optimizer: Any, names: dict[int, str], options: Options, is_copy: bool
 ) -> DistributedOptimizer:
-    optimizer._window = Member(optimizer, names, rule, passes, is_copy)
-    optimizer._broadcasts = broadcast
+    window = Member(optimizer, names, options.rule, options.passes_per_step, is_copy)
+    window.settings = options.describe_update()
+    scaler = Scaler(options.loss_scale, options.loss_scale.initial)
+    optimizer._options, optimizer._window = options, window
+    optimizer._update = Update(window, options.clip, scaler)
     # A scheduler replaces `step` on the instance, where it would hide the new class's.
     optimizer._patched_step = optimizer.__dict__.pop("step", None)
     optimizer.__class__ = _distributed_class(optimizer.__class__)
@@ -212,58 +275,12 @@ def _distributed_class(plain_class: type) -> type:
     return type(plain_class.__name__, (DistributedOptimizer, plain_class), {})
 
 
-def _broadcast_params(
-    groups: list[dict[str, Any]], names: dict[int, str], process_set: ProcessSet, owner: Optimizer
+def _broadcast_weights(
+    optimizer: Optimizer, first: int, names: dict[int, str], options: Options
 ) -> None:
-    params = [param for group in groups for param in group["params"]]
-    labels = [names.get(id(param), f"parameter {i}") for i, param in enumerate(params)]
-    sizes = [len(group["params"]) for group in owner.param_groups]
-    context = f"{type(owner).__name__} with groups of {sizes} parameters"
-    broadcast_tensors(params, labels, 0, "parameters", process_set, context)
-
-
-def _check_rule(
-    op: Any, predivide: Any, compression: Any, sparse_as_dense: bool, process_set: ProcessSet
-) -> Rule:
-    op, predivide = check_op(op), check_real("gradient_predivide_factor", predivide)
-    if not (0 < predivide < math.inf and 1 / predivide < math.inf):
-        raise ValueError(f"gradient_predivide_factor must be positive and finite, not {predivide}.")
-    if predivide != 1 and op is not Average:
-        raise ValueError(f"gradient_predivide_factor needs op=Average, not op={op.name}.")
-    group_of(process_set)
-    return Rule(op, predivide, check_compression(compression), bool(sparse_as_dense), process_set)
-
-
-def _check_groups(num_groups: Any, groups: Any) -> None:
-    check_integer("num_groups", num_groups, 0)
-    if groups is not None and not isinstance(groups, list):
-        check_integer("groups, unless it is a list of lists of parameters,", groups, 0)
-
-
-def _check_names(named_parameters: Any, optimizer: Optimizer) -> dict[int, str]:
-    """The names of the optimizer's parameters, by `id`."""
-    if named_parameters is None:
-        return {
-            id(param): name
-            for group in optimizer.param_groups
-            for name, param in zip(group.get("param_names", ()), group["params"], strict=False)
-        }
-    pairs: list[Any] = list(named_parameters) if isinstance(named_parameters, Iterable) else [None]
-    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
-        raise ValueError(
-            "named_parameters must yield (name, parameter) pairs, as model.named_parameters() does."
-        )
-    if repeated := [name for name, uses in Counter(name for name, _ in pairs).items() if uses > 1]:
-        raise ValueError(
-            f"named_parameters has the name {repeated[0]!r} more than once. Give each model's "
-            "names a prefix, as in model.named_parameters(prefix='encoder')."
-        )
-    names = {id(param): str(name) for name, param in pairs}
-    for number, group in enumerate(optimizer.param_groups):
-        for position, param in enumerate(group["params"]):
-            if id(param) not in names:
-                raise ValueError(
-                    f"named_parameters lacks parameter {position} of the optimizer's group "
-                    f"{number}. Name all of them, or leave named_parameters out."
-                )
-    return names
+    """From parameter `first` on. Ranks also check here that they have wrapped alike."""
+    tensors = [*params_of(optimizer)[first:], *(companions_of(optimizer) if first == 0 else ())]
+    labels = [names.get(id(tensor), f"parameter {i}") for i, tensor in enumerate(tensors, first)]
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    context = f"{type(optimizer).__name__} with groups of {sizes} parameters"
+    broadcast_tensors(tensors, labels, 0, "parameters", options.rule.process_set, context)

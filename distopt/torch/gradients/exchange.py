@@ -52,9 +52,13 @@ class Exchange:
     gradients: list[Tensor | None]  # None where there is none, or where it is not to be sent
     purpose: str  # ranks must agree on it
     tally: Sequence[float]
+    multiplier: float | None = None  # set for weighted passes, whose weight is tally[0]
 
     def try_directly(self, plan: str = "") -> bool:
         """All ranks get the same answer. They must also agree on `plan` for it to be True."""
+        if group_of(self.rule.process_set).place.size == 1:
+            self._run_alone()
+            return True
         try:
             request = self._request(self.gradients) if self._is_direct() else None
         except (_core.NeedsCopy, BufferError, RuntimeError):
@@ -93,6 +97,21 @@ class Exchange:
             self._store(position, dense[position], result, sparse_dims)
         self.gradients = [param.grad for param in self.params]
 
+    def _run_alone(self) -> None:
+        """Leaves the gradients on their device."""
+        if self.multiplier is None or (divisor := self.multiplier * self.tally[0]) in (0, 1):
+            return
+        scaled = [None if g is None or g.is_sparse else g for g in self.gradients]
+        _separate(scaled)
+        for param, given, gradient in zip(self.params, self.gradients, scaled, strict=True):
+            if given is None:
+                continue
+            if gradient is given and not given.requires_grad and axis_order(given) is not None:
+                given.div_(divisor)
+            else:
+                with torch.enable_grad():
+                    param.grad = (given if gradient is None else gradient) / divisor
+
     def _is_direct(self) -> bool:
         if self.rule.compression is not NoCompression:
             return False
@@ -102,8 +121,9 @@ class Exchange:
 
     def _request(self, tensors: Sequence[Tensor | None]) -> _core.Request:
         op, factor = self.rule.op, self.rule.predivide
-        request = _core.Request(ALLREDUCE, export(tensors), None, _NAME, op, 1 / factor, factor)
-        request.tally = self.tally
+        scales = 1 / factor, factor / (self.multiplier or 1)
+        request = _core.Request(ALLREDUCE, export(tensors), None, _NAME, op, *scales)
+        request.tally, request.weighted = self.tally, self.multiplier is not None
         return request
 
     def _as_dense(self, position: int) -> Tensor | None:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
+from distopt.torch.compiling import skip_frames_of, untraced
+
 
 class Listener(Protocol):
     def before_pass(self) -> None:
@@ -28,11 +30,13 @@ class _Pass:
         self._deferral: RemovableHandle | None = None
         self._queue()
 
+    @untraced
     def _queue(self, *_: Any) -> None:
         if self._deferral:
             self._deferral.remove()
         torch.autograd.Variable._execution_engine.queue_callback(self._end)
 
+    @untraced
     def _end(self) -> None:
         global _current
         # Reentrant checkpointing runs an inner backward from within a node of the outer one.
@@ -84,23 +88,26 @@ class Hooks:
         get_listener, on_end = self._listener, self._on_end
 
         def hook(_: Tensor) -> None:
-            global _current
             listener, current = get_listener(), _current()
-            if listener is None:
-                return
-            if current is None:
-                current = _Pass(on_end)
-                _current = weakref.ref(current)
-            if listener in current.touched:
-                return
-            if accumulated:
-                current.touched[listener] = None
-                listener.on_first_gradient()
-            elif listener not in current.announced:
-                current.announced.add(listener)
-                listener.before_pass()
+            if listener is not None and (current is None or listener not in current.touched):
+                _notice(listener, on_end, accumulated)
 
+        skip_frames_of(hook)
         return unserializable_hook(hook)
+
+
+@untraced
+def _notice(listener: Listener, on_end: Callable[[list[Any]], None], accumulated: bool) -> None:
+    global _current
+    if (current := _current()) is None:
+        current = _Pass(on_end)
+        _current = weakref.ref(current)
+    if accumulated:
+        current.touched[listener] = None
+        listener.on_first_gradient()
+    elif listener not in current.announced:
+        current.announced.add(listener)
+        listener.before_pass()
 
 
 def _can_have_gradient(param: Tensor) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,9 @@ from distopt.collectives.arguments import check_name
 from distopt.collectives.objects import allgather_object
 from distopt.errors import DistoptError
 from distopt.torch.gradients.exchange import Rule
-from distopt.torch.gradients.window import State, Window
+from distopt.torch.gradients.weights import Unit, Weighting, is_worth_running
+from distopt.torch.gradients.window import MIXED, State, Window
+from distopt.torch.holders import holders_of
 from distopt.world.group import Group
 from distopt.world.lifecycle import is_initialized
 from distopt.world.process_sets import group_of
@@ -27,6 +30,8 @@ from distopt.world.process_sets import group_of
 # Ranks may have had different pasts before an `init()`, so each world counts from zero.
 _counters: weakref.WeakKeyDictionary[Group, Iterator[int]] = weakref.WeakKeyDictionary()
 _live: list[weakref.ref[Member]] = []  # oldest first
+# During `Member.backward`: the pass's weighting, and the windows that it has reached.
+_weighted_pass: tuple[Weighting, list[Member]] | None = None
 
 
 class Member(Window):
@@ -46,6 +51,7 @@ class Member(Window):
         super().__init__(rule, passes_per_step, _on_pass_end)
         self._optimizer = weakref.ref(optimizer)
         self.names = names
+        self.unit = Unit()
         self.numbers: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
         # One rank alone may copy or unpickle an optimizer, which must not shift later numbers.
         if not is_copy:
@@ -68,12 +74,61 @@ class Member(Window):
         """Follows changes to the optimizer's parameter groups, however they were made."""
         if (optimizer := self._optimizer()) is None:
             return
-        held = [param for group in optimizer.param_groups for param in group["params"]]
+        held = holders_of(optimizer)
         held_ids = list(map(id, held))
         if held_ids != self._held_ids or self._has_lazy:
             self._held, self._held_ids = held, held_ids
             self._has_lazy = any(map(torch.nn.parameter.is_lazy, held))
             _assign_parameters(changed=self)
+
+    def backward(
+        self, loss: Tensor, weight: float, scale: float, is_scaled: bool, options: dict[str, Any]
+    ) -> None:
+        """A weighted pass. It counts for every optimizer whose parameters it reaches."""
+        global _weighted_pass
+        members, source = _members(), self.number()
+        for member in members:
+            member.refresh()
+            if member is not self:
+                member.announce_passes()
+                member.notice_clearing()
+        self.before_pass()
+        is_alone = group_of(self.rule.process_set).place.size == 1
+        weighting = Weighting(source, scale / self.unit.for_pass(loss, weight, is_alone), is_scaled)
+        if refusal := self.conflict_with(weighting) or self.refuse_extra_pass():
+            raise DistoptError(refusal)
+        for member in members:
+            if self.weighting is None and member.weighting is None:
+                member.weight_by_source.pop(source, None)
+        self.adopt(weighting)
+        _weighted_pass = weighting, (reached := [self])
+        try:
+            if is_worth_running(loss, weight):
+                with torch.enable_grad():
+                    (loss * (weight * weighting.multiplier)).backward(**options)
+        except BaseException:
+            for member in reached:
+                member.fail_pass()
+            raise
+        finally:
+            _weighted_pass = None
+        for member in members:
+            member.weight_by_source[source] += weight
+        for member in reached:
+            member.end_pass()
+
+    def before_pass(self) -> None:
+        if _weighted_pass is None:
+            super().before_pass()
+        elif self not in _weighted_pass[1]:
+            weighting, reached = _weighted_pass
+            super().before_pass()
+            self.adopt(weighting)
+            reached.append(self)
+
+    def on_first_gradient(self) -> None:
+        if _weighted_pass is None:
+            super().on_first_gradient()
 
     def synchronize(self, in_step: bool) -> None:
         """Makes the gradients of all the optimizer's parameters the same on every rank."""
@@ -128,11 +183,22 @@ def _assign_parameters(changed: Member | None) -> None:
 
 
 def _on_pass_end(touched: list[Member]) -> None:
+    if _weighted_pass:
+        return
     for member in touched:
         member.refresh()
     due = [member for member in _members() if member in touched and member.end_pass()]
     if is_initialized():
         _exchange(due, in_step=False)
+
+
+class _Report(NamedTuple):
+    """What a rank tells the others of one of its optimizers."""
+
+    is_due: bool
+    weighting: Weighting | None
+    is_unweighted: bool
+    unit: float
 
 
 def _exchange(members: list[Member], in_step: bool) -> None:
@@ -142,16 +208,19 @@ def _exchange(members: list[Member], in_step: bool) -> None:
             due[member] = exchange
     if not due:
         return
-    first, exchange = next(iter(due.items()))
-    if exchange.try_directly(plan=f", of {[member.number() for member in due]}"):
-        first.finish_exchange(due.pop(first), in_step)
+    plan = [(member.number(), member.weighting, member.unit.wanted) for member in due]
+    first = next(iter(due))
+    if due[first].try_directly(f", of {plan}"):
         for member, exchange in due.items():
-            if not exchange.try_directly():
+            if member is not first and not exchange.try_directly():
                 exchange.run_carefully()
+            member.unit.agreed = member.unit.wanted
             member.finish_exchange(exchange, in_step)
         return
-    for member in _due_anywhere(list(due)):
-        required = due.get(member) or member.prepare_exchange(
+    for member, reports in _due_anywhere(list(due)):
+        is_weighted = _settle_weighting(member, reports)
+        required = None if is_weighted else due.get(member)
+        required = required or member.prepare_exchange(
             f"optimizer {member.number()}", in_step, True
         )
         assert required
@@ -159,19 +228,39 @@ def _exchange(members: list[Member], in_step: bool) -> None:
         member.finish_exchange(required, in_step)
 
 
-def _due_anywhere(due: list[Member]) -> list[Member]:
+def _due_anywhere(due: list[Member]) -> list[tuple[Member, list[_Report]]]:
     group = group_of(due[0].rule.process_set)
     live = {member.numbers[group]: member for member in _members() if group in member.numbers}
-    reports = allgather_object(
-        ({member.number() for member in due}, set(live)), "gradients", due[0].rule.process_set
-    )
-    wanted = set.union(*(numbers for numbers, _ in reports))
+    own = {
+        number: _Report(
+            member in due,
+            member.weighting if member.state is State.LOCAL else None,
+            member.has_plain_passes or member.state is State.REDUCED,
+            member.unit.wanted,
+        )
+        for number, member in live.items()
+    }
+    by_rank = allgather_object(own, "gradients", due[0].rule.process_set)
+    wanted = [{number for number, report in each.items() if report.is_due} for each in by_rank]
     # An optimizer that the script has dropped may outlive its twins, until the collector runs.
-    common = wanted.intersection(*(numbers for _, numbers in reports))
+    common = set.union(*wanted).intersection(*by_rank)
     if not common:
         raise DistoptError(
             "Ranks are training with different optimizers: counting from the first that was "
-            f"wrapped, the ranks want {[sorted(numbers) for numbers, _ in reports[:8]]}. Wrap the "
-            "same optimizers, in the same order, on every rank."
+            f"wrapped, the ranks want {list(map(sorted, wanted[:8]))}. Wrap the same optimizers, "
+            "in the same order, on every rank."
         )
-    return [live[number] for number in sorted(common)]
+    return [(live[number], [each[number] for each in by_rank]) for number in sorted(common)]
+
+
+def _settle_weighting(member: Member, reports: list[_Report]) -> bool:
+    """Gives all ranks one weighting, if any has made weighted passes."""
+    member.unit.wanted = member.unit.agreed = max(report.unit for report in reports)
+    weightings = [report.weighting for report in reports if report.weighting]
+    if not weightings:
+        return False
+    if len({each.source for each in weightings}) > 1 or any(r.is_unweighted for r in reports):
+        member.fault = MIXED
+        raise DistoptError(MIXED)
+    member.adopt(min(weightings, key=lambda weighting: weighting.multiplier))
+    return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from distopt.errors import DistoptError
 from distopt.torch.gradients.exchange import Exchange, Rule
 from distopt.torch.gradients.passes import Hooks
 from distopt.torch.gradients.snapshot import Contents, Gradients, Identities, first_nonzero
+from distopt.torch.gradients.weights import Weighting
 
 
 class State(enum.Enum):
@@ -23,6 +25,17 @@ class State(enum.Enum):
     REDUCED = enum.auto()  # the same on every rank
 
 
+MIXED = (
+    "The gradients mix passes of optimizer.backward() with those of loss.backward() or of another "
+    "optimizer's backward(), which are weighted differently. Use one of them for all passes of an "
+    "update, on every rank, and call zero_grad() after a pass that is not meant for this optimizer."
+)
+_CUT_SHORT = (
+    "A backward pass failed halfway, so the gradients hold only a part of it. Call zero_grad(), "
+    "and repeat or skip the passes of this update."
+)
+
+
 class Window:
     def __init__(
         self, rule: Rule, passes_per_step: int, on_pass_end: Callable[[list[Any]], None]
@@ -30,12 +43,19 @@ class Window:
         self.rule = rule
         self.passes_per_step = passes_per_step
         self.counts_passes = True
+        self.settings = ""  # whatever else ranks must agree on
         self.params: list[Tensor] = []
         self.labels: list[str] = []
         self.state = State.FRESH
         self.passes = 0
         self.updates = 0
         self.exchanges = 0
+        self.has_plain_passes = False
+        self.weighting: Weighting | None = None
+        # Passes count towards the total even if they miss this optimizer's parameters.
+        self.weight_by_source: defaultdict[int, float] = defaultdict(float)
+        self.total_weight: float | None = None  # over all ranks, after a weighted exchange
+        self.fault: str | None = None  # why the gradients are unusable until they are cleared
 
         self._on_pass_end = on_pass_end
         self._hooks = Hooks(self, on_pass_end, [])
@@ -57,8 +77,11 @@ class Window:
         self._hooks.remove()
         self._hooks = Hooks(self, self._on_pass_end, params)
         # A single averaged pass is exchanged whatever came before it, and needs no look back.
-        if self.passes_per_step > 1 or not self.rule.can_repeat:
-            self._hooks.announce_passes()
+        if self.passes_per_step > 1 or not self.rule.can_repeat or self.weighting:
+            self.announce_passes()
+
+    def announce_passes(self) -> None:
+        self._hooks.announce_passes()
 
     def gradients(self) -> list[Tensor | None]:
         return [param.grad for param in self.params]
@@ -67,22 +90,68 @@ class Window:
         self._look_back(self.gradients())
 
     def on_first_gradient(self) -> None:
-        self.state, self._snapshot = State.LOCAL, None
+        self.state, self._snapshot, self.has_plain_passes = State.LOCAL, None, True
         self._would_count_twice |= self._holds_reduced and not self.rule.can_repeat
+        if self.weighting:
+            self.fault = MIXED
 
     def end_pass(self) -> bool:
         """Returns whether the exchange is due."""
         self.passes += self.counts_passes
         is_last = self.counts_passes and self.passes >= self.passes_per_step
-        if is_last and not self._would_count_twice:
+        if is_last and not (self._would_count_twice or self.weighting or self.fault):
             return True
         self._snapshot = Contents(self.gradients(), self._smallest_first)
         return False
+
+    def conflict_with(self, weighting: Weighting) -> str | None:
+        """Why a weighted pass cannot be added to the gradients."""
+        if self.has_plain_passes or (self.weighting or weighting).source != weighting.source:
+            return MIXED
+        if self.state is State.REDUCED:
+            return (
+                "backward() was called after synchronize() had averaged this update's gradients. "
+                "Call step() or zero_grad() first."
+            )
+        return self.fault
+
+    def refuse_extra_pass(self) -> str | None:
+        if not self.counts_passes or self.passes < self.passes_per_step:
+            return None
+        return (
+            f"This is backward pass {self.passes + 1} since the last step() or zero_grad(), but "
+            f"backward_passes_per_step is {self.passes_per_step}. Call step(), or raise that limit."
+        )
+
+    def adopt(self, weighting: Weighting) -> None:
+        """Brings the gradients into the form that weighted passes add to."""
+        self.fault = self.conflict_with(weighting)
+        gradients = self.gradients()
+        if self.weighting is None:
+            # What an earlier update has left is no part of this one's mean.
+            if not self.fault and first_nonzero(gradients, self._smallest_first) is not None:
+                for param in self.params:
+                    param.grad = None
+        elif (factor := weighting.multiplier / self.weighting.multiplier) != 1:
+            for param, gradient in zip(self.params, gradients, strict=True):
+                with torch.enable_grad():
+                    param.grad = None if gradient is None else gradient * factor
+        self.weighting, self.state, self._snapshot = weighting, State.LOCAL, None
+
+    def fail_pass(self) -> None:
+        self.fault = _CUT_SHORT
+        self._snapshot = Contents(self.gradients(), self._smallest_first)
+
+    def notice_clearing(self) -> None:
+        if self._snapshot is not None and self._were_cleared(self.gradients()):
+            self.clear()
 
     def prepare_exchange(self, name: str, in_step: bool, required: bool) -> Exchange | None:
         """What is left to send. None if that is nothing, unless the others have `required` it."""
         gradients = self.gradients()
         self._look_back(gradients)
+        if self.fault:
+            raise DistoptError(self.fault)
         if self._would_count_twice or self._is_stale(gradients, required):
             raise DistoptError(
                 f"With op={self.rule.op.name}, gradients that were already reduced would count "
@@ -91,6 +160,7 @@ class Window:
                 "backward calls between steps, or use op=Average."
             )
         purpose = f"update {self.updates + 1} of {name}, which has {len(self.params)} parameters"
+        purpose += self.settings
         if self.state is State.REDUCED and not required:
             # The script has assigned gradients, or added parameters, since the exchange.
             assert self._snapshot
@@ -99,11 +169,16 @@ class Window:
                 return None
             gradients = [g if position in late else None for position, g in enumerate(gradients)]
             purpose += ", for gradients that were assigned after backward()"
-        tally = (1, in_step, not self._weights_compared, 0)
-        return Exchange(self.rule, self.params, self.labels, gradients, purpose, tally)
+        weighting = self.weighting if self.state is State.LOCAL else None
+        weight = self.weight_by_source[weighting.source] if weighting else 1
+        tally = (weight, in_step, not self._weights_compared, 0)
+        multiplier = weighting.multiplier if weighting else None
+        return Exchange(self.rule, self.params, self.labels, gradients, purpose, tally, multiplier)
 
     def finish_exchange(self, exchange: Exchange, in_step: bool) -> None:
-        _, ranks_in_step, ranks_with_new_weights, _ = exchange.tally
+        weight, ranks_in_step, ranks_with_new_weights, _ = exchange.tally
+        if exchange.multiplier is not None:
+            self.total_weight = weight
         self.state, self._holds_reduced = State.REDUCED, True
         self.exchanges += 1
         self._others_have_stepped = bool(ranks_in_step) and not in_step
@@ -119,13 +194,20 @@ class Window:
 
     def end_update(self) -> None:
         self.updates += 1
-        self.state, self.passes, self._others_have_stepped = State.FRESH, 0, False
+        self._begin()
         can_forget = self.rule.can_repeat
         self._snapshot = None if can_forget else Contents(self.gradients(), self._smallest_first)
 
     def clear(self) -> None:
-        self.state, self.passes, self._snapshot = State.FRESH, 0, None
-        self._holds_reduced = self._would_count_twice = self._others_have_stepped = False
+        self._begin()
+        self._snapshot = None
+        self._holds_reduced = self._would_count_twice = False
+
+    def _begin(self) -> None:
+        self.state, self.passes = State.FRESH, 0
+        self.has_plain_passes = self._others_have_stepped = False
+        self.weighting = self.total_weight = self.fault = None
+        self.weight_by_source.clear()
 
     def _look_back(self, gradients: Gradients) -> None:
         """Acts on what the script has done to the gradients since the last pass or exchange."""
@@ -133,12 +215,12 @@ class Window:
             return
         if self._were_cleared(gradients):
             self.clear()
-        elif (
-            isinstance(self._snapshot, Contents)
-            and self.state is not State.FRESH
-            and (edited := self._snapshot.edited(gradients))
-        ):
-            raise DistoptError(self._explain_edit(self.labels[edited[0]]))
+        elif isinstance(self._snapshot, Contents) and self.state is not State.FRESH:
+            edited = self._snapshot.edited(gradients)
+            if self.weighting and self.state is State.LOCAL:
+                edited += self._snapshot.added(gradients)
+            if edited:
+                raise DistoptError(self._explain_edit(self.labels[edited[0]]))
 
     def _were_cleared(self, gradients: Gradients) -> bool:
         if first_nonzero(gradients, self._smallest_first) is not None:

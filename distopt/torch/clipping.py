@@ -1,0 +1,96 @@
+"""The tensor operations that a clip needs, for PyTorch."""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from distopt.clipping import Gradients
+from distopt.torch import norms
+from distopt.torch.holders import holders_of, params_of
+
+
+class WholeGradients(Gradients):
+    """Gradients of which every rank holds all. Use it under `torch.no_grad()`."""
+
+    norm_epsilon = 1e-6
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._optimizer = optimizer
+        self._known_norms: dict[float, Tensor] = {}
+        self.first_norm: Tensor | None = None
+
+    @functools.cached_property
+    def _found(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """Each parameter that has a gradient, its holder, and that gradient in dense form."""
+        pairs = zip(params_of(self._optimizer), holders_of(self._optimizer), strict=True)
+        found = {
+            id(holder): (param, holder, gradient.to_dense() if gradient.is_sparse else gradient)
+            for param, holder in pairs
+            if (gradient := holder.grad) is not None
+        }
+        return list(found.values())
+
+    @functools.cached_property
+    def _tensors(self) -> list[Tensor]:
+        return [gradient for _, _, gradient in self._found]
+
+    def are_finite(self) -> bool:
+        """By the 2-norm, which a clip is likely to want next."""
+        return bool(self._total(2.0).isfinite()) or bool(self._total(torch.inf).isfinite())
+
+    def norm(self, norm_type: float = 2.0) -> Tensor:
+        norm = self._total(norm_type).to(norms.precise_dtype(self._tensors), copy=True)
+        if self.first_norm is None:
+            self.first_norm = norm.clone()
+        return norm
+
+    def scale(self, factor: Tensor | float) -> None:
+        if isinstance(factor, Tensor) and not factor.is_cpu:
+            for tensor in self._tensors:
+                tensor.mul_(factor.to(tensor.device))
+        elif factor != 1 and self._tensors:
+            torch._foreach_mul_(self._tensors, float(factor))
+        else:
+            return
+        self._changed()
+
+    def clamp(self, limit: float) -> None:
+        for tensor in self._tensors:
+            values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+            if limit <= torch.finfo(values.dtype).max:
+                values.clamp_(-limit, limit)
+        self._changed()
+
+    def unit_norms(self) -> list[tuple[Tensor, Tensor]]:
+        return [(norms.row_norms(param), norms.row_norms(grad)) for param, _, grad in self._found]
+
+    def scale_units(self, factors: Sequence[Tensor]) -> None:
+        for tensor, factor in zip(self._tensors, factors, strict=True):
+            tensor.mul_(factor.reshape(norms.unit_shape(tensor)))
+        self._changed()
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> None:
+        for tensor in self._tensors:
+            tensor.copy_(function(tensor))
+        self._changed()
+
+    def maximum(self, values: Tensor, least: Tensor | float) -> Tensor:
+        return torch.clamp(values, min=least)
+
+    def where(self, condition: Tensor, values: Tensor, otherwise: float) -> Tensor:
+        return torch.where(condition, values, otherwise)
+
+    def _total(self, norm_type: float) -> Tensor:
+        if norm_type not in self._known_norms:
+            parts = norms.tensor_norms(self._tensors, norm_type)
+            self._known_norms[norm_type] = norms.combine(parts, norm_type)
+        return self._known_norms[norm_type]
+
+    def _changed(self) -> None:
+        self._known_norms.clear()
+        for _, holder, dense in self._found:
+            if (gradient := holder.grad) is not dense and gradient is not None:
+                holder.grad = dense.to_sparse(gradient.sparse_dim())

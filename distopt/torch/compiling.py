@@ -1,0 +1,20 @@
+"""Keeps `torch.compile` out of distopt's bookkeeping."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def untraced(function: Function) -> Function:
+    """`torch.compiler.disable`, but without importing the compiler, which takes a second."""
+    return cast(Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
+
+
+def skip_frames_of(function: Callable[..., Any]) -> None:
+    """Like `untraced` at no cost per call, but what the function calls may still be traced."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)

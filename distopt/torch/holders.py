@@ -1,0 +1,25 @@
+"""Where an optimizer's gradients are.
+
+An optimizer with master weights, such as `FusedAdamSWA`, takes them from other tensors than those
+in its parameter groups. It says so with the methods `gradient_holders` and `companions`.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def params_of(optimizer: Any) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def holders_of(optimizer: Any) -> list[Tensor]:
+    """For each parameter, the tensor whose `grad` it is updated with."""
+    find = getattr(optimizer, "gradient_holders", None)
+    return list(find()) if find else params_of(optimizer)
+
+
+def companions_of(optimizer: Any) -> list[Tensor]:
+    """The other tensors that the optimizer writes, and that must be the same on every rank."""
+    find = getattr(optimizer, "companions", None)
+    return list(find()) if find else []

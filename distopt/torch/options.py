@@ -1,0 +1,112 @@
+"""Checks the arguments of `DistributedOptimizer`."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from torch.optim import Optimizer
+
+from distopt.clipping import Clip, NoClip, check_clip
+from distopt.collectives.arguments import Average, check_integer, check_op, check_real
+from distopt.collectives.compression import check_compression
+from distopt.loss_scale import ScalePolicy, check_loss_scale
+from distopt.torch.gradients.exchange import Rule
+from distopt.torch.holders import holders_of, params_of
+from distopt.world.process_sets import ProcessSet, global_process_set
+
+
+@dataclass(frozen=True)
+class Options:
+    rule: Rule
+    passes_per_step: int
+    clip: Clip
+    loss_scale: ScalePolicy
+    broadcast: bool
+
+    def describe_update(self) -> str:
+        """Ranks that differ in these would drift apart. A user's clip is known by its name."""
+        is_built_in = type(self.clip).__module__ == Clip.__module__
+        clip = repr(self.clip) if is_built_in else type(self.clip).__name__
+        scale = f", {self.loss_scale}" if self.loss_scale.skips_overflows else ""
+        return scale if self.clip == NoClip() else f", {clip}{scale}"
+
+    def as_arguments(self) -> dict[str, Any]:
+        """For `check_options`. Pickles hold these, so a new argument needs a default there."""
+        return {
+            "compression": self.rule.compression,
+            "backward_passes_per_step": self.passes_per_step,
+            "op": self.rule.op,
+            "gradient_predivide_factor": self.rule.predivide,
+            "sparse_as_dense": self.rule.sparse_as_dense,
+            "clip": self.clip,
+            "loss_scale": self.loss_scale,
+            "broadcast": self.broadcast,
+        }
+
+
+def check_options(
+    compression: Any,
+    backward_passes_per_step: Any,
+    op: Any,
+    gradient_predivide_factor: Any,
+    sparse_as_dense: Any,
+    clip: Any,
+    loss_scale: Any,
+    broadcast: Any,
+    process_set: ProcessSet = global_process_set,
+) -> Options:
+    op, predivide = check_op(op), check_real("gradient_predivide_factor", gradient_predivide_factor)
+    if not (0 < predivide < math.inf and 1 / predivide < math.inf):
+        raise ValueError(f"gradient_predivide_factor must be positive and finite, not {predivide}.")
+    if predivide != 1 and op is not Average:
+        raise ValueError(f"gradient_predivide_factor needs op=Average, not op={op.name}.")
+    policy = check_loss_scale(loss_scale)
+    if policy.skips_overflows and op is not Average:
+        raise ValueError(f"loss_scale needs op=Average, not op={op.name}.")
+    rule = Rule(op, predivide, check_compression(compression), bool(sparse_as_dense), process_set)
+    passes = check_integer("backward_passes_per_step", backward_passes_per_step, 1)
+    return Options(rule, passes, check_clip(clip), policy, bool(broadcast))
+
+
+def check_groups(num_groups: Any, groups: Any) -> None:
+    check_integer("num_groups", num_groups, 0)
+    if groups is not None and not isinstance(groups, list):
+        check_integer("groups, unless it is a list of lists of parameters,", groups, 0)
+
+
+def check_names(named_parameters: Any, optimizer: Optimizer) -> dict[int, str]:
+    """The names of the optimizer's parameters and of their gradients' holders, by `id`."""
+    names = {
+        id(param): name
+        for group in optimizer.param_groups
+        for name, param in zip(group.get("param_names", ()), group["params"], strict=False)
+    }
+    if named_parameters is not None:
+        names = _check_pairs(named_parameters)
+    pairs = zip(params_of(optimizer), holders_of(optimizer), strict=True)
+    for position, (param, holder) in enumerate(pairs):
+        name = names.get(id(holder), names.get(id(param)))
+        if name is not None:
+            names[id(holder)] = names[id(param)] = name
+        elif named_parameters is not None:
+            raise ValueError(
+                f"named_parameters lacks the optimizer's parameter {position}, of shape "
+                f"{tuple(param.size())}. Name all of them, or leave named_parameters out."
+            )
+    return names
+
+
+def _check_pairs(named_parameters: Any) -> dict[int, str]:
+    pairs: list[Any] = list(named_parameters) if isinstance(named_parameters, Iterable) else [None]
+    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
+        raise ValueError(
+            "named_parameters must yield (name, parameter) pairs, as model.named_parameters() does."
+        )
+    if repeated := [name for name, uses in Counter(name for name, _ in pairs).items() if uses > 1]:
+        raise ValueError(
+            f"named_parameters has the name {repeated[0]!r} more than once. Give each model's "
+            "names a prefix, as in model.named_parameters(prefix='encoder')."
+        )
+    return {id(param): str(name) for name, param in pairs}
