@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from distopt import graph_calls
-from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp
+from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp, check_name
 from distopt.tensorflow import native
 
 _RANDOM_OPS = ("Random", "StatelessRandom", "TruncatedNormal", "StatelessTruncatedNormal")
@@ -23,9 +23,11 @@ _ops: dict[int, ReduceOp] = {}
 
 def backend_variable(source: Any) -> Any:
     """The `tf.Variable` inside a variable of Keras 3 or an autocast one; else `source` itself."""
-    if not tf.is_tensor(source):
-        source = getattr(source, "_value", source)
-    return getattr(source, "_variable", source)
+    return getattr(source, "_value", getattr(source, "_variable", source))
+
+
+def label_of(source: Any) -> str:
+    return check_name(getattr(source, "path", None) or getattr(source, "name", "a tensor"))
 
 
 def remember(gradients: Sequence[Any], sources: Sequence[Any], op: ReduceOp) -> None:

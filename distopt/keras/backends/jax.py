@@ -6,8 +6,9 @@ prunes none. Compiled code reaches the core through the XLA handler, and other c
 
 import atexit
 import functools
-from collections.abc import Sequence
-from typing import Any
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -20,6 +21,8 @@ from distopt.collectives.arguments import ALLREDUCE, ReduceOp, Sum
 from distopt.collectives.arrays import ArrayRequests
 from distopt.errors import DistoptError
 from distopt.graph_calls import XLA_TARGET, GraphCall
+
+Result = TypeVar("Result")
 
 
 def can_compile() -> bool:
@@ -63,8 +66,38 @@ sum_over_ranks.defvjp(  # type: ignore[attr-defined]
 )
 
 
+def as_one_step(function: Callable[..., Result], *arguments: Any) -> Result:
+    """`function(*arguments)`, traced so that JAX does not see the effect of its collectives.
+
+    JAX launches a program that has effects from Python, at a cost for each argument that can exceed
+    the whole step. So this threads the token itself: through `function`, which must be pure apart
+    from collectives, and on to the next such step of the same trace.
+    """
+    is_traced = any(isinstance(leaf, core.Tracer) for leaf in jax.tree.leaves(arguments))
+    if not is_traced or _tracing.in_step or _tracing.has_shown_effect:
+        return function(*arguments)
+    _tracing.in_step = True
+    try:
+        closed, shapes = jax.make_jaxpr(lambda: function(*arguments), return_shape=True)()
+    finally:
+        _tracing.in_step = False
+    if set(closed.effects) == {_COMMUNICATION}:
+        trace, token = _tracing.last_step
+        if trace != (current := core.get_opaque_trace_state()):
+            token = jax.lax.create_token()
+        token, *leaves = _step.bind(token, *closed.consts, body=_Body(closed.jaxpr))
+        _tracing.last_step = (current, token)
+    else:
+        leaves = core.eval_jaxpr(closed.jaxpr, closed.consts)
+    result: Result = jax.tree.unflatten(jax.tree.structure(shapes), leaves)
+    return result
+
+
 def _bind(call: GraphCall, tensors: Sequence[jax.Array]) -> list[jax.Array]:
-    return list(_exchange.bind(*map(jax.numpy.asarray, tensors), call=call))
+    results = _exchange.bind(*map(jax.numpy.asarray, tensors), call=call)
+    if not _tracing.in_step and any(isinstance(result, core.Tracer) for result in results):
+        _tracing.has_shown_effect = True
+    return list(results)
 
 
 class _Communication(effects.Effect):  # type: ignore[misc]
@@ -72,11 +105,33 @@ class _Communication(effects.Effect):  # type: ignore[misc]
         return "distopt"
 
 
+class _Tracing(threading.local):
+    in_step = False
+    last_step: tuple[Any, Any] = (None, None)  # its trace and its token
+    # Then steps must show theirs too, or they would not be ordered with those collectives.
+    has_shown_effect = False
+
+
+class _Body:
+    """A jaxpr that JAX does not look into."""
+
+    def __init__(self, jaxpr: Any) -> None:
+        self.jaxpr = jaxpr
+
+
 _COMMUNICATION = _Communication()
+_tracing = _Tracing()
+
+
+def _finish_compiled_code() -> None:
+    """Programs run in the background, on the CPU in the order in which they were launched."""
+    if _tracing.last_step[0] is not None:
+        jax.numpy.negative(np.zeros(())).block_until_ready()
+    jax.effects_barrier()
 
 
 def _run_now(*tensors: jax.Array, call: GraphCall) -> list[jax.Array]:
-    jax.effects_barrier()  # compiled code runs in the background, and its collectives come first
+    _finish_compiled_code()
     if not can_compile():
         graph_calls.log_staging("JAX")
     results = call.run(ArrayRequests(), [np.asarray(tensor) for tensor in tensors])
@@ -110,6 +165,20 @@ def _lower(ctx: Any, *tensors: Any, call: GraphCall) -> Any:
     return results
 
 
+def _infer_step(token: Any, *_: Any, body: _Body) -> list[Any]:
+    return [token, *(result.aval for result in body.jaxpr.outvars)]
+
+
+def _lower_step(ctx: Any, token: Any, *operands: Any, body: _Body) -> list[Any]:
+    inner = ctx.replace(
+        avals_in=ctx.avals_in[1:],
+        avals_out=ctx.avals_out[1:],
+        tokens_in=mlir.TokenSet({_COMMUNICATION: token}),
+    )
+    results = mlir.lower_fun(lambda *values: core.eval_jaxpr(body.jaxpr, values))(inner, *operands)
+    return [inner.tokens_out.get(_COMMUNICATION), *results]
+
+
 for _kinds in (
     effects.ordered_effects,
     effects.lowerable_effects,
@@ -124,7 +193,13 @@ _exchange.multiple_results = True
 _exchange.def_impl(_run_now)
 _exchange.def_effectful_abstract_eval(_infer)
 mlir.register_lowering(_exchange, _lower)
+
+_step = Primitive("distopt_step")
+_step.multiple_results = True
+_step.def_abstract_eval(_infer_step)
+mlir.register_lowering(_step, _lower_step)
+
 jax.ffi.register_ffi_target(XLA_TARGET, _core.xla_handler(), platform="cpu")
 
 # This runs before distopt's own exit handler, which leaves the job.
-atexit.register(jax.effects_barrier)
+atexit.register(_finish_compiled_code)

@@ -1,0 +1,217 @@
+"""The public collectives, with Horovod's arguments.
+
+`device_dense`, `device_sparse` and `ignore_name_scope` change nothing: the exchange runs on the
+CPU, and a name is never prefixed by a scope.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from distopt import graph_calls
+from distopt.collectives.arguments import (
+    ALLGATHER,
+    ALLREDUCE,
+    ALLTOALL,
+    REDUCESCATTER,
+    Average,
+    ReduceOp,
+    check_list,
+    check_op,
+    check_splits,
+)
+from distopt.collectives.blocking import _compressed
+from distopt.collectives.compression import Compressor, NoCompression
+from distopt.tensorflow import gradients, native, slices
+from distopt.tensorflow.reduced import backend_variable, label_of
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of
+
+
+def allreduce(
+    tensor: Any,
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = NoCompression,
+    op: ReduceOp | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+) -> Any:
+    """Combines all ranks' tensors element by element, and returns the result on every rank.
+
+    The result is `op(prescale_factor * tensor) * postscale_factor`, where `op` is `Average` unless
+    given. `IndexedSlices` stay sparse under `Average` and `Sum`, unless XLA compiles the call.
+    """
+    how = (compression, op, prescale_factor, postscale_factor, process_set)
+    return grouped_allreduce([tensor], average, device_dense, device_sparse, *how, name=name)[0]
+
+
+def grouped_allreduce(
+    tensors: Sequence[Any],
+    average: bool | None = None,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = NoCompression,
+    op: ReduceOp | None = None,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    name: str | None = None,
+) -> list[Any]:
+    """`allreduce` of several tensors, of any shapes and dtypes, as one collective."""
+    check_placement(process_set, device_dense, device_sparse)
+    op = check_op(op, average)
+    call = graph_calls.reduction(ALLREDUCE, name, op, prescale_factor, postscale_factor)
+    return slices.allreduce(call, check_list(tensors), compression)
+
+
+def broadcast(
+    tensor: Any,
+    root_rank: int,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> tf.Tensor:
+    """Returns the tensor of `root_rank`. All ranks pass one of that shape and dtype."""
+    check_placement(process_set)
+    return gradients.broadcast(graph_calls.broadcast(root_rank, name), native.dense([tensor]))[0]
+
+
+def broadcast_(
+    variables: Iterable[Any],
+    root_rank: int,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+) -> list[Any]:
+    """Gives variables, of TensorFlow or Keras, their values on `root_rank`, and returns them."""
+    check_placement(process_set)
+    if tf.is_tensor(variables) or hasattr(variables, "assign") or callable(variables):
+        raise TypeError(f"variables must be a list of variables, not {type(variables).__name__}.")
+    variables = list(variables)
+    targets = list(map(backend_variable, variables))
+    for target in targets:
+        if not isinstance(target, tf.Variable):
+            raise TypeError(f"variables must hold only variables, not {type(target).__name__}.")
+    call = graph_calls.broadcast(root_rank, name, map(label_of, variables), "variables")
+    for target, value in zip(targets, native.exchange(call, native.dense(targets)), strict=True):
+        target.assign(value)
+    return variables
+
+
+def broadcast_variables(
+    variables: Iterable[Any],
+    root_rank: int,
+    process_set: ProcessSet = global_process_set,
+    inplace: bool = False,
+) -> None:
+    """Gives variables their values on `root_rank`. If ranks' lists differ, none is changed."""
+    broadcast_(variables, root_rank, process_set=process_set)
+
+
+def allgather(
+    tensor: Any,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> tf.Tensor:
+    """Joins all ranks' tensors along the first dimension, in which they may differ.
+
+    A 0-d tensor counts as one row.
+    """
+    return grouped_allgather([tensor], name, process_set=process_set)[0]
+
+
+def grouped_allgather(
+    tensors: Sequence[Any],
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> list[tf.Tensor]:
+    """`allgather` of several tensors as one collective."""
+    check_placement(process_set)
+    return gradients.allgather(graph_calls.move(ALLGATHER, name), native.dense(check_list(tensors)))
+
+
+def reducescatter(
+    tensor: Any,
+    device_dense: str = "",
+    compression: Compressor = NoCompression,
+    op: ReduceOp = Average,
+    name: str | None = None,
+    process_set: ProcessSet = global_process_set,
+    ignore_name_scope: bool = False,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+) -> tf.Tensor:
+    """This rank's share of the rows of an `allreduce`.
+
+    Where the rows do not divide evenly, the lowest ranks get one more.
+    """
+    how = (compression, op, process_set, prescale_factor, postscale_factor)
+    return grouped_reducescatter([tensor], device_dense, *how, name=name)[0]
+
+
+def grouped_reducescatter(
+    tensors: Sequence[Any],
+    device_dense: str = "",
+    compression: Compressor = NoCompression,
+    op: ReduceOp = Average,
+    process_set: ProcessSet = global_process_set,
+    prescale_factor: float = 1.0,
+    postscale_factor: float = 1.0,
+    *,
+    name: str | None = None,
+) -> list[tf.Tensor]:
+    """`reducescatter` of several tensors as one collective."""
+    check_placement(process_set, device_dense)
+    call = graph_calls.reduction(REDUCESCATTER, name, op, prescale_factor, postscale_factor)
+    dense = native.dense(check_list(tensors))
+    return _compressed(compression, dense, lambda sent: gradients.reducescatter(call, sent))
+
+
+def alltoall(
+    tensor: Any,
+    splits: Any = None,
+    name: str | None = None,
+    ignore_name_scope: bool = False,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
+    """Sends the next `splits[r]` rows to each rank r, and joins what arrives, in rank order.
+
+    With `splits`, returns the result and the number of rows from each rank. Without, the rows are
+    divided evenly, and only the result is returned.
+    """
+    check_placement(process_set)
+    [tensor] = native.dense([tensor])
+    call = graph_calls.move(ALLTOALL, name)
+    result, counts = gradients.alltoall(call, tensor, _splits(splits, tensor, process_set.size()))
+    return result if splits is None else (result, tf.cast(counts, tf.int32))
+
+
+def check_placement(process_set: ProcessSet, *devices: object) -> None:
+    group_of(process_set)
+    for device in devices:
+        if not isinstance(device, str | None):
+            raise TypeError(
+                f"device_dense and device_sparse must be strings, not {device!r}; "
+                "pass the other arguments by keyword."
+            )
+
+
+def _splits(splits: Any, tensor: tf.Tensor, size: int) -> tf.Tensor:
+    """What is known only when a graph runs is left for the core to check."""
+    if splits is None:
+        if tensor.shape.rank == 0:
+            return tf.zeros([size], tf.int64)
+        if (rows := tensor.shape[0]) is not None:
+            return tf.constant(check_splits(None, rows, size), tf.int64)
+        return tf.fill([size], tf.shape(tensor, tf.int64)[0] // size)
+    given = tf.convert_to_tensor(splits)
+    if not given.dtype.is_integer or given.shape.rank not in (1, None):
+        raise ValueError(f"splits must be a list or 1-d tensor of integers, not {splits!r}.")
+    return tf.cast(given, tf.int64)

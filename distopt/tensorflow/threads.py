@@ -1,0 +1,52 @@
+"""Fits TensorFlow's threads to the cores that a rank has."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING
+
+import tensorflow as tf
+
+from distopt.log import logger
+from distopt.world import lifecycle
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Comm
+
+
+def init(comm: Comm | None = None) -> None:
+    """`distopt.init`, which also shares a host's cores among its ranks.
+
+    TensorFlow would give every rank two threads for every core, and cannot change that after its
+    first operation. To choose the numbers yourself, use `tf.config.threading`, or set
+    `TF_NUM_INTRAOP_THREADS` and `TF_NUM_INTEROP_THREADS`.
+    """
+    was_initialized = lifecycle.is_initialized()
+    lifecycle.init(comm)
+    place = lifecycle.current_place()
+    if was_initialized or place.size == 1:
+        return
+    cores, default = max(1, int(place.cores)), len(os.sched_getaffinity(0))
+    config = tf.config.threading
+    chosen = config.get_intra_op_parallelism_threads() or _variable("TF_NUM_INTRAOP_THREADS")
+    try:
+        if not chosen and default > cores:
+            config.set_intra_op_parallelism_threads(cores)
+        between = config.get_inter_op_parallelism_threads() or _variable("TF_NUM_INTEROP_THREADS")
+        if not between and default > cores:
+            config.set_inter_op_parallelism_threads(cores)
+    except RuntimeError:  # TensorFlow has started
+        chosen = chosen or default
+    if chosen > cores and place.rank == 0:
+        logger.warning(
+            "TensorFlow has %d threads on each rank, but there are cores for %d, so they will slow "
+            "each other down. Call init() before TensorFlow's first operation and leave the number "
+            "to it, or give the ranks more cores.",
+            chosen,
+            cores,
+        )
+
+
+def _variable(name: str) -> int:
+    text = os.environ.get(name, "").strip()
+    return int(text) if text.isdecimal() else 0
