@@ -7,6 +7,7 @@ the memory allows.
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
 import torch
 import torch.distributed
 from mpi4py import MPI
@@ -44,8 +45,8 @@ def run() -> Iterator[Row]:
     allreduce = MPI.COMM_WORLD.Allreduce
     for case, (size, target) in _CASES.items():
         # Zeros stay finite however often they are summed. Writing them gives them real pages.
-        tensor = torch.empty(size // 4).fill_(0)
-        array, gloo = tensor.numpy(), partial(torch.distributed.all_reduce, tensor)
+        tensor, array = torch.empty(size // 4).fill_(0), np.full(size // 4, 0, np.float32)
+        gloo = partial(torch.distributed.all_reduce, tensor)
         timings = interleave(
             {
                 "torch": partial(distopt.torch.allreduce_, tensor, op=distopt.Sum),
@@ -54,7 +55,7 @@ def run() -> Iterator[Row]:
                 "mpi numpy": partial(allreduce, MPI.IN_PLACE, array),
                 "Gloo: pinned": gloo,
                 "Gloo: free": Contender(gloo, pinned=False),
-                "a local copy": partial(array.copy().__setitem__, ..., array),
+                "a local copy": partial(np.copyto, tensor.clone().numpy(), tensor.numpy()),
             },
             _SECONDS_PER_CASE,
         )

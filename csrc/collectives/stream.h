@@ -3,10 +3,23 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 #include <vector>
 
 namespace distopt {
+
+// On AMD's Zen, the instruction behind a large memcpy is up to 15 times slower if the two addresses
+// are nearly equal modulo the page size. Large arrays from malloc lie 16 bytes into a page.
+inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) {
+  constexpr std::size_t kLine = 64, kPage = 4096;
+  const std::size_t gap = (std::uintptr_t(to) - std::uintptr_t(from)) % kPage;
+  std::size_t done = 0;
+  if (gap != 0 && (gap < kLine || gap > kPage - kLine)) {
+    for (; done + kLine <= bytes; done += kLine) std::memcpy(to + done, from + done, kLine);
+  }
+  std::memcpy(to + done, from + done, bytes - done);
+}
 
 class Stream {
  public:
@@ -39,20 +52,20 @@ class Stream {
 
   void read(std::size_t begin, std::size_t bytes, std::byte* to) const {
     for_each(begin, bytes, [to](const std::byte* in, std::byte*, std::size_t at, std::size_t n) {
-      std::memcpy(to + at, in, n);
+      copy_bytes(to + at, in, n);
     });
   }
 
   void write(std::size_t begin, std::size_t bytes, const std::byte* from) const {
     for_each(begin, bytes, [from](const std::byte*, std::byte* out, std::size_t at, std::size_t n) {
-      std::memcpy(out, from + at, n);
+      copy_bytes(out, from + at, n);
     });
   }
 
   // This rank's contribution is its own result, with no transport involved.
   void copy_through() const {
     for_each(0, bytes_, [](const std::byte* in, std::byte* out, std::size_t, std::size_t n) {
-      if (in != out) std::memcpy(out, in, n);
+      if (in != out) copy_bytes(out, in, n);
     });
   }
 

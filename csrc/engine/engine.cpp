@@ -15,6 +15,14 @@ using namespace std::chrono_literals;
 constexpr auto kProbeInterval = 50ms;
 constexpr auto kBlockedAfter = 500ms;
 
+// Unlike a plain leak, this is not reported by leak checkers.
+void keep_until_exit(std::shared_ptr<void> object) {
+  static std::mutex mutex;
+  static auto& kept = *new std::vector<std::shared_ptr<void>>;
+  const std::lock_guard lock(mutex);
+  kept.push_back(std::move(object));
+}
+
 }  // namespace
 
 Engine::Engine(std::unique_ptr<Transport> transport, std::shared_ptr<Network> network,
@@ -41,8 +49,8 @@ Engine::~Engine() {
   progress_thread_.join();
   if (broken_ && size() > 1) {
     // The network may still write to their buffers.
-    static_cast<void>(transport_.release());
-    static_cast<void>(watchdog_.release());
+    keep_until_exit(std::move(transport_));
+    keep_until_exit(std::move(watchdog_));
   }
 }
 

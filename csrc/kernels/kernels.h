@@ -10,7 +10,7 @@
 
 namespace distopt {
 
-// result = op(prescale * x_0, ..., prescale * x_n) * postscale / divisor
+// result = op(prescale * x_0, ..., prescale * x_n) / divisor * postscale
 //
 // Sources are combined in order, and 16-bit floats in float32. Integers are truncated after
 // prescaling and again at the end.

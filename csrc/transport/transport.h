@@ -50,11 +50,11 @@ class Transport {
   virtual Inbox receive() = 0;
   virtual void release() = 0;
 
-  // The answer to a scatter(), where that is the oldest step and has been received: reply() releases
-  // it, and shares the sizes[r] bytes that rank r wrote to reply_box(). That may be the very memory
-  // of a received message, so read each element before writing it. A reply's inbox lacks this
-  // rank's own message. Until it is released, the scatter's outbox is in use, as one of at most
-  // kStepsInFlight.
+  // The answer to a scatter(), where that is the oldest step and has been received: reply()
+  // releases it, and shares the sizes[r] bytes that rank r wrote to reply_box(). That may be the
+  // very memory of a received message, so read each element before writing it. A reply's inbox
+  // lacks this rank's own message. Until it is released, the scatter's outbox is in use, as one of
+  // at most kStepsInFlight.
   virtual std::byte* reply_box() { return outbox(); }
   virtual void reply(Sizes sizes) {
     release();

@@ -4,6 +4,7 @@ from distopt import common as _common
 from distopt.collectives.asynchronous import Asynchronous as _Asynchronous
 from distopt.common import *  # noqa: F403
 from distopt.torch.autograd import Differentiable as _Differentiable
+from distopt.torch.compiling import untraced as _untraced
 from distopt.torch.compression import Compression
 from distopt.torch.max_batch import find_max_batch
 from distopt.torch.optimizer import DistributedOptimizer
@@ -14,29 +15,35 @@ from distopt.torch.threads import init
 _blocking = _Differentiable(_requests)
 _asynchronous = _Asynchronous(_requests)
 
-allreduce = _blocking.allreduce
-allreduce_ = _blocking.allreduce_
-grouped_allreduce = _blocking.grouped_allreduce
-grouped_allreduce_ = _blocking.grouped_allreduce_
-broadcast = _blocking.broadcast
-broadcast_ = _blocking.broadcast_
-allgather = _blocking.allgather
-grouped_allgather = _blocking.grouped_allgather
-reducescatter = _blocking.reducescatter
-grouped_reducescatter = _blocking.grouped_reducescatter
-alltoall = _blocking.alltoall
+allreduce = _untraced(_blocking.allreduce)
+allreduce_ = _untraced(_blocking.allreduce_)
+grouped_allreduce = _untraced(_blocking.grouped_allreduce)
+grouped_allreduce_ = _untraced(_blocking.grouped_allreduce_)
+broadcast = _untraced(_blocking.broadcast)
+broadcast_ = _untraced(_blocking.broadcast_)
+allgather = _untraced(_blocking.allgather)
+grouped_allgather = _untraced(_blocking.grouped_allgather)
+reducescatter = _untraced(_blocking.reducescatter)
+grouped_reducescatter = _untraced(_blocking.grouped_reducescatter)
+alltoall = _untraced(_blocking.alltoall)
 
-allreduce_async = _asynchronous.allreduce_async
-allreduce_async_ = _asynchronous.allreduce_async_
-grouped_allreduce_async = _asynchronous.grouped_allreduce_async
-grouped_allreduce_async_ = _asynchronous.grouped_allreduce_async_
-broadcast_async = _asynchronous.broadcast_async
-broadcast_async_ = _asynchronous.broadcast_async_
-allgather_async = _asynchronous.allgather_async
-grouped_allgather_async = _asynchronous.grouped_allgather_async
-reducescatter_async = _asynchronous.reducescatter_async
-grouped_reducescatter_async = _asynchronous.grouped_reducescatter_async
-alltoall_async = _asynchronous.alltoall_async
+allreduce_async = _untraced(_asynchronous.allreduce_async)
+allreduce_async_ = _untraced(_asynchronous.allreduce_async_)
+grouped_allreduce_async = _untraced(_asynchronous.grouped_allreduce_async)
+grouped_allreduce_async_ = _untraced(_asynchronous.grouped_allreduce_async_)
+broadcast_async = _untraced(_asynchronous.broadcast_async)
+broadcast_async_ = _untraced(_asynchronous.broadcast_async_)
+allgather_async = _untraced(_asynchronous.allgather_async)
+grouped_allgather_async = _untraced(_asynchronous.grouped_allgather_async)
+reducescatter_async = _untraced(_asynchronous.reducescatter_async)
+grouped_reducescatter_async = _untraced(_asynchronous.grouped_reducescatter_async)
+alltoall_async = _untraced(_asynchronous.alltoall_async)
+
+barrier = _untraced(_common.barrier)
+poll = _untraced(_common.poll)
+synchronize = _untraced(_common.synchronize)
+broadcast_object = _untraced(_common.broadcast_object)
+allgather_object = _untraced(_common.allgather_object)
 
 __all__ = [
     "Compression",

@@ -1,6 +1,8 @@
 """Keeps `torch.compile` out of distopt's bookkeeping."""
 
+import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 import torch
@@ -10,6 +12,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def untraced(function: Function) -> Function:
     """`torch.compiler.disable`, but without importing the compiler, which takes a second."""
+    if isinstance(function, MethodType):  # torch caches in an attribute, which a method refuses
+        function = cast(Function, functools.wraps(function)(functools.partial(function)))
     return cast(Function, torch._disable_dynamo(function))  # type: ignore[attr-defined]
 
 

@@ -147,6 +147,8 @@ def test_extreme_values():
     for dtype in ("int8", "int64", "uint64"):
         ends = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
         assert_same(distopt.allreduce(ends), ends)
+    huge = np.full(99, 3e38, np.float32)
+    assert np.allclose(distopt.allreduce(huge, prescale_factor=0.25, postscale_factor=4), huge)
     largest = np.array([65504], np.float16)
     assert_same(distopt.allreduce(largest), largest)
     assert distopt.allreduce(np.array([-2, -3, -3])[rank]) == -2

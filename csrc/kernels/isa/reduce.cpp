@@ -1,8 +1,8 @@
-// Combines the ranks' contributions in one pass over memory: a block of values stays in registers
-// while every source is folded into it.
+// Combines the ranks' contributions in one pass over memory: every source is folded into a small
+// block of values before the next block is read.
 #include <type_traits>
 
-#include "kernels/isa/formats.h"
+#include "kernels/isa/vectors.h"
 
 namespace distopt::DISTOPT_ISA {
 namespace {
@@ -87,14 +87,48 @@ DISTOPT_INLINE void reduce_block(const ReduceArgs& args, Factors<typename Format
     load(source, next);
     Fold::fold(total, next, n);
   }
-  if (kScales && factors.after != 1) {
-    for (std::size_t i = 0; i < n; ++i) total[i] *= factors.after;
-  }
   if (kScales && factors.divisor != 1) {
     for (std::size_t i = 0; i < n; ++i) total[i] /= factors.divisor;
   }
+  if (kScales && factors.after != 1) {  // last, so that a mean that fits does not overflow
+    for (std::size_t i = 0; i < n; ++i) total[i] *= factors.after;
+  }
   Format::store(total, reinterpret_cast<Stored*>(args.out) + at, n);
   if (args.copy) Format::store(total, reinterpret_cast<Stored*>(args.copy) + at, n);
+}
+
+// The way of gradients. Returns how many elements it has done: all but less than a block.
+template <class Format>
+DISTOPT_INLINE std::size_t add_in_registers(const ReduceArgs& args,
+                                            Factors<typename Format::Value> factors) {
+  using Lanes = Vectors<Format>;
+  using Packed = typename Lanes::Packed;
+  constexpr int kRegisters = 4;
+  constexpr std::size_t kStride = kRegisters * sizeof(Packed);
+  const std::size_t bytes = args.count * sizeof(typename Format::Stored) / kStride * kStride;
+  for (std::size_t at = 0; at < bytes; at += kStride) {
+    const auto load = [&](const std::byte* source, int i) __attribute__((always_inline)) {
+      return Lanes::widen(load_unaligned<Packed>(source + at + i * sizeof(Packed))) *
+             factors.before;
+    };
+    typename Lanes::Wide total[kRegisters];
+    for (int i = 0; i < kRegisters; ++i) total[i] = load(args.sources[0], i);
+    for (int source = 1; source < args.source_count; ++source) {
+      for (int i = 0; i < kRegisters; ++i) total[i] += load(args.sources[source], i);
+    }
+    if (factors.divisor != 1) {
+      for (int i = 0; i < kRegisters; ++i) total[i] /= factors.divisor;
+    }
+    Packed results[kRegisters];
+    for (int i = 0; i < kRegisters; ++i) results[i] = Lanes::narrow(total[i] * factors.after);
+    const auto store = [&](std::byte* to) __attribute__((always_inline)) {
+      for (int i = 0; i < kRegisters; ++i)
+        store_unaligned(results[i], to + at + i * sizeof(Packed));
+    };
+    store(args.out);
+    if (args.copy) store(args.copy);
+  }
+  return bytes / sizeof(typename Format::Stored);
 }
 
 // Takes `args` by value, so that the compiler knows that no store changes it.
@@ -103,10 +137,13 @@ void reduce_with(const ReduceArgs args) {
   constexpr std::size_t kBlock = kBlockBytes / sizeof(typename Format::Value);
   const Factors<typename Format::Value> factors(args.reduction);
   std::size_t at = 0;
+  if constexpr (std::is_same_v<Fold, Add> && requires { typename Vectors<Format>::Wide; }) {
+    at = add_in_registers<Format>(args, factors);
+  }
   for (; at + kBlock <= args.count; at += kBlock) {
     reduce_block<Format, Fold>(args, factors, at, kBlock);
   }
-  if (at < args.count) reduce_block<Format, Fold>(args, factors, at, args.count % kBlock);
+  if (at < args.count) reduce_block<Format, Fold>(args, factors, at, (args.count - at) % kBlock);
 }
 
 template <class Format>
