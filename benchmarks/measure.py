@@ -14,6 +14,7 @@ from benchmarks.rows import Row, format_seconds
 
 _TURN_SECONDS = 0.02
 _FEWEST_ROUNDS = 15
+_TRIAL_ROUNDS = 3
 
 
 @dataclass
@@ -43,15 +44,25 @@ def interleave(
     for name, entry in entries.items():
         _turn(entry, 2)
         repeats[name] = max(2, round(_TURN_SECONDS / _turn(entry, 3)))
-    times: dict[str, list[float]] = {name: [] for name in entries}
-    order, shuffler = list(entries), random.Random(0)
+    order, shuffler = _fastest_variants(entries, repeats), random.Random(0)
+    times: dict[str, list[float]] = {name.split(":")[0]: [] for name in order}
     rounds, end = 0, time.monotonic() + seconds
     while rounds < _FEWEST_ROUNDS or MPI.COMM_WORLD.bcast(time.monotonic() < end):
         shuffler.shuffle(order)
         for name in order:
-            times[name].append(_turn(entries[name], repeats[name]))
+            times[name.split(":")[0]].append(_turn(entries[name], repeats[name]))
         rounds += 1
     return Timings(times)
+
+
+def _fastest_variants(entries: dict[str, Contender], repeats: dict[str, int]) -> list[str]:
+    trials: dict[str, list[float]] = {name: [] for name in entries if ":" in name}
+    for _ in range(_TRIAL_ROUNDS):
+        for name, times in trials.items():
+            times.append(_turn(entries[name], repeats[name]))
+    slowest_first = sorted(trials, key=lambda name: -statistics.median(trials[name]))
+    winners = {name.split(":")[0]: name for name in slowest_first}
+    return [name for name in entries if name not in trials or name in winners.values()]
 
 
 def _turn(entry: Contender, repeats: int) -> float:
@@ -72,8 +83,7 @@ class Timings:
         self._times = times
 
     def best(self, peer: str) -> list[float]:
-        variants = [times for name, times in self._times.items() if name.split(":")[0] == peer]
-        return min(variants, key=statistics.median)
+        return self._times[peer]
 
     def compare(
         self, case: str, peer: str, target: float | None = None, ours: str = "distopt"
