@@ -67,7 +67,8 @@ def adam_update(
     """Updates in place, or raises before anything is written.
 
     Every list has an entry for each parameter, of its shape and layout; the optional lists may
-    have gaps (None). The state has its parameter's dtype. Autograd is not told of the change.
+    have gaps (None). A parameter whose gradient is None needs no state, and only its copy and
+    average are written. The state has its parameter's dtype. Autograd is not told of the change.
     """
 
 def sgd_update(

@@ -47,7 +47,6 @@ std::vector<double> norms(const nb::list& tensors, double power, int threads) {
 struct Column {
   const char* name;
   OptionalList tensors;
-  bool required = false;
 };
 
 struct Columns {
@@ -101,11 +100,7 @@ class RangeReader {
   nb::object entry(const Column& column) const {
     if (!column.tensors) return nb::none();
     check_length(column);
-    nb::object found = (*column.tensors)[index_];
-    if (column.required && found.is_none()) {
-      throw std::invalid_argument(label(column.name, index_) + " is missing");
-    }
-    return found;
+    return (*column.tensors)[index_];
   }
 
   Floats floats(const Column& column, bool for_writing) {
@@ -146,17 +141,27 @@ class RangeReader {
   std::vector<Written> written_;
 };
 
+void require_state(const UpdateRange& range, int slot, const char* list, std::size_t index) {
+  if (range.count && range.gradient.data && !range.state[slot]) {
+    throw std::invalid_argument(label(list, index) + " is missing");
+  }
+}
+
 void adam_update(nb::list parameters, nb::list gradients, nb::list exp_avgs, nb::list exp_avg_sqs,
                  const std::vector<AdamSettings>& settings, OptionalList max_exp_avg_sqs,
                  OptionalList copies, OptionalList averages, int threads) {
   const auto ranges = RangeReader(settings.size())
-                          .read({{"parameters", parameters, true},
-                                 {"gradients", gradients, true},
-                                 {{{"exp_avgs", exp_avgs, true},
-                                   {"exp_avg_sqs", exp_avg_sqs, true},
+                          .read({{"parameters", parameters},
+                                 {"gradients", gradients},
+                                 {{{"exp_avgs", exp_avgs},
+                                   {"exp_avg_sqs", exp_avg_sqs},
                                    {"max_exp_avg_sqs", max_exp_avg_sqs}}},
                                  {"copies", copies},
                                  {"averages", averages}});
+  for (std::size_t i = 0; i < ranges.size(); ++i) {
+    require_state(ranges[i], 0, "exp_avgs", i);
+    require_state(ranges[i], 1, "exp_avg_sqs", i);
+  }
   const nb::gil_scoped_release released;
   update_all(ranges, settings, threads);
 }
@@ -165,15 +170,13 @@ void sgd_update(nb::list parameters, nb::list gradients, const std::vector<SgdSe
                 OptionalList momentum_buffers, OptionalList copies, OptionalList averages,
                 int threads) {
   const auto ranges = RangeReader(settings.size())
-                          .read({{"parameters", parameters, true},
-                                 {"gradients", gradients, true},
+                          .read({{"parameters", parameters},
+                                 {"gradients", gradients},
                                  {{{"momentum_buffers", momentum_buffers}, {}, {}}},
                                  {"copies", copies},
                                  {"averages", averages}});
   for (std::size_t i = 0; i < ranges.size(); ++i) {
-    if (settings[i].momentum != 0 && ranges[i].count && !ranges[i].state[0]) {
-      throw std::invalid_argument(label("momentum_buffers", i) + " is missing");
-    }
+    if (settings[i].momentum != 0) require_state(ranges[i], 0, "momentum_buffers", i);
   }
   const nb::gil_scoped_release released;
   update_all(ranges, settings, threads);

@@ -35,7 +35,7 @@ struct Floats {
 // rounded once. The copy and the average follow the parameter as it is stored.
 struct UpdateRange {
   std::size_t count = 0;
-  Floats gradient;  // only read
+  Floats gradient;  // only read; without it, only the copy and the average are written
   Floats parameter;
   // In the parameter's dtype. Adam: the first moment, the second, and for AMSGrad the second's
   // maximum. SGD: the momentum buffer, if there is momentum. The others are null.

@@ -42,7 +42,22 @@ struct BFloat16 {
   }
 
   static DISTOPT_INLINE void store(const float* from, Stored* to, std::size_t n) {
-    for (std::size_t i = 0; i < n; ++i) {
+    std::size_t i = 0;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    // Left to itself, the compiler narrows the value and the mask apart, at twice the cost.
+    const auto round = [](__m256 values) DISTOPT_INLINE_LAMBDA {
+      const __v8su bits = __v8su(values), nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+      const __m256i is_nan = __m256i(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+      return _mm256_blendv_epi8(__m256i(nearest_even), _mm256_set1_epi32(0x7fc0), is_nan);
+    };
+    for (; i < n - n % 16; i += 16) {
+      const __m256i packed = _mm256_packus_epi32(round(_mm256_loadu_ps(from + i)),
+                                                 round(_mm256_loadu_ps(from + i + 8)));
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + i),
+                          _mm256_permute4x64_epi64(packed, 0xd8));
+    }
+#endif
+    for (; i < n; ++i) {
       const std::uint32_t bits = bits_of(from[i]);
       const std::uint32_t nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
       to[i] = static_cast<Stored>((bits & 0x7fffffff) > 0x7f800000 ? 0x7fc0 : nearest_even);
@@ -82,12 +97,12 @@ struct Float16 {
   static DISTOPT_INLINE void load(const Stored* from, float* to, std::size_t n) {
     std::size_t i = 0;
 #if defined(__AVX512F__)
-    for (; i + 16 <= n; i += 16) {
+    for (; i < n - n % 16; i += 16) {
       const __m256i halves = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(from + i));
       _mm512_storeu_ps(to + i, _mm512_maskz_cvtph_ps(0xffff, halves));
     }
 #elif defined(__F16C__)
-    for (; i + 8 <= n; i += 8) {
+    for (; i < n - n % 8; i += 8) {
       const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i));
       _mm256_storeu_ps(to + i, _mm256_cvtph_ps(halves));
     }
@@ -98,13 +113,13 @@ struct Float16 {
   static DISTOPT_INLINE void store(const float* from, Stored* to, std::size_t n) {
     std::size_t i = 0;
 #if defined(__AVX512F__)
-    for (; i + 16 <= n; i += 16) {
+    for (; i < n - n % 16; i += 16) {
       const __m256i halves =
           _mm512_maskz_cvtps_ph(0xffff, _mm512_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + i), halves);
     }
 #elif defined(__F16C__)
-    for (; i + 8 <= n; i += 8) {
+    for (; i < n - n % 8; i += 8) {
       const __m128i halves = _mm256_cvtps_ph(_mm256_loadu_ps(from + i), _MM_FROUND_TO_NEAREST_INT);
       _mm_storeu_si128(reinterpret_cast<__m128i*>(to + i), halves);
     }

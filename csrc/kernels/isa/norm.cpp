@@ -11,53 +11,92 @@ constexpr std::size_t kLanes = 32;
 constexpr double kInfinity = __builtin_inf();
 constexpr double kNaN = __builtin_nan("");
 
+#if defined(__AVX512F__)
+constexpr std::size_t kWidth = 8;
+#elif defined(__AVX2__)
+constexpr std::size_t kWidth = 4;
+#else
+constexpr std::size_t kWidth = 2;
+#endif
+using Doubles = double __attribute__((vector_size(kWidth * sizeof(double))));
+
+DISTOPT_INLINE Doubles load(const double* from) {
+  Doubles values;
+  __builtin_memcpy(&values, from, sizeof(values));
+  return values;
+}
+
+DISTOPT_INLINE Doubles load(const float* from) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtps_pd(0xff, _mm256_loadu_ps(from));
+#elif defined(__AVX2__)
+  return _mm256_cvtps_pd(_mm_loadu_ps(from));
+#else
+  return Doubles{from[0], from[1]};
+#endif
+}
+
+DISTOPT_INLINE Doubles absolute(Doubles x) {
+  using Bits = decltype(x < x);
+  return Doubles(Bits(x) & 0x7fffffffffffffff);
+}
+
 struct Absolute {
-  DISTOPT_INLINE void add(double* sums, const auto* x, std::size_t n) const {
-    for (std::size_t i = 0; i < n; ++i) sums[i] += __builtin_fabs(double(x[i]));
-  }
+  DISTOPT_INLINE Doubles operator()(Doubles x) const { return absolute(x); }
 };
 
 struct Square {
-  DISTOPT_INLINE void add(double* sums, const auto* x, std::size_t n) const {
-    for (std::size_t i = 0; i < n; ++i) sums[i] += double(x[i]) * double(x[i]);
+  DISTOPT_INLINE Doubles operator()(Doubles x) const { return x * x; }
+};
+
+// A multiple of a half needs only products and a square root, which are far faster than pow.
+struct HalvesPower {
+  unsigned halves;
+
+  DISTOPT_INLINE Doubles operator()(Doubles x) const {
+    Doubles base = absolute(x), product = Doubles{} + 1;
+    if (halves & 1) {
+      for (std::size_t i = 0; i < kWidth; ++i) product[i] = __builtin_sqrt(base[i]);
+    }
+    for (unsigned bits = halves >> 1; bits; bits >>= 1, base *= base) {
+      if (bits & 1) product *= base;
+    }
+    return product;
   }
 };
 
-// Multiples of a half need only products and a square root, which vectors have.
-struct Power {
+struct AnyPower {
   double power;
 
-  DISTOPT_INLINE void add(double* sums, const auto* x, std::size_t n) const {
-    double base[kLanes], product[kLanes];
-    for (std::size_t i = 0; i < n; ++i) base[i] = __builtin_fabs(double(x[i]));
-    if (power > 1024 || 2 * power != unsigned(2 * power)) {
-      for (std::size_t i = 0; i < n; ++i) sums[i] += __builtin_pow(base[i], power);
-      return;
-    }
-    const unsigned whole = unsigned(power);
-    for (std::size_t i = 0; i < n; ++i) product[i] = power == whole ? 1 : __builtin_sqrt(base[i]);
-    for (unsigned bits = whole; bits; bits >>= 1) {
-      if (bits & 1) {
-        for (std::size_t i = 0; i < n; ++i) product[i] *= base[i];
-      }
-      for (std::size_t i = 0; i < n; ++i) base[i] *= base[i];
-    }
-    for (std::size_t i = 0; i < n; ++i) sums[i] += product[i];
+  Doubles operator()(Doubles x) const {
+    for (std::size_t i = 0; i < kWidth; ++i) x[i] = __builtin_pow(__builtin_fabs(x[i]), power);
+    return x;
   }
 };
 
 template <class Format, class Term>
 double sum_block(const std::byte* data, std::size_t count, Term term) {
-  double sums[kLanes] = {};
+  Doubles sums[kLanes / kWidth] = {};
+  const auto add = [&](const std::byte* from, std::size_t at) DISTOPT_INLINE_LAMBDA {
+    Opened<Format, kLanes> x(from, at, kLanes);
+#pragma GCC unroll 16
+    for (std::size_t i = 0; i < kLanes / kWidth; ++i)
+      sums[i] += term(load(x.values() + i * kWidth));
+  };
   std::size_t at = 0;
-  for (; at + kLanes <= count; at += kLanes) {
-    term.add(sums, Opened<Format, kLanes>(data, at, kLanes).values(), kLanes);
+  for (; at + kLanes <= count; at += kLanes) add(data, at);
+  if (at < count) {
+    typename Format::Stored padded[kLanes] = {};
+    __builtin_memcpy(padded, data + at * sizeof(padded[0]), count % kLanes * sizeof(padded[0]));
+    add(reinterpret_cast<const std::byte*>(padded), 0);
   }
-  term.add(sums, Opened<Format, kLanes>(data, at, count % kLanes).values(), count % kLanes);
+  double lanes[kLanes];
+#pragma GCC unroll 32
+  for (std::size_t i = 0; i < kLanes; ++i) lanes[i] = sums[i / kWidth][i % kWidth];
   for (std::size_t width = kLanes / 2; width; width /= 2) {
-    for (std::size_t i = 0; i < width; ++i) sums[i] += sums[i + width];
+    for (std::size_t i = 0; i < width; ++i) lanes[i] += lanes[i + width];
   }
-  return sums[0];
+  return lanes[0];
 }
 
 // Without their signs, floats are ordered as their bits are, with NaN above infinity.
@@ -87,7 +126,10 @@ double real_block(const std::byte* data, std::size_t count, double power) {
   if (power == kInfinity) return greatest_in_block<Format>(data, count);
   if (power == 2) return sum_block<Format>(data, count, Square{});
   if (power == 1) return sum_block<Format>(data, count, Absolute{});
-  return sum_block<Format>(data, count, Power{power});
+  if (power <= 1024 && 2 * power == unsigned(2 * power)) {
+    return sum_block<Format>(data, count, HalvesPower{unsigned(2 * power)});
+  }
+  return sum_block<Format>(data, count, AnyPower{power});
 }
 
 template <class Format>

@@ -150,26 +150,28 @@ void update(const UpdateRange range, const UpdateSettings settings, const Rule r
   const Value scale = Value(settings.maximize ? -settings.gradient_scale : settings.gradient_scale);
   const Value decay = Value(rule.decays_gradient() ? settings.weight_decay : 0);
 
-  const auto update_block = [&](std::size_t at, std::size_t n) DISTOPT_INLINE_LAMBDA {
+  for (std::size_t at = 0; at < range.count; at += kBlock) {
+    const std::size_t n = range.count - at < kBlock ? range.count - at : kBlock;
     Opened<Format, kBlock> parameter(range.parameter.data, at, n);
     Value* p = parameter.values();
-    alignas(64) Value g[kBlock];
-    read_scaled(range.gradient, at, n, scale, g);
-    if (decay != 0) {
-      DISTOPT_EACH(i, n) g[i] += decay * p[i];
+    if (range.gradient.data) {
+      alignas(64) Value g[kBlock];
+      read_scaled(range.gradient, at, n, scale, g);
+      if (decay != 0) {
+        DISTOPT_EACH(i, n) g[i] += decay * p[i];
+      }
+      rule.apply(p, g, range.state, at, n);
+      parameter.save();
+      if (range.copy.data || range.average.data) parameter.reload();
     }
-    rule.apply(p, g, range.state, at, n);
-    parameter.save();
-    if (!range.copy.data && !range.average.data) return;
-    parameter.reload();
     if (range.copy.data) write(p, range.copy, at, n);
-    if (!range.average.data) return;
-    if (settings.average_weight == 1) return write(p, range.average, at, n);
-    blend(p, settings.average_weight, range.average, at, n);
-  };
-  std::size_t at = 0;
-  for (; at + kBlock <= range.count; at += kBlock) update_block(at, kBlock);
-  if (at < range.count) update_block(at, range.count % kBlock);
+    if (!range.average.data) continue;
+    if (settings.average_weight == 1) {
+      write(p, range.average, at, n);
+    } else {
+      blend(p, settings.average_weight, range.average, at, n);
+    }
+  }
 }
 
 }  // namespace
