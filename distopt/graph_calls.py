@@ -12,12 +12,14 @@ from distopt import _core
 from distopt.collectives import arguments
 from distopt.collectives.arguments import ReduceOp, check_name
 from distopt.collectives.requests import Requests
+from distopt.errors import DistoptError
 from distopt.log import logger
 from distopt.world.process_sets import global_process_set, group_of
 
 T = TypeVar("T")
 
 XLA_TARGET = "distopt_exchange"
+_FAILURE = -1  # kFailure in csrc/bindings/graphs.cpp
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class GraphCall:
 
     def run(self, requests: Requests[T], tensors: list[T]) -> list[T]:
         """Runs an allreduce or a broadcast at once, on tensors that hold their values."""
+        if self.kind == _FAILURE:
+            raise DistoptError(self.context)
         where = global_process_set
         if self.kind == arguments.BROADCAST:
             call = requests.broadcast(tensors, False, self.root, self.name, where)
@@ -79,6 +83,11 @@ def reduction(
 def broadcast(root_rank: Any, name: Any, labels: Any = (), context: str = "") -> GraphCall:
     root = arguments.check_integer("root_rank", root_rank, 0, global_process_set.size() - 1)
     return move(arguments.BROADCAST, name, labels, context, root=root)
+
+
+def failure(message: str) -> GraphCall:
+    """No collective, but an error that a compiled graph can raise."""
+    return GraphCall(_FAILURE, "", context=check_name(message))
 
 
 def _check_factor(argument: str, value: Any) -> float:

@@ -21,7 +21,8 @@ namespace {
 
 // A call is this header, and then the name, the context and the labels, each after its length.
 struct CallHeader {
-  static constexpr std::int32_t kVersion = 1;  // a SavedModel may hold calls
+  static constexpr std::int32_t kVersion = 1;   // a SavedModel may hold calls
+  static constexpr std::int32_t kFailure = -1;  // a kind that only throws its context
   std::int32_t version, kind, op, root;
   double prescale, postscale;
 };
@@ -153,16 +154,17 @@ std::shared_ptr<Request> read_call(std::span<const std::byte> call) {
   };
   CallHeader header;
   std::memcpy(&header, take(sizeof header), sizeof header);
-  require(header.version == CallHeader::kVersion && header.kind >= 0 &&
+  require(header.version == CallHeader::kVersion && header.kind >= CallHeader::kFailure &&
           header.kind <= int(Kind::Alltoall) && header.op >= 0 &&
           header.op <= int(ReduceOp::Product));
 
   auto request = std::make_shared<Request>();
-  request->kind = Kind(header.kind);
   request->reduction = {ReduceOp(header.op), header.prescale, header.postscale};
   request->root = header.root;
   request->name = take_text();
   request->context = take_text();
+  if (header.kind == CallHeader::kFailure) throw Error(request->context);
+  request->kind = Kind(header.kind);
   while (!call.empty()) request->labels.push_back(take_text());
   return request;
 }

@@ -28,6 +28,7 @@ from distopt.tensorflow.reduced import backend_variable, label_of
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 
+@native.entry_point
 def allreduce(
     tensor: Any,
     average: bool | None = None,
@@ -50,6 +51,7 @@ def allreduce(
     return grouped_allreduce([tensor], average, device_dense, device_sparse, *how, name=name)[0]
 
 
+@native.entry_point
 def grouped_allreduce(
     tensors: Sequence[Any],
     average: bool | None = None,
@@ -70,6 +72,7 @@ def grouped_allreduce(
     return slices.allreduce(call, check_list(tensors), compression)
 
 
+@native.entry_point
 def broadcast(
     tensor: Any,
     root_rank: int,
@@ -82,6 +85,7 @@ def broadcast(
     return gradients.broadcast(graph_calls.broadcast(root_rank, name), native.dense([tensor]))[0]
 
 
+@native.entry_point
 def broadcast_(
     variables: Iterable[Any],
     root_rank: int,
@@ -103,6 +107,7 @@ def broadcast_(
     return variables
 
 
+@native.entry_point
 def broadcast_variables(
     variables: Iterable[Any],
     root_rank: int,
@@ -113,6 +118,7 @@ def broadcast_variables(
     broadcast_(variables, root_rank, process_set=process_set)
 
 
+@native.entry_point
 def allgather(
     tensor: Any,
     name: str | None = None,
@@ -126,6 +132,7 @@ def allgather(
     return grouped_allgather([tensor], name, process_set=process_set)[0]
 
 
+@native.entry_point
 def grouped_allgather(
     tensors: Sequence[Any],
     name: str | None = None,
@@ -137,6 +144,7 @@ def grouped_allgather(
     return gradients.allgather(graph_calls.move(ALLGATHER, name), native.dense(check_list(tensors)))
 
 
+@native.entry_point
 def reducescatter(
     tensor: Any,
     device_dense: str = "",
@@ -156,6 +164,7 @@ def reducescatter(
     return grouped_reducescatter([tensor], device_dense, *how, name=name)[0]
 
 
+@native.entry_point
 def grouped_reducescatter(
     tensors: Sequence[Any],
     device_dense: str = "",
@@ -174,6 +183,7 @@ def grouped_reducescatter(
     return _compressed(compression, dense, lambda sent: gradients.reducescatter(call, sent))
 
 
+@native.entry_point
 def alltoall(
     tensor: Any,
     splits: Any = None,

@@ -2,8 +2,8 @@
 
 import functools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import tensorflow as tf
 from tensorflow.python.eager import context, execute
@@ -15,11 +15,27 @@ from distopt.errors import DistoptError, MismatchError, StallError
 from distopt.graph_calls import GraphCall
 from distopt.tensorflow import order, xla
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 _core.register_tensorflow_ops()
 
 _ROW_KINDS = {ALLGATHER: "allgather", REDUCESCATTER: "reducescatter", ALLTOALL: "alltoall"}
 _ERRORS = {kind.__name__: kind for kind in (MismatchError, StallError, DistoptError, ValueError)}
 _ERROR_TEXT = re.compile(rf"({'|'.join(_ERRORS)}): (.*?)(?: \[Op:\w+\].*)?$", re.DOTALL)
+
+
+def entry_point(function: Function) -> Function:
+    """Keeps AutoGraph from rewriting distopt's code, and from changing the class of its errors."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return function(*args, **kwargs)
+        except DistoptError as error:
+            vars(error)["ag_pass_through"] = True
+            raise
+
+    return cast(Function, tf.autograph.experimental.do_not_convert(wrapper))
 
 
 def dense(tensors: Sequence[Any]) -> list[tf.Tensor]:
@@ -75,7 +91,7 @@ def _run(op: str, outputs: int, tensors: list[tf.Tensor], **others: Any) -> list
         if tf.executing_eagerly():
             return _run_now(op, outputs, tensors, list(map(tf.convert_to_tensor, others.values())))
         token = order.token()
-        handles = [] if token is None else [token.handle]
+        handles = [] if token is None else [token]
         _, _, _, results = op_def_library._apply_op_helper(
             op, tensors=tensors, order=handles, **others
         )

@@ -12,11 +12,25 @@ from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.saved_model.save_context import in_save_context
 
 
-def token() -> tf.Variable | None:
-    """The variable, unless this is a TensorFlow 1 graph or a SavedModel, which cannot hold it."""
+def token() -> tf.Tensor | None:
+    """The variable's handle, except in a TensorFlow 1 graph or a SavedModel, which cannot hold it."""
     if is_being_saved() or not tf.compat.v1.executing_eagerly_outside_functions():
         return None
-    return _variable()
+    # The gradient of a loop can use only the resources of its forward graph.
+    graph = tf.compat.v1.get_default_graph()
+    while graph is not None and not hasattr(graph, "_forward_graph"):
+        graph = getattr(graph, "outer_graph", None)
+    for outer, inner in () if graph is None else graph._forward_graph.captures:
+        if _is_token(outer):
+            return inner
+    return _variable().handle
+
+
+def _is_token(tensor: tf.Tensor) -> bool:
+    if not tf.is_symbolic_tensor(tensor) or tensor.dtype != tf.resource:
+        return tensor is _variable().handle
+    captures = getattr(tensor.graph, "captures", ())
+    return any(inner is tensor and _is_token(outer) for outer, inner in captures)
 
 
 def is_being_saved() -> bool:

@@ -40,6 +40,7 @@ def remember(gradients: Sequence[Any], sources: Sequence[Any], op: ReduceOp) -> 
             _ops[id(source)] = op
 
 
+@native.entry_point
 def is_reduced(gradients: Sequence[Any], variables: Sequence[Any]) -> list[bool]:
     """For each gradient, whether it comes from a `DistributedGradientTape`, directly or not.
 

@@ -45,6 +45,7 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
     # All other attributes are shared with the wrapped tape.
     __slots__ = ("_call", "_compression", "_inner", "_local", "_scales_local", "_sparse_as_dense")
 
+    @native.entry_point
     def __init__(
         self,
         gradtape: tf.GradientTape,
@@ -88,6 +89,7 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
             raise TypeError(f"source must be a variable or a tensor, not {type(source).__name__}.")
         self._local[id(source)] = source
 
+    @native.entry_point
     def gradient(
         self,
         target: Any,

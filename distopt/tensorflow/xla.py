@@ -51,7 +51,11 @@ def exchange(call: GraphCall, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
     token = order.token()
     # A module must know how many dimensions its arguments have.
     sent = [tf.reshape(t, [-1]) if t.shape.rank is None else t for t in tensors]
-    sent.append(tf.constant(0) if token is None else token.read_value())
+    sent.append(
+        tf.constant(0)
+        if token is None
+        else tf.raw_ops.ReadVariableOp(resource=token, dtype=tf.int32)
+    )
     operands = [*sent, tf.constant(call.encode())]
     *results, token_out = xla.call_module(
         operands,
@@ -62,7 +66,7 @@ def exchange(call: GraphCall, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         platforms=["CPU"],
     )
     if token is not None:
-        token.assign(token_out, read_value=False)
+        tf.raw_ops.AssignVariableOp(resource=token, value=token_out)
     return [
         tf.reshape(result, tf.shape(tensor)) if tensor.shape.rank is None else result
         for result, tensor in zip(results, tensors, strict=True)

@@ -110,6 +110,19 @@ def test_errors_keep_their_text_and_a_graph_outlives_its_world(mode):
     assert step(tf.ones(3))[0] == 2
 
 
+@modes("eager", "graph", "xla")
+@pytest.mark.ranks(1, env=ENV)
+def test_a_graph_can_fail_in_one_branch(mode):
+    import tensorflow as tf
+
+    from distopt.keras.backends import tensorflow as backend
+
+    step = runner(mode)(lambda flag: tf.cond(flag, lambda: backend.fail("No good."), lambda: None))
+    step(tf.constant(False))
+    with pytest.raises((distopt.DistoptError, tf.errors.OpError), match="No good"):
+        step(tf.constant(True))
+
+
 @pytest.mark.ranks(2, env=ENV)
 def test_a_graph_holds_no_python_and_survives_saving(tmp_path):
     import tensorflow as tf

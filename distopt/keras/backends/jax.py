@@ -55,6 +55,11 @@ def broadcast(
     return _bind(graph_calls.broadcast(root_rank, name, labels, context), tensors)
 
 
+def fail(message: str) -> None:
+    """Raises when it runs, without communicating. A callback would slow down every launch."""
+    _bind(graph_calls.failure(message), [])
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def sum_over_ranks(tensor: jax.Array, name: str) -> jax.Array:
     return allreduce([tensor], name, Sum)[0]

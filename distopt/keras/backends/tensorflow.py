@@ -9,9 +9,10 @@ from distopt.collectives.arguments import ALLREDUCE, ReduceOp, Sum
 from distopt.tensorflow import gradients, native
 from distopt.tensorflow.xla import can_compile
 
-__all__ = ["allreduce", "broadcast", "can_compile", "sum_over_ranks"]
+__all__ = ["allreduce", "broadcast", "can_compile", "fail", "sum_over_ranks"]
 
 
+@native.entry_point
 def allreduce(
     tensors: Sequence[tf.Tensor],
     name: str,
@@ -26,6 +27,7 @@ def allreduce(
     return native.exchange(call, native.dense(tensors))
 
 
+@native.entry_point
 def broadcast(
     tensors: Sequence[tf.Tensor],
     root_rank: int,
@@ -38,6 +40,13 @@ def broadcast(
     return native.exchange(call, native.dense(tensors))
 
 
+@native.entry_point
+def fail(message: str) -> None:
+    """Raises when it runs, without communicating. XLA would drop an `Assert`."""
+    native.exchange(graph_calls.failure(message), [])
+
+
+@native.entry_point
 def sum_over_ranks(tensor: tf.Tensor, name: str) -> tf.Tensor:
     call = graph_calls.reduction(ALLREDUCE, name, Sum, 1.0, 1.0)
     return gradients.allreduce(call, [tensor])[0]

@@ -1,0 +1,90 @@
+"""The layers for Keras 3."""
+
+import contextlib
+import importlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from distopt.errors import DistoptError
+from distopt.keras.layers.normalization import Accumulation, Normalization, Tensor, check_accumulate
+
+__all__ = ["AccumBatchNormalization", "SyncBatchNormalization"]
+
+Plain = ANY_BATCH_NORMALIZATION = keras.layers.BatchNormalization
+
+
+class _Layer(Normalization, keras.layers.BatchNormalization):  # type: ignore[misc]
+    _ops = keras.ops
+
+    def _adopt(self, synchronized: bool) -> None:
+        super()._adopt(synchronized)
+        # Where the exchange cannot be compiled, Keras then does without XLA by itself.
+        self.supports_jit = not synchronized or _backend().can_compile()
+
+    def _sum_over_ranks(self, tensor: Tensor, name: str) -> Tensor:
+        return _backend().sum_over_ranks(tensor, name)
+
+    def call(self, inputs: Tensor, training: Any = None, mask: Tensor = None) -> Tensor:
+        if not (training and self.trainable):
+            return super().call(inputs, training=False, mask=mask)
+        return keras.ops.cast(self._train(inputs, mask), self.compute_dtype)
+
+
+@keras.saving.register_keras_serializable("distopt")
+class SyncBatchNormalization(_Layer):
+    """`BatchNormalization` by the statistics of all ranks' batches, whose sizes may differ.
+
+    Every rank must run each training pass, forward and backward. Inference does not communicate.
+    """
+
+    def __init__(self, *args: Any, synchronized: bool = True, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._adopt(True)
+
+
+@keras.saving.register_keras_serializable("distopt")
+class AccumBatchNormalization(Accumulation, _Layer):
+    """`BatchNormalization` whose moving statistics advance once in `accumulate` training passes.
+
+    They advance by the mean and variance of all those passes' samples. Each pass is normalised by
+    its own statistics, which with `synchronized` are those of all ranks' batches.
+    """
+
+    def __init__(self, accumulate: int, *, synchronized: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.accumulate = check_accumulate(accumulate)
+        self._adopt(synchronized)
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        self._add_window()
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"accumulate": self.accumulate, "synchronized": self._synchronizes}
+        return {**super().get_config(), **own}
+
+    def _add_state(self, name: str, shape: tuple[int, ...], dtype: str) -> Any:
+        details = {"trainable": False, "autocast": False, "initializer": "zeros"}
+        return self.add_weight(name=name, shape=shape, dtype=dtype, **details)
+
+
+@contextlib.contextmanager
+def unlocked(layer: Any) -> Iterator[None]:
+    """Lets a built layer take more weights."""
+    layer._tracker.unlock()
+    try:
+        with keras.name_scope(layer.name):
+            yield
+    finally:
+        layer._tracker.lock()
+
+
+def _backend() -> Any:
+    if (name := keras.backend.backend()) not in ("tensorflow", "torch", "jax"):
+        raise DistoptError(
+            f"distopt cannot synchronise layers on Keras's {name!r} backend. Set KERAS_BACKEND to "
+            "tensorflow, torch or jax."
+        )
+    return importlib.import_module(f"distopt.keras.backends.{name}")

@@ -1,0 +1,81 @@
+"""The layers for tf_keras. Those of Keras 3 document them."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+
+from distopt.keras.backends.tensorflow import sum_over_ranks
+from distopt.keras.layers.normalization import Accumulation, Normalization, Tensor, check_accumulate
+from distopt.tensorflow.native import entry_point
+from distopt.tensorflow.order import is_being_saved
+
+__all__ = ["AccumBatchNormalization", "SyncBatchNormalization"]
+
+Plain = tf_keras.layers.BatchNormalization
+ANY_BATCH_NORMALIZATION = Plain.__base__
+
+_SAME_AS_IN_KERAS_OPS = (
+    "cast convert_to_tensor expand_dims logical_and maximum ones ones_like reshape shape stack "
+    "stop_gradient where zeros_like"
+)
+
+
+class _Layer(Normalization, tf_keras.layers.BatchNormalization):  # type: ignore[misc]
+    _ops = SimpleNamespace(
+        **{name: getattr(tf, name) for name in _SAME_AS_IN_KERAS_OPS.split()},
+        sum=tf.reduce_sum,
+        rsqrt=tf.math.rsqrt,
+        dtype=lambda tensor: tensor.dtype.name,
+    )
+
+    def _sum_over_ranks(self, tensor: Tensor, name: str) -> Tensor:
+        return sum_over_ranks(tensor, name)
+
+    def _is_shared(self) -> bool:
+        # A SavedModel must load where distopt's op is unknown, as in a server.
+        return not is_being_saved() and super()._is_shared()
+
+    def call(self, inputs: Tensor, training: Any = None, mask: Tensor = None) -> Tensor:
+        return self._call(inputs, self._get_training_value(training), mask)
+
+    @entry_point
+    def _call(self, inputs: Tensor, training: Any, mask: Tensor) -> Tensor:
+        return tf.__internal__.smart_cond.smart_cond(
+            training,
+            lambda: tf.cast(self._train(inputs, mask), self.compute_dtype),
+            lambda: Plain.call(self, inputs, training=False),
+        )
+
+
+@tf_keras.saving.register_keras_serializable("distopt")
+class SyncBatchNormalization(_Layer):
+    def __init__(self, *args: Any, synchronized: bool = True, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._adopt(True)
+
+
+@tf_keras.saving.register_keras_serializable("distopt")
+class AccumBatchNormalization(Accumulation, _Layer):
+    def __init__(self, accumulate: int, *, synchronized: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.accumulate = check_accumulate(accumulate)
+        self._adopt(synchronized)
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)
+        self._add_window()
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"accumulate": self.accumulate, "synchronized": self._synchronizes}
+        return {**super().get_config(), **own}
+
+    def _add_state(self, name: str, shape: tuple[int, ...], dtype: str) -> Any:
+        details = {"trainable": False, "experimental_autocast": False, "initializer": "zeros"}
+        return self.add_weight(name=name, shape=shape, dtype=dtype, **details)
+
+
+def unlocked(layer: Any) -> Any:
+    """Any layer takes more weights, but an HDF5 file needs their names to be unique."""
+    return tf.name_scope(layer.name)

@@ -1,0 +1,23 @@
+"""Which of Keras 3 and tf_keras a program, or an object, belongs to."""
+
+import os
+import sys
+from typing import Any
+
+
+def library_in_use() -> str:
+    """The package's name. TensorFlow imports Keras 3 by itself, so only tf_keras is a sign."""
+    keras = sys.modules.get("keras")
+    if keras and keras.backend.backend() != "tensorflow":
+        return "keras"
+    is_legacy = os.environ.get("TF_USE_LEGACY_KERAS") in ("1", "true", "True")
+    return "tf_keras" if is_legacy or "tf_keras" in sys.modules else "keras"
+
+
+def library_of(thing: Any) -> str | None:
+    packages = {kind.__module__.partition(".")[0] for kind in type(thing).__mro__}
+    return next((name for name in ("keras", "tf_keras") if name in packages), None)
+
+
+def backend_of(library: str | None) -> str:
+    return str(sys.modules["keras"].backend.backend()) if library == "keras" else "tensorflow"
