@@ -26,7 +26,9 @@ class BatchSampler:
     The global batches depend on the seed and the epoch, but not on the number of ranks or the
     micro-batch limit. No sample is repeated to fill a batch.
 
-    >>> sampler = BatchSampler(dataset, plan_batches(256, 32))
+    >>> plan = plan_batches(256, 32)
+    >>> optimizer = DistributedOptimizer(optimizer, backward_passes_per_step=plan.passes)
+    >>> sampler = BatchSampler(dataset, plan)
     >>> loader = DataLoader(dataset, batch_sampler=sampler)
     >>> for micro_batches in sampler.steps(loader):  # one epoch
     ...     for inputs, labels in micro_batches:

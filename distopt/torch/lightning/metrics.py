@@ -1,0 +1,79 @@
+"""Makes metrics, and the decisions that depend on them, cover all ranks.
+
+Lightning and torchmetrics ask `torch.distributed` whether there are other ranks. It knows of none,
+so they would use each rank's share of the data without a word.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torchmetrics.metric
+from lightning.pytorch.trainer.connectors.logger_connector import result
+from torch import Tensor
+from torchmetrics import Metric
+
+import distopt.torch as dist
+
+
+@contextlib.contextmanager
+def metrics_over_all_ranks() -> Iterator[None]:
+    """The class is patched, as metrics also live in callbacks and dicts, or are made mid-run."""
+    plain_sync = Metric.sync
+
+    @functools.wraps(plain_sync)
+    def sync(
+        metric: Metric,
+        dist_sync_fn: Callable[..., Any] | None = None,
+        process_group: Any = None,
+        should_sync: bool = True,
+        distributed_available: Callable[[], bool] | None = None,
+    ) -> None:
+        asks = distributed_available or metric.distributed_available_fn
+        has_own_group = (process_group or metric.process_group) is not None
+        if asks is torchmetrics.metric.jit_distributed_available and not has_own_group:
+            dist_sync_fn, distributed_available = dist_sync_fn or _gather, dist.is_initialized
+        plain_sync(metric, dist_sync_fn, process_group, should_sync, distributed_available)
+
+    # The second turns on Lightning's warning of an epoch's value that lacks sync_dist=True.
+    with (
+        _replaced(Metric, "sync", sync),
+        _replaced(result, "_distributed_is_initialized", dist.is_initialized),
+    ):
+        yield
+
+
+def agreeing_on_the_metric(scheduler: Any) -> contextlib.AbstractContextManager[None]:
+    """Gives a plateau scheduler the ranks' mean, so that their rates cannot drift apart."""
+    # Not the instance's `step`, which would end up in its state_dict().
+    return _replaced(scheduler, "__class__", _agreeing_class(scheduler.__class__))
+
+
+@functools.cache
+def _agreeing_class(plain_class: Any) -> type:
+    def step(scheduler: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
+        own = torch.as_tensor(metrics, dtype=torch.float64).detach().cpu()
+        mean = dist.allreduce(own, name="a plateau scheduler's metric")
+        return plain_class.step(scheduler, mean, *args, **kwargs)
+
+    return type(plain_class.__name__, (plain_class,), {"step": step})
+
+
+def _gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
+    """As objects, since the ranks' states can differ in any dimension, and in dtype if empty."""
+    own = tensor.detach().to("cpu", copy=True)
+    gathered = [part.to(tensor.device) for part in dist.allgather_object(own, "a metric's state")]
+    gathered[dist.rank()] = tensor  # keeps its graph
+    return gathered
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    before = getattr(owner, name, None)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)

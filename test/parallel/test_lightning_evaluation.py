@@ -1,0 +1,206 @@
+"""Evaluation, logging and decisions with DistoptStrategy, against a single-process Trainer."""
+
+import importlib
+import logging
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+import distopt.torch as dist
+
+
+def load():
+    return importlib.import_module("lightning_models")
+
+
+def evaluate(method, module_class, strategy, loaders):
+    models = load()
+    module = models.build(module_class, None if strategy else 0)
+    return getattr(models.trainer(strategy), method)(module, loaders, verbose=False)
+
+
+@pytest.mark.ranks(3, 2, 1)
+@pytest.mark.parametrize(
+    ("method", "length", "batch"),
+    [("validate", 13, 3), ("validate", 7, 1), ("test", 12, 5), ("test", 11, 4), ("test", 5, 9)],
+)
+def test_each_sample_counts_once_in_logs_and_torchmetrics(method, length, batch):
+    models = load()
+    loader = DataLoader(models.data(length), batch)
+    [result] = evaluate(method, models.Evaluated, models.DistoptStrategy(), loader)
+    [expected] = evaluate(method, models.Evaluated, None, loader)
+    assert result == pytest.approx(expected, rel=1e-6)
+    assert result["samples"] == length
+    models.assert_alike_on_all_ranks(result)
+
+
+@pytest.mark.ranks(2)
+def test_loaders_of_every_kind_lose_their_padding():
+    models = load()
+
+    class Counts(models.Regression):
+        def validation_step(self, batch, batch_idx, dataloader_idx):
+            self.log("sum", batch.sum().float(), sync_dist=True, reduce_fx="sum", batch_size=1)
+
+    numbers = torch.arange(1, 8)
+    own_sampler = torch.utils.data.DistributedSampler(numbers, 2, dist.rank())
+    loaders = [
+        DataLoader(numbers, batch_size=None),
+        DataLoader(numbers, 2, sampler=[6, 0, 3]),
+        DataLoader(numbers, 3, sampler=own_sampler),
+        DataLoader(numbers, 2, num_workers=1),
+    ]
+    results = evaluate("validate", Counts, models.DistoptStrategy(), loaders)
+    assert [total for result in results for total in result.values()] == [28, 12, 28, 28]
+    assert sum(map(len, loaders[2])) == 4, "the script's own loader is left as it was"
+
+
+@pytest.mark.ranks(2)
+def test_evaluation_steps_that_communicate():
+    models = load()
+
+    class Stepwise(models.Regression):
+        def validation_step(self, batch):
+            self.log("loss", self.loss(batch), on_step=True, sync_dist=True)
+            self.log("samples", float(len(batch[0])), sync_dist=True, reduce_fx="sum")
+
+    def samples(batch, **options):
+        loader = DataLoader(models.data(7), batch)
+        [result] = evaluate("validate", Stepwise, models.DistoptStrategy(**options), loader)
+        return result["samples"]
+
+    assert samples(3) == 7, "a rank of 3 samples makes two batches, as the one of 4 does"
+    assert samples(1, pad_evaluation=True) == 8
+    with pytest.raises(dist.MismatchError, match="pad_evaluation=True"):
+        samples(1)
+
+
+@pytest.mark.ranks(3)
+def test_fewer_samples_than_ranks_are_repeated_with_a_warning():
+    models = load()
+    with mock.patch.object(logging.getLogger("distopt"), "warning") as warning:
+        loader = DataLoader(models.data(2))
+        [result] = evaluate("test", models.Evaluated, models.DistoptStrategy(), loader)
+    assert result["samples"] == 3
+    assert warning.call_count == (dist.rank() == 0)
+
+
+@pytest.mark.ranks(1, 3)
+def test_each_rank_predicts_its_share():
+    models = load()
+    loader = DataLoader(models.data(11), 2)
+    own = models.trainer(models.DistoptStrategy()).predict(models.build(models.Evaluated), loader)
+    expected = models.trainer().predict(models.build(models.Evaluated, 0), loader)
+    torch.testing.assert_close(torch.cat(own), torch.cat(expected)[dist.rank() :: dist.size()])
+
+
+@pytest.mark.ranks(2, 3)
+def test_logs_of_training_steps_and_epochs():
+    models = load()
+
+    class Logs(models.Evaluated):
+        def training_step(self, batch):
+            loss = self.loss(batch)
+            self.log("train", loss, on_step=True, on_epoch=True, sync_dist=True)
+            return loss
+
+    module, reference = models.fit_both(Logs, accumulate_grad_batches=2)
+    logged = module.trainer.callback_metrics
+    assert {"train_step", "train_epoch", "loss", "error"} <= set(logged)
+    torch.testing.assert_close(logged, reference.trainer.callback_metrics)
+
+
+@pytest.mark.ranks(2)
+def test_checkpoints_and_early_stopping_decide_as_one_process(tmp_path):
+    models = load()
+    callbacks = models.pl.callbacks
+
+    def fit(strategy, folder):
+        best = callbacks.ModelCheckpoint(folder, "{epoch}-{loss:.3f}", "loss", save_top_k=2)
+        stop = callbacks.EarlyStopping("loss", min_delta=0.1, patience=2)
+        options = {"callbacks": [best, stop], "enable_checkpointing": True, "max_epochs": 30}
+        module = models.fit(models.Evaluated, strategy, **options)
+        epochs = module.trainer.current_epoch
+        module.trainer.validate(module, ckpt_path="best", verbose=False)
+        return module, epochs, sorted(path.name for path in folder.iterdir())
+
+    module, *decisions = fit(models.DistoptStrategy(), tmp_path / "ranks")
+    with mock.patch.object(models.pl.utilities.rank_zero_only, "rank", 0):
+        reference, *expected = fit(None, tmp_path / f"alone {dist.rank()}")
+    assert decisions == expected
+    assert 2 < decisions[0] < 30
+    assert len(decisions[1]) == 2
+    models.assert_same(module, reference)
+
+
+@pytest.mark.ranks(2)
+def test_ranks_decide_alike_on_a_metric_that_is_not_synchronised(tmp_path):
+    models = load()
+
+    class Disagrees(models.Regression):
+        def validation_step(self, batch):
+            # It improves on rank 0, and worsens faster on rank 1.
+            self.log("own", self.current_epoch * [-1.0, 3.0][self.global_rank], batch_size=1)
+
+        def val_dataloader(self):
+            return DataLoader(range(2))
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), lr=0.08)
+            plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+            return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "own"}
+
+    callbacks = [
+        models.pl.callbacks.EarlyStopping("own", patience=3),
+        models.pl.callbacks.ModelCheckpoint(tmp_path, monitor="own"),
+    ]
+    with mock.patch(
+        "lightning.pytorch.trainer.connectors.logger_connector.result.warning_cache"
+    ) as cache:
+        module = models.fit(
+            Disagrees,
+            models.DistoptStrategy(),
+            callbacks=callbacks,
+            enable_checkpointing=True,
+            max_epochs=9,
+        )
+    assert "sync_dist=True" in cache.warn.call_args.args[0]
+    assert module.trainer.current_epoch == 4
+    assert module.trainer.optimizers[0].param_groups[0]["lr"] == 0.01
+    assert callbacks[1].best_model_path == str(tmp_path / "epoch=0-step=5.ckpt")
+    models.assert_alike_on_all_ranks(module.state_dict())
+
+
+@pytest.mark.ranks(2)
+def test_metrics_are_local_again_after_a_run():
+    models = load()
+    module = models.fit(models.Evaluated, models.DistoptStrategy(), max_epochs=1)
+    if dist.rank() == 0:
+        module.error.update(torch.ones(2), torch.zeros(2))
+        assert module.error.compute() == 1
+
+
+@pytest.mark.ranks(3)
+def test_the_strategys_collectives_and_places():
+    models = load()
+    trainer = models.trainer(models.DistoptStrategy())
+    strategy, rank = trainer.strategy, dist.rank()
+    assert (trainer.global_rank, trainer.local_rank, trainer.node_rank) == (rank, rank, 0)
+    assert (trainer.world_size, trainer.num_devices, trainer.num_nodes) == (3, 3, 1)
+    assert strategy.broadcast({"from": rank}, src=2) == {"from": 2}
+    assert strategy.reduce(torch.tensor(rank**2)).item() == pytest.approx(5 / 3)
+    assert strategy.reduce(torch.tensor(rank), reduce_op=torch.distributed.ReduceOp.MAX) == 2
+    assert strategy.reduce_boolean_decision(rank == 1, all=False)
+    assert not strategy.reduce_boolean_decision(rank > 0)
+    assert strategy.all_gather(torch.tensor(rank == 1)).tolist() == [False, True, False]
+    with pytest.raises(ValueError, match="reduce_op"):
+        strategy.reduce(torch.ones(1), reduce_op="median")
+
+    own = torch.full((2,), float(rank), requires_grad=True)
+    assert not strategy.all_gather(own).requires_grad
+    gathered = strategy.all_gather(own, sync_grads=True)
+    assert gathered.tolist() == [[0, 0], [1, 1], [2, 2]]
+    (gathered.sum() * (rank + 1)).backward()
+    assert own.grad.tolist() == [6, 6], "the sum over the ranks, as under DDP"
