@@ -6,6 +6,7 @@ from distopt.common import *  # noqa: F403
 from distopt.torch.autograd import Differentiable as _Differentiable
 from distopt.torch.compiling import untraced as _untraced
 from distopt.torch.compression import Compression
+from distopt.torch.fused import AdamMathType, FusedAdamSWA
 from distopt.torch.max_batch import find_max_batch
 from distopt.torch.optimizer import DistributedOptimizer
 from distopt.torch.state import broadcast_optimizer_state, broadcast_parameters
@@ -46,8 +47,10 @@ broadcast_object = _untraced(_common.broadcast_object)
 allgather_object = _untraced(_common.allgather_object)
 
 __all__ = [
+    "AdamMathType",
     "Compression",
     "DistributedOptimizer",
+    "FusedAdamSWA",
     "allgather",
     "allgather_async",
     "allreduce",
