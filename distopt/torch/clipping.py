@@ -1,6 +1,7 @@
 """The tensor operations that a clip needs, for PyTorch."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -13,11 +14,15 @@ from distopt.torch.holders import holders_of, params_of
 
 
 class WholeGradients(Gradients):
-    """Gradients of which every rank holds all. Use it under `torch.no_grad()`."""
+    """Gradients of which every rank holds all. Use it under `torch.no_grad()`.
+
+    Scaling only collects a `factor`, which `settle` applies.
+    """
 
     norm_epsilon = 1e-6
 
-    def __init__(self, optimizer: Optimizer) -> None:
+    def __init__(self, optimizer: Optimizer, factor: float) -> None:
+        self.factor = factor
         self._optimizer = optimizer
         self._known_norms: dict[float, Tensor] = {}
         self.first_norm: Tensor | None = None
@@ -42,22 +47,37 @@ class WholeGradients(Gradients):
         return bool(self._total(2.0).isfinite()) or bool(self._total(torch.inf).isfinite())
 
     def norm(self, norm_type: float = 2.0) -> Tensor:
-        norm = self._total(norm_type).to(norms.precise_dtype(self._tensors), copy=True)
+        norm = (self._total(norm_type) * abs(self.factor)).to(norms.precise_dtype(self._tensors))
         if self.first_norm is None:
             self.first_norm = norm.clone()
         return norm
 
+    def are_dense_float32(self) -> bool:
+        return all(g.dtype is torch.float32 and holder.grad is g for _, holder, g in self._found)
+
     def scale(self, factor: Tensor | float) -> None:
-        if isinstance(factor, Tensor) and not factor.is_cpu:
-            for tensor in self._tensors:
-                tensor.mul_(factor.to(tensor.device))
-        elif factor != 1 and self._tensors:
-            torch._foreach_mul_(self._tensors, float(factor))
-        else:
+        if not isinstance(factor, Tensor) or factor.is_cpu:
+            self.factor *= float(factor)
             return
+        # Reading the factor would make the host wait for the device.
+        for tensor in self._tensors:
+            tensor.mul_(factor.to(tensor.device))
         self._changed()
 
+    @property
+    def divisor(self) -> float:
+        return 1 / self.factor if self.factor else math.inf
+
+    @torch.no_grad()
+    def settle(self) -> None:
+        """Divides, as torch's fused optimizers do, so that ranks which differ in who does agree."""
+        if self.factor != 1 and self._tensors:
+            torch._foreach_div_(self._tensors, self.divisor)
+            self._changed()
+        self.factor = 1.0
+
     def clamp(self, limit: float) -> None:
+        limit = limit / abs(self.factor) if self.factor else math.inf
         for tensor in self._tensors:
             values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
             if limit <= torch.finfo(values.dtype).max:
@@ -65,7 +85,10 @@ class WholeGradients(Gradients):
         self._changed()
 
     def unit_norms(self) -> list[tuple[Tensor, Tensor]]:
-        return [(norms.row_norms(param), norms.row_norms(grad)) for param, _, grad in self._found]
+        return [
+            (norms.row_norms(param), norms.row_norms(gradient) * abs(self.factor))
+            for param, _, gradient in self._found
+        ]
 
     def scale_units(self, factors: Sequence[Tensor]) -> None:
         for tensor, factor in zip(self._tensors, factors, strict=True):
@@ -73,6 +96,7 @@ class WholeGradients(Gradients):
         self._changed()
 
     def map(self, function: Callable[[Tensor], Tensor]) -> None:
+        self.settle()
         for tensor in self._tensors:
             tensor.copy_(function(tensor))
         self._changed()

@@ -10,7 +10,10 @@ from torch import Tensor
 
 
 def params_of(optimizer: Any) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    params = []
+    for group in optimizer.param_groups:
+        params += group["params"]
+    return params
 
 
 def holders_of(optimizer: Any) -> list[Tensor]:

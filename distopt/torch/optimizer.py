@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -16,12 +16,11 @@ from distopt.collectives.compression import Compressor, NoCompression
 from distopt.errors import DistoptError
 from distopt.loss_scale import LossScale
 from distopt.torch.compiling import untraced
-from distopt.torch.gradients.schedule import Member
 from distopt.torch.gradients.weights import check_loss, check_weight
 from distopt.torch.gradients.window import State
 from distopt.torch.holders import companions_of, holders_of, params_of
 from distopt.torch.options import Options, check_groups, check_names, check_options
-from distopt.torch.scaler import KEY, Scaler
+from distopt.torch.scaler import KEY
 from distopt.torch.state import broadcast_optimizer_state, broadcast_tensors
 from distopt.torch.update import Skipped, Update
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
@@ -53,10 +52,7 @@ class DistributedOptimizer(Optimizer):
             that are added later. All ranks must then wrap at the same point.
     """
 
-    _options: Options
-    _window: Member
-    _update: Update
-    _patched_step: Callable[..., Any] | None
+    _distopt: Update
 
     def __new__(
         cls,
@@ -104,17 +100,17 @@ class DistributedOptimizer(Optimizer):
     @property
     def stepped(self) -> bool:
         """Whether the last `step()` was applied. It is not after an overflow, or with no weight."""
-        return self._update.stepped
+        return self._distopt.stepped
 
     @property
     def grad_norm(self) -> Tensor | None:
         """The gradient's norm in the last `step()`, before clipping, if the clip took it."""
-        return self._update.grad_norm
+        return self._distopt.grad_norm
 
     @property
     def loss_scale(self) -> float:
         """What `backward()` scales the loss by at present."""
-        return self._update.scaler.scale
+        return self._distopt.scaler.scale
 
     @untraced
     def backward(self, loss: Tensor, weight: float | Tensor | None = None, **options: Any) -> None:
@@ -130,12 +126,13 @@ class DistributedOptimizer(Optimizer):
         check_loss(loss, items)
         if unknown := set(options) - {"retain_graph", "create_graph", "inputs"}:
             raise TypeError(f"backward() has no argument {unknown.pop()!r}.")
-        if (op := self._options.rule.op) is not Average:
+        if (op := self._distopt.options.rule.op) is not Average:
             raise DistoptError(
                 f"backward() takes a mean, but op is {op.name}. Use loss.backward(), or op=Average."
             )
-        scaler = self._update.scaler
-        self._window.backward(loss, items, scaler.scale, scaler.policy.skips_overflows, options)
+        scaler = self._distopt.scaler
+        scale = scaler.scale if scaler.policy.skips_overflows else None
+        self._distopt.window.backward(loss, items, scale, options)
 
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Exchanges the gradients if that has not happened yet, clips them, and updates.
@@ -143,18 +140,21 @@ class DistributedOptimizer(Optimizer):
         A closure's gradients and loss are reduced each time that the optimizer calls it.
         """
         self._opt_called = True  # for schedulers
-        self._update.begin()
+        update = self._distopt
+        update.begin()
         if callable(closure):
-            args = (functools.partial(self._evaluate, closure), *args)
-        elif self._update.prepare(self):
+            args = (functools.partial(update.evaluate, self, closure), *args)
+        elif update.prepare(self):
             args = (closure, *args) if closure is not None or args else ()
         else:
             return None
         try:
-            result = (self._patched_step or super().step)(*args, **kwargs)
+            result = (update.patched_step or super().step)(*args, **kwargs)
         except Skipped as skipped:
             return skipped.loss
-        self._update.finish()
+        finally:
+            update.release()
+        update.finish()
         return result
 
     # The optimizer's own step already runs the step hooks, and schedulers need not patch this one.
@@ -167,16 +167,17 @@ class DistributedOptimizer(Optimizer):
         Call it before you read or edit gradients after `optimizer.backward()`, or after fewer than
         `backward_passes_per_step` passes.
         """
-        self._update.synchronize(in_step=False)
+        self._distopt.synchronize(in_step=False)
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes inside are not counted, and never communicate."""
-        counted, self._window.counts_passes = self._window.counts_passes, False
+        window = self._distopt.window
+        counted, window.counts_passes = window.counts_passes, False
         try:
             yield
         finally:
-            self._window.counts_passes = counted
+            window.counts_passes = counted
 
     def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
         """Accepted for Horovod's sake: `step()` never repeats an exchange anyway."""
@@ -185,44 +186,45 @@ class DistributedOptimizer(Optimizer):
     @untraced
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         super().zero_grad(*args, **kwargs)
-        self._window.refresh()
-        self._window.clear()
+        self._distopt.window.refresh()
+        self._distopt.window.clear()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """With `broadcast=True`, all ranks call this, and get the new parameters of rank 0."""
         known = len(params_of(self))
         super().add_param_group(param_group)
         try:
-            if self._options.broadcast:
-                _broadcast_weights(self, known, self._window.names, self._options)
+            if self._distopt.options.broadcast:
+                _broadcast_weights(self, known, self._distopt.window.names, self._distopt.options)
         except Exception:
             self.param_groups.pop()
             raise
-        self._window.refresh()
+        self._distopt.window.refresh()
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's own, with one more entry if there is a loss scale."""
-        return {**super().state_dict(), **self._update.scaler.save(self._window.unit.agreed)}
+        update = self._distopt
+        return {**super().state_dict(), **update.scaler.save(update.window.unit.agreed)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Never communicates. Load on every rank, or call `broadcast_optimizer_state` next."""
-        unit = self._window.unit
-        scaler, saved_unit = self._update.scaler.load(state_dict, unit.wanted)
+        unit = self._distopt.window.unit
+        scaler, saved_unit = self._distopt.scaler.load(state_dict, unit.wanted)
         super().load_state_dict({key: value for key, value in state_dict.items() if key != KEY})
-        self._update.scaler = scaler
+        self._distopt.scaler = scaler
         if KEY in state_dict:
             unit.wanted = unit.agreed = saved_unit
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle stays distributed. Making one never communicates."""
-        names = self._window.names
+        names = self._distopt.window.names
         held = [*params_of(self), *holders_of(self)]
         extras = {
-            "arguments": self._options.as_arguments(),
+            "arguments": self._distopt.options.as_arguments(),
             "names": [(names[id(tensor)], tensor) for tensor in held if id(tensor) in names],
-            **self._update.scaler.save(self._window.unit.agreed),
+            **self._distopt.scaler.save(self._distopt.window.unit.agreed),
         }
-        return restore, (type(self).__bases__[1], self.__getstate__(), extras)
+        return restore, (self._distopt.plain_class, self.__getstate__(), extras)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -230,16 +232,15 @@ class DistributedOptimizer(Optimizer):
 
         That is too late for a clip, and before the exchange ranks would disagree on overflows.
         """
-        is_ready = self._window.state is not State.LOCAL and self._options.clip == NoClip()
+        is_ready = (
+            self._distopt.window.state is not State.LOCAL and self._distopt.options.clip == NoClip()
+        )
         inherited = getattr(super(), "_step_supports_amp_scaling", False)
         return is_ready and bool(self.__dict__.get("_step_supports_amp_scaling", inherited))
 
     @_step_supports_amp_scaling.setter
     def _step_supports_amp_scaling(self, value: bool) -> None:
         self.__dict__["_step_supports_amp_scaling"] = value
-
-    def _evaluate(self, closure: Callable[[], Any]) -> Any:
-        return self._update.after_closure(self, closure())
 
 
 def restore(
@@ -250,7 +251,7 @@ def restore(
     plain.__setstate__(state)
     names = {id(tensor): name for name, tensor in extras["names"]}
     optimizer = _convert(plain, names, check_options(**extras["arguments"]), is_copy=True)
-    update, unit = optimizer._update, optimizer._window.unit
+    update, unit = optimizer._distopt, optimizer._distopt.window.unit
     update.scaler, unit.wanted = update.scaler.load(extras, unit.wanted)
     return optimizer
 
@@ -258,13 +259,7 @@ def restore(
 def _convert(
     optimizer: Any, names: dict[int, str], options: Options, is_copy: bool
 ) -> DistributedOptimizer:
-    window = Member(optimizer, names, options.rule, options.passes_per_step, is_copy)
-    window.settings = options.describe_update()
-    scaler = Scaler(options.loss_scale, options.loss_scale.initial)
-    optimizer._options, optimizer._window = options, window
-    optimizer._update = Update(window, options.clip, scaler)
-    # A scheduler replaces `step` on the instance, where it would hide the new class's.
-    optimizer._patched_step = optimizer.__dict__.pop("step", None)
+    optimizer._distopt = Update(optimizer, names, options, is_copy)
     optimizer.__class__ = _distributed_class(optimizer.__class__)
     converted: DistributedOptimizer = optimizer
     return converted

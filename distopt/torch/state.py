@@ -3,6 +3,7 @@
 import io
 import pickle
 import zlib
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -15,10 +16,13 @@ from distopt.collectives import arguments
 from distopt.collectives.calls import require_same
 from distopt.collectives.objects import broadcast_object
 from distopt.errors import DistoptError
+from distopt.torch.compiling import untraced
+from distopt.torch.holders import params_of
 from distopt.torch.tensors import axis_order, check_tensor, export, readable, write_back
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 
+@untraced
 def broadcast_parameters(
     params: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | Iterable[Tensor],
     root_rank: int,
@@ -71,6 +75,7 @@ def broadcast_tensors(
         write_back(tensors, sent)
 
 
+@untraced
 def broadcast_optimizer_state(
     optimizer: Optimizer,
     root_rank: int,
@@ -88,13 +93,15 @@ def broadcast_optimizer_state(
     _require_alike(optimizer, process_set)
     if place.size == 1:
         return
-    tensors: list[Tensor] = []
     is_root = place.rank == root_rank
-    outline = _outline(optimizer.state_dict(), tensors) if is_root else None
+    outline, tensors = _outline(optimizer) if is_root else (None, [])
     outline = broadcast_object(outline, root_rank, "optimizer state", process_set)
     if isinstance(outline, DistoptError):
         raise outline
-    state = None if is_root else _allocate(outline, tensors)
+    state = None
+    if not is_root:
+        reader = _OutlineReader(outline, _slots(optimizer))
+        state, tensors = reader.load(), reader.tensors
     labels = [f"state tensor {position}" for position in range(len(tensors))]
     broadcast_tensors(tensors, labels, root_rank, "optimizer state", process_set)
     if state is not None:
@@ -114,38 +121,72 @@ def _require_alike(optimizer: Optimizer, process_set: ProcessSet) -> None:
     require_same("optimizer state", summary, process_set)
 
 
-def _outline(state: dict[str, Any], tensors: list[Tensor]) -> bytes | DistoptError:
-    """Pickles the state but for its dense tensors, which are added to `tensors`."""
+def _is_dense(value: Any) -> bool:
+    return type(value) is Tensor and value.layout is torch.strided and not value.is_quantized
 
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, obj: Any) -> Any:
-            if type(obj) is not Tensor or obj.layout is not torch.strided or obj.is_quantized:
-                return None
-            tensors.append(obj)
-            return tuple(obj.shape), axis_order(obj) or tuple(range(obj.dim())), obj.dtype
 
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tuple(tensor.shape), axis_order(tensor) or tuple(range(tensor.dim())), tensor.dtype
+
+
+def _slots(optimizer: Optimizer) -> dict[tuple[int, str], Tensor]:
+    """The state tensors that have memory of their own, by their parameter's position and key."""
+    params = params_of(optimizer)
+    slots = {
+        (position, key): value
+        for position, param in enumerate(params)
+        for key, value in optimizer.state.get(param, {}).items()
+        if _is_dense(value) and axis_order(value) is not None
+    }
+    uses = Counter(tensor.data_ptr() for tensor in (*slots.values(), *params))
+    return {slot: tensor for slot, tensor in slots.items() if uses[tensor.data_ptr()] == 1}
+
+
+class _OutlineWriter(pickle.Pickler):
+    """Pickles a state but for its dense tensors, which it collects."""
+
+    def __init__(self, file: io.BytesIO, slots: dict[tuple[int, str], Tensor]) -> None:
+        super().__init__(file)
+        self.tensors: list[Tensor] = []
+        self._slots = {id(tensor): slot for slot, tensor in slots.items()}
+
+    def persistent_id(self, obj: Any) -> Any:
+        if not _is_dense(obj):
+            return None
+        self.tensors.append(obj)
+        return self._slots.pop(id(obj), None), _form(obj)
+
+
+class _OutlineReader(pickle.Unpickler):
+    """Finds a tensor to receive each of an outline's: to save memory, this rank's if it fits."""
+
+    def __init__(self, outline: bytes, slots: dict[tuple[int, str], Tensor]) -> None:
+        super().__init__(io.BytesIO(outline))
+        self.tensors: list[Tensor] = []
+        self._slots = slots
+
+    def persistent_load(self, pid: Any) -> Tensor:
+        slot, (shape, order, dtype) = pid
+        tensor = self._slots.get(slot)
+        if tensor is None or _form(tensor) != (shape, order, dtype):
+            tensor = torch.empty_permuted(shape, order, dtype=dtype, device="cpu")
+        self.tensors.append(tensor)
+        return tensor
+
+
+def _outline(optimizer: Optimizer) -> tuple[bytes | DistoptError, list[Tensor]]:
     file = io.BytesIO()
+    writer = _OutlineWriter(file, _slots(optimizer))
+    state = optimizer.state_dict()
     try:
-        Pickler(file).dump(state)
+        writer.dump(state)
     except (pickle.PicklingError, TypeError, AttributeError) as error:
-        return DistoptError(
+        refusal = DistoptError(
             f"The optimizer's state_dict() cannot be pickled ({error}). Remove that entry, or wrap "
             "with broadcast=False and start all ranks from the same state."
         )
-    return file.getvalue()
-
-
-def _allocate(outline: bytes, tensors: list[Tensor]) -> dict[str, Any]:
-    """Unpickles an outline with empty tensors, which are added to `tensors`."""
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, pid: Any) -> Tensor:
-            shape, order, dtype = pid
-            tensors.append(torch.empty_permuted(shape, order, dtype=dtype, device="cpu"))
-            return tensors[-1]
-
-    state: dict[str, Any] = Unpickler(io.BytesIO(outline)).load()
-    return state
+        return refusal, []
+    return file.getvalue(), writer.tensors
 
 
 def _load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:

@@ -1,5 +1,7 @@
 """What happens to the gradients inside `step()`: exchange, look for overflow, clip."""
 
+import contextlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,12 +9,13 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt import _core
-from distopt.clipping import Clip
 from distopt.collectives.arguments import ALLREDUCE
 from distopt.errors import DistoptError
+from distopt.torch import handover
 from distopt.torch.clipping import WholeGradients
 from distopt.torch.compiling import untraced
 from distopt.torch.gradients.schedule import Member
+from distopt.torch.options import Options
 from distopt.torch.scaler import Scaler
 from distopt.torch.tensors import export, row_major_copy
 from distopt.world.process_sets import group_of
@@ -26,17 +29,22 @@ class Skipped(Exception):
 
 
 class Update:
-    def __init__(self, window: Member, clip: Clip, scaler: Scaler) -> None:
-        self.window = window
-        self.clip = clip
-        self.scaler = scaler
+    """All that distopt keeps in an optimizer, under one name that no subclass will have."""
+
+    def __init__(
+        self, optimizer: Any, names: dict[int, str], options: Options, is_copy: bool
+    ) -> None:
+        self.options = options
+        self.plain_class: type = optimizer.__class__
+        self.window = Member(optimizer, names, options.rule, options.passes_per_step, is_copy)
+        self.window.settings = options.describe_update()
+        self.scaler = Scaler(options.loss_scale, options.loss_scale.initial)
+        # A scheduler replaces `step` on the instance, where it would hide the new class's.
+        self.patched_step: Callable[..., Any] | None = optimizer.__dict__.pop("step", None)
         self.stepped = False
         self.grad_norm: Tensor | None = None
         self._evaluations = 0
-
-    @untraced
-    def begin(self) -> None:
-        self.stepped, self.grad_norm, self._evaluations = False, None, 0
+        self._during_step = contextlib.ExitStack()
 
     @untraced
     def synchronize(self, in_step: bool) -> None:
@@ -48,10 +56,18 @@ class Update:
             )
 
     @untraced
+    def begin(self) -> None:
+        self.stepped, self.grad_norm, self._evaluations = False, None, 0
+
+    @untraced
     def prepare(self, optimizer: Optimizer) -> bool:
         """Makes the gradients ready. If they are unfit, ends the update and returns False."""
-        self.synchronize(in_step=True)
-        return self._inspect(optimizer)
+        return self._inspect(optimizer, self._exchange(optimizer))
+
+    def evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        """Calls a closure and then `prepare`. Returns the loss of the whole batch."""
+        self.release()
+        return self._after_closure(optimizer, closure())
 
     @untraced
     def finish(self) -> None:
@@ -60,12 +76,16 @@ class Update:
         self.window.end_update()
 
     @untraced
-    def after_closure(self, optimizer: Optimizer, loss: Any) -> Any:
-        """`prepare`, for each call of a closure. Returns the loss of the whole batch."""
-        self.synchronize(in_step=True)
+    def release(self) -> None:
+        """Call it however the step ends."""
+        self._during_step.close()
+
+    @untraced
+    def _after_closure(self, optimizer: Optimizer, loss: Any) -> Any:
+        gradients = self._exchange(optimizer)
         loss = None if loss is None else self._reduce(loss)
         self._evaluations += 1
-        if self._inspect(optimizer):
+        if self._inspect(optimizer, gradients):
             return loss
         if self._evaluations == 1:
             raise Skipped(loss)
@@ -75,20 +95,36 @@ class Update:
             "Reload a checkpoint, and use this optimizer with float32 or bfloat16."
         )
 
+    def _exchange(self, optimizer: Optimizer) -> WholeGradients:
+        window = self.window
+        window.keeps_scale = handover.wants_scaled_gradients(optimizer)
+        try:
+            self.synchronize(in_step=True)
+        finally:
+            window.keeps_scale = False
+        factor, window.kept_scale = 1 / window.kept_scale, 1.0
+        return WholeGradients(optimizer, factor)
+
     @torch.no_grad()
-    def _inspect(self, optimizer: Optimizer) -> bool:
+    def _inspect(self, optimizer: Optimizer, gradients: WholeGradients) -> bool:
         window = self.window
         if window.total_weight == 0:
             window.end_update()
             return False
-        gradients = WholeGradients(optimizer)
-        if window.weighting and window.weighting.is_scaled and not gradients.are_finite():
+        if window.weighting and window.weighting.scale and not gradients.are_finite():
             self.grad_norm = gradients.norm()
+            gradients.settle()
             window.end_update()
             self.scaler = self.scaler.after_update(finite=False)
             return False
-        self.clip.apply(gradients)
+        try:
+            self.options.clip.apply(gradients)
+        except BaseException:
+            gradients.settle()
+            raise
         self.grad_norm = gradients.first_norm
+        applied = handover.factor_applied(optimizer, self.plain_class, gradients)
+        self._during_step.enter_context(applied)
         return True
 
     def _reduce(self, loss: Any) -> Any:

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 import distopt.torch as dist
-from twins import Twins, assert_same_on_all_ranks
+from twins import Twins, assert_same_on_all_ranks, mlp
 
 
 def clip_adaptively(params, factor, eps):
@@ -154,3 +154,32 @@ def test_powers_beyond_float64(size, norm_type):
     (sum(params).sum() * size).backward()
     optimizer.step()
     assert optimizer.grad_norm.item() == pytest.approx(size * 8 ** (1 / norm_type), rel=1e-12)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+@pytest.mark.parametrize("in_closure", [False, True])
+def test_a_fused_optimizer_clips_in_its_own_pass(name, in_closure):
+    """Rank 1 has a hook, which must see clipped gradients, and yet the ranks keep equal bits."""
+    twins = Twins(
+        mlp(dtype=torch.float32),
+        lambda params: getattr(torch.optim, name)(params, lr=0.1, weight_decay=0.1, fused=True),
+        clip=dist.ClipNorm(0.2),
+    )
+    seen = []
+    if dist.rank() == 1:
+        twins.optimizer.register_step_pre_hook(lambda *_: seen.append(norm_of(twins.model)))
+    for _ in range(3):
+        twins.zero_grad()
+        if not in_closure:
+            twins.backward()
+        twins.optimizer.step(twins.backward if in_closure else None)
+        clip_grad_norm_(twins.reference.parameters(), 0.2)
+        twins.plain.step()
+        assert norm_of(twins.model) == pytest.approx(0.2, rel=1e-5)
+    assert in_closure or seen == pytest.approx([0.2] * 3 * dist.rank(), rel=1e-5)
+    twins.check()
+
+
+def norm_of(model):
+    return nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])

@@ -122,6 +122,18 @@ def test_compression_rounds_what_travels():
     assert torch.equal(param.grad, local.bfloat16().float().mean(0).bfloat16().float())
 
 
+@pytest.mark.ranks(2)
+def test_state_that_a_rank_has_is_overwritten_where_it_lies():
+    model = mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    mean_loss(model, batch(dist.rank())).backward()
+    optimizer.step()
+    moment = optimizer.state[model[0].weight]["exp_avg"]
+    expected = dist.broadcast(moment, 0)
+    dist.DistributedOptimizer(optimizer)
+    assert optimizer.state[model[0].weight]["exp_avg"] is moment and torch.equal(moment, expected)
+
+
 @pytest.mark.ranks(2, 3)
 def test_ranks_start_from_rank_0():
     model = mlp(seed=dist.rank())
@@ -227,11 +239,12 @@ def test_a_subclass_keeps_its_methods_and_arguments():
     class Signed(torch.optim.Optimizer):
         def __init__(self, params):
             super().__init__(params, {})
+            self._window = self._update = self._options = -1
 
         @torch.no_grad()
         def step(self, *, size=0.01):
             for param in self.param_groups[0]["params"]:
-                param -= size * param.grad.sign()
+                param += self._window * self._update * self._options * size * param.grad.sign()
             return size
 
     twins = Twins(make=Signed)

@@ -6,6 +6,7 @@ careful way first finds out what the ranks have.
 """
 
 import math
+import operator
 import warnings
 import zlib
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from distopt.world.process_sets import ProcessSet, group_of
 
 _NAME = "gradients"
 _CHECKSUM_BYTES = 1 << 20
+_OBSTACLES = (operator.attrgetter("requires_grad"), Tensor.is_neg, Tensor.is_conj)
 
 
 @dataclass(frozen=True)
@@ -115,9 +117,8 @@ class Exchange:
     def _is_direct(self) -> bool:
         if self.rule.compression is not NoCompression:
             return False
-        return not any(
-            g.requires_grad or g.is_neg() or g.is_conj() for g in self.gradients if g is not None
-        )
+        present = [gradient for gradient in self.gradients if gradient is not None]
+        return not any(any(map(test, present)) for test in _OBSTACLES)
 
     def _request(self, tensors: Sequence[Tensor | None]) -> _core.Request:
         op, factor = self.rule.op, self.rule.predivide

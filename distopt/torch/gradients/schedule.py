@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Iterator, Mapping
+from operator import is_not
 from typing import Any, NamedTuple
 
 import torch
@@ -75,14 +76,13 @@ class Member(Window):
         if (optimizer := self._optimizer()) is None:
             return
         held = holders_of(optimizer)
-        held_ids = list(map(id, held))
-        if held_ids != self._held_ids or self._has_lazy:
-            self._held, self._held_ids = held, held_ids
+        if self._has_lazy or len(held) != len(self._held) or any(map(is_not, held, self._held)):
+            self._held, self._held_ids = held, list(map(id, held))
             self._has_lazy = any(map(torch.nn.parameter.is_lazy, held))
             _assign_parameters(changed=self)
 
     def backward(
-        self, loss: Tensor, weight: float, scale: float, is_scaled: bool, options: dict[str, Any]
+        self, loss: Tensor, weight: float, scale: float | None, options: dict[str, Any]
     ) -> None:
         """A weighted pass. It counts for every optimizer whose parameters it reaches."""
         global _weighted_pass
@@ -94,7 +94,8 @@ class Member(Window):
                 member.notice_clearing()
         self.before_pass()
         is_alone = group_of(self.rule.process_set).place.size == 1
-        weighting = Weighting(source, scale / self.unit.for_pass(loss, weight, is_alone), is_scaled)
+        unit = self.unit.for_pass(loss, weight, is_alone)
+        weighting = Weighting(source, (scale or 1) / unit, scale)
         if refusal := self.conflict_with(weighting) or self.refuse_extra_pass():
             raise DistoptError(refusal)
         for member in members:
@@ -199,6 +200,7 @@ class _Report(NamedTuple):
     weighting: Weighting | None
     is_unweighted: bool
     unit: float
+    keeps_scale: bool
 
 
 def _exchange(members: list[Member], in_step: bool) -> None:
@@ -208,7 +210,7 @@ def _exchange(members: list[Member], in_step: bool) -> None:
             due[member] = exchange
     if not due:
         return
-    plan = [(member.number(), member.weighting, member.unit.wanted) for member in due]
+    plan = [(m.number(), m.weighting, m.unit.wanted, m.keeps_scale) for m in due]
     first = next(iter(due))
     if due[first].try_directly(f", of {plan}"):
         for member, exchange in due.items():
@@ -237,6 +239,7 @@ def _due_anywhere(due: list[Member]) -> list[tuple[Member, list[_Report]]]:
             member.weighting if member.state is State.LOCAL else None,
             member.has_plain_passes or member.state is State.REDUCED,
             member.unit.wanted,
+            member.keeps_scale,
         )
         for number, member in live.items()
     }
@@ -262,5 +265,6 @@ def _settle_weighting(member: Member, reports: list[_Report]) -> bool:
     if len({each.source for each in weightings}) > 1 or any(r.is_unweighted for r in reports):
         member.fault = MIXED
         raise DistoptError(MIXED)
+    member.keeps_scale = all(report.keeps_scale for report in reports)
     member.adopt(min(weightings, key=lambda weighting: weighting.multiplier))
     return True

@@ -22,7 +22,11 @@ class Identities:
     """Which tensor each gradient was."""
 
     def __init__(self, gradients: Gradients) -> None:
-        self._tensors = [None if tensor is None else weakref.ref(tensor) for tensor in gradients]
+        self._tensors: list[weakref.ref[Tensor] | None]
+        try:
+            self._tensors = list(map(weakref.ref, gradients))  # type: ignore[arg-type]
+        except TypeError:
+            self._tensors = [None if each is None else weakref.ref(each) for each in gradients]
 
     def added(self, gradients: Gradients) -> list[int]:
         return [i for i in self.replaced(gradients) if self._tensors[i] is None]

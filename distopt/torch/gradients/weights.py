@@ -23,7 +23,7 @@ _LIGHTEST, _HEAVIEST = 1e-12, 1e15
 class Weighting:
     source: int  # the number of the optimizer whose `backward` made the passes
     multiplier: float
-    is_scaled: bool
+    scale: float | None  # the loss scale in the multiplier
 
 
 class Unit:

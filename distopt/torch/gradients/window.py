@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import operator
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -24,6 +25,8 @@ class State(enum.Enum):
     LOCAL = enum.auto()  # passes that the other ranks have not seen
     REDUCED = enum.auto()  # the same on every rank
 
+
+_gradient_of = operator.attrgetter("grad")
 
 MIXED = (
     "The gradients mix passes of optimizer.backward() with those of loss.backward() or of another "
@@ -55,6 +58,8 @@ class Window:
         # Passes count towards the total even if they miss this optimizer's parameters.
         self.weight_by_source: defaultdict[int, float] = defaultdict(float)
         self.total_weight: float | None = None  # over all ranks, after a weighted exchange
+        self.keeps_scale = False  # the next exchange is to leave the loss scale in
+        self.kept_scale = 1.0
         self.fault: str | None = None  # why the gradients are unusable until they are cleared
 
         self._on_pass_end = on_pass_end
@@ -84,7 +89,7 @@ class Window:
         self._hooks.announce_passes()
 
     def gradients(self) -> list[Tensor | None]:
-        return [param.grad for param in self.params]
+        return list(map(_gradient_of, self.params))
 
     def before_pass(self) -> None:
         self._look_back(self.gradients())
@@ -172,13 +177,13 @@ class Window:
         weighting = self.weighting if self.state is State.LOCAL else None
         weight = self.weight_by_source[weighting.source] if weighting else 1
         tally = (weight, in_step, not self._weights_compared, 0)
-        multiplier = weighting.multiplier if weighting else None
+        multiplier = weighting.multiplier / self._scale_to_keep() if weighting else None
         return Exchange(self.rule, self.params, self.labels, gradients, purpose, tally, multiplier)
 
     def finish_exchange(self, exchange: Exchange, in_step: bool) -> None:
         weight, ranks_in_step, ranks_with_new_weights, _ = exchange.tally
         if exchange.multiplier is not None:
-            self.total_weight = weight
+            self.total_weight, self.kept_scale = weight, self._scale_to_keep()
         self.state, self._holds_reduced = State.REDUCED, True
         self.exchanges += 1
         self._others_have_stepped = bool(ranks_in_step) and not in_step
@@ -202,6 +207,9 @@ class Window:
         self._begin()
         self._snapshot = None
         self._holds_reduced = self._would_count_twice = False
+
+    def _scale_to_keep(self) -> float:
+        return (self.weighting.scale or 1.0) if self.weighting and self.keeps_scale else 1.0
 
     def _begin(self) -> None:
         self.state, self.passes = State.FRESH, 0
