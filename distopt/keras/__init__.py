@@ -5,8 +5,32 @@ from typing import Any as _Any
 
 from distopt import common as _common
 from distopt.common import *  # noqa: F403
+from distopt.keras.compression import Compression
+from distopt.keras.optimizers import DistributedOptimizer, PartialDistributedOptimizer
+from distopt.keras.saving import load_model
+from distopt.keras.values import (
+    allgather,
+    allreduce,
+    broadcast,
+    broadcast_global_variables,
+    broadcast_variables,
+    init,
+    reducescatter,
+)
 
-__all__ = []
+__all__ = [
+    "Compression",
+    "DistributedOptimizer",
+    "PartialDistributedOptimizer",
+    "allgather",
+    "allreduce",
+    "broadcast",
+    "broadcast_global_variables",
+    "broadcast_variables",
+    "init",
+    "load_model",
+    "reducescatter",
+]
 __all__ += _common.__all__
 
 

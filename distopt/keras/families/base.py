@@ -1,0 +1,165 @@
+"""What differs between the families of optimizers, and the methods that all of them gain."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from distopt.keras.frameworks.base import Framework, Tensor, Variable
+
+if TYPE_CHECKING:
+    from distopt.keras.update.pipeline import Pipeline
+    from distopt.keras.update.scaling import Scaler
+
+
+class Family(ABC):
+    """One optimizer, as distopt needs to see it. It is never a `LossScaleOptimizer`."""
+
+    library: ClassVar[str]  # the name of the package
+    mixin: ClassVar[type]
+    scaling_mixin: ClassVar[type]  # for a LossScaleOptimizer around it
+    scaling_class: ClassVar[type]
+    hooks: ClassVar[tuple[str, ...]]  # the attributes that distopt relies on
+    framework: Framework
+
+    def __init__(self, optimizer: Any) -> None:
+        self.optimizer = optimizer
+        self.plain_class = type(optimizer)
+
+    @abstractmethod
+    def prepare(self, variables: Sequence[Variable]) -> None:
+        """Creates the optimizer's state for these variables, or refuses them."""
+
+    @abstractmethod
+    def update(self, gradients: list[Any], variables: list[Variable]) -> None: ...
+
+    @abstractmethod
+    def state(self) -> list[Variable]:
+        """All that the plain optimizer holds."""
+
+    @abstractmethod
+    def slots_of(self, variable: Variable) -> list[Variable]:
+        """The part of the state that belongs to one variable."""
+
+    def idle_slots_of(self, variable: Variable) -> list[Variable]:
+        """The slots that the optimizer leaves alone when the variable has no gradient."""
+        return self.slots_of(variable)
+
+    @abstractmethod
+    def is_built(self) -> bool: ...
+
+    def known_variables(self) -> list[Variable]:
+        """Those that it was built for, where it keeps a list."""
+        return []
+
+    def parts(self) -> list[Any]:
+        """The optimizer, and those that it hands variables to."""
+        return [self.optimizer]
+
+    def counters(self) -> list[Variable]:
+        return [self.optimizer.iterations]
+
+    def count(self, steps: Any) -> None:
+        for counter in self.counters():
+            dtype = self.framework.dtype(counter)
+            counter.assign(self.framework.peek(counter) + self.framework.tensor(steps, dtype))
+
+    def rates(self) -> list[Variable]:
+        """The learning rates that a callback can set."""
+        rates = [getattr(part, "_learning_rate", None) for part in self.parts()]
+        return [rate for rate in rates if hasattr(rate, "assign")]
+
+    def own_window(self) -> int | None:
+        return None
+
+    def clips_globally(self) -> bool:
+        return any(part.global_clipnorm for part in self.parts())
+
+    def scale_to_undo(self, scaler: Scaler | None) -> Tensor:
+        """What gradients are still multiplied by when they reach the optimizer, if anything."""
+        return None
+
+    @contextlib.contextmanager
+    def updating(self, undo: Callable[[], None] | None) -> Iterator[None]:
+        """Surrounds the plain update. `undo` restores the variables that had no gradient."""
+        yield
+        if undo:
+            undo()
+
+
+def listed_slots(optimizer: Any, index: int, count: int, others: Sequence[str]) -> list[Variable]:
+    """Optimizers keep slots in lists with an entry for each of their `count` variables."""
+    lists = [
+        value
+        for name, value in vars(optimizer).items()
+        if isinstance(value, list | tuple) and len(value) == count and name not in others
+    ]
+    return [slots[index] for slots in lists if hasattr(slots[index], "assign")]
+
+
+class Distributed:
+    """The base of every distributed optimizer, before its own class."""
+
+    _distopt: Pipeline
+    _distopt_plain_class: ClassVar[type]
+
+    def flush(self) -> None:
+        """Updates the weights from the passes of a window that is not yet full.
+
+        Every rank must call it. With no passes on any rank, it changes nothing.
+        """
+        self._distopt.framework.untraced(lambda: self._distopt.flush())()
+
+    def register_local_var(self, var: Variable) -> None:
+        """Keeps a variable out of the exchange and the broadcast: each rank trains its own."""
+        if not (hasattr(var, "assign") and hasattr(var, "trainable")):
+            raise TypeError(f"var must be a variable, not {type(var).__name__}.")
+        self._distopt.register_local(var)
+
+    @property
+    def stepped(self) -> bool:
+        """Whether the last pass, or `flush()`, updated the weights."""
+        stepped: bool = self._distopt_show(self._distopt.stepped, bool)
+        return stepped
+
+    @property
+    def grad_norm(self) -> float | None:
+        """The norm that `clip=` measured in the last update, before it clipped."""
+        norm = self._distopt_show(self._distopt.grad_norm, float)
+        return None if isinstance(norm, float) and math.isnan(norm) else norm
+
+    @property
+    def loss_scale(self) -> float:
+        """The factor by which the next loss is multiplied."""
+        scaler = self._distopt.scaler
+        scale: float = self._distopt_show(scaler.scale, float) if scaler else 1.0
+        return scale
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy or a pickle stays distributed. Making one never communicates."""
+        from distopt.keras.optimizers import restore
+
+        return restore, (self._distopt_plain_twin(), self._distopt.settings)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        restore, (twin, settings) = self.__reduce_ex__(None)
+        return restore(copy.deepcopy(twin, memo), settings)
+
+    def _distopt_plain_twin(self) -> Any:
+        """The plain optimizer, with the very same state."""
+        twin: Any = object.__new__(self._distopt_plain_class)
+        vars(twin).update({k: v for k, v in vars(self).items() if not k.startswith("_distopt")})
+        for name in ("inner_optimizer", "_optimizer"):
+            if isinstance(vars(twin).get(name), Distributed):
+                vars(twin)[name] = vars(twin)[name]._distopt_plain_twin()
+        return twin
+
+    def _distopt_show(self, cell: Variable, kind: type) -> Any:
+        """A Python value, except while a graph is traced."""
+        framework = self._distopt.framework
+        value = framework.read(cell)
+        return value if framework.is_traced(value) else kind(value)

@@ -1,0 +1,1 @@
+"""What distopt adds to `fit`, where an optimizer alone cannot see enough."""

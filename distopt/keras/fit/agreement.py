@@ -1,0 +1,142 @@
+"""Keeps the ranks of a `fit` alike: when it begins, and after callbacks have made decisions."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+import distopt
+from distopt.keras.optimizers import pipelines_of
+from distopt.keras.update.pipeline import Pipeline
+from distopt.keras.update.start import broadcast
+from distopt.log import logger
+from distopt.world.queries import rank, size
+
+# Ranks that are still exchanging gradients see this name in the error.
+_END_OF_EPOCH = "the end of an epoch (every rank needs the same number of batches)"
+
+# The models that each optimizer has begun to train.
+_begun: weakref.WeakKeyDictionary[Pipeline, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
+_warned: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def begin_fit(callbacks: Any) -> None:
+    """After the callbacks have begun, since one of them may load a backup on rank 0."""
+    if callbacks.model is not None:
+        _begin(callbacks.model)
+
+
+def begin_batch(model: Any) -> None:
+    pipelines = pipelines_of(model)
+    if _is_new(model, pipelines):
+        _begin(model)
+    elif pipelines:
+        _fit_compilation(model, pipelines, is_new=False)
+
+
+def begin_epoch(callbacks: Any) -> None:
+    _agree(callbacks.model, "the start of an epoch")
+
+
+def end_epoch(callbacks: Any) -> None:
+    _agree(callbacks.model, _END_OF_EPOCH)
+
+
+def end_fit(callbacks: Any) -> None:
+    """Each rank's `EarlyStopping` may have restored the weights of another epoch."""
+    if pipelines := _broadcasting(callbacks.model):
+        restores = any(getattr(c, "restore_best_weights", False) for c in callbacks.callbacks)
+        if _of_all_ranks([restores], "the end of fit").any():
+            weights = _shared(pipelines, callbacks.model.weights)
+            broadcast(pipelines[0].framework, weights, "restored weights")
+
+
+def _is_new(model: Any, pipelines: list[Pipeline]) -> bool:
+    return any(model not in _begun.get(pipeline, ()) for pipeline in pipelines)
+
+
+def _begin(model: Any) -> None:
+    if not (pipelines := pipelines_of(model)):
+        return
+    is_new = _is_new(model, pipelines)
+    _fit_compilation(model, pipelines, is_new)
+    for pipeline in pipelines:
+        pipeline.variables.notice_local_layers()
+    if broadcasting := _broadcasting(model):
+        _share(model, broadcasting, is_new)
+    for pipeline in pipelines:
+        _begun.setdefault(pipeline, weakref.WeakSet()).add(model)
+
+
+def _fit_compilation(model: Any, pipelines: list[Pipeline], is_new: bool) -> None:
+    # A function that was traced before the optimizer was wrapped does not exchange.
+    is_stale = is_new and any(pipeline.was_built for pipeline in pipelines)
+    if size() > 1 and model.jit_compile and not pipelines[0].framework.collectives.can_compile():
+        if rank() == 0:
+            logger.warning("XLA cannot run the exchange here, so training has jit_compile=False.")
+        model.jit_compile, is_stale = False, True
+    if is_stale:
+        model.train_function = None
+        model.make_train_function()
+
+
+def _share(model: Any, pipelines: list[Pipeline], is_new: bool) -> None:
+    """What some rank has not built yet is left to the first pass."""
+    layers = model._flatten_layers()
+    has_weights = model.built and all(
+        layer.built or not _may_get_weights(layer) for layer in layers
+    )
+    own = [has_weights, not is_new, *(bool(pipeline.variables.all) for pipeline in pipelines)]
+    has_weights, has_begun, *are_built = _of_all_ranks(own, "the start of fit").all(axis=0)
+    if not has_weights:
+        for pipeline in pipelines:
+            pipeline.start.models.append(model)
+            pipeline.start.is_done = False
+        return
+    framework, trainable = pipelines[0].framework, model.trainable_weights
+    differed = broadcast(framework, _shared(pipelines, trainable), "initial weights", has_begun)
+    if differed or not has_begun:  # otherwise each rank keeps its statistics and recurrent states
+        broadcast(framework, _shared(pipelines, model.non_trainable_weights), "initial weights")
+    for pipeline, is_built in zip(pipelines, are_built, strict=True):
+        if is_built:
+            pipeline.start.share_state()
+
+
+def _may_get_weights(layer: Any) -> bool:
+    return type(layer).build.__qualname__ not in ("Layer.build", "Model.build")
+
+
+def _agree(model: Any, name: str) -> None:
+    """All stop if any rank wants to, and all take the learning rates of rank 0."""
+    if not (pipelines := _broadcasting(model)):
+        return
+    rates = [rate for pipeline in pipelines for rate in pipeline.family.rates()]
+    own = [bool(model.stop_training), *(float(rate.numpy()) for rate in rates)]
+    decisions = _of_all_ranks(own, name)
+    if (decisions == decisions[0]).all():
+        return
+    model.stop_training = bool(decisions[:, 0].any())
+    for rate, value in zip(rates, decisions[0, 1:], strict=True):
+        rate.assign(float(value))
+    if rank() == 0 and model not in _warned:
+        _warned.add(model)
+        logger.warning(
+            "the ranks' callbacks decided differently, so all take the learning rate of rank 0, and "
+            "stop if one does. To decide on all ranks' data, add MetricAverageCallback."
+        )
+
+
+def _broadcasting(model: Any) -> list[Pipeline]:
+    pipelines = [] if model is None else pipelines_of(model)
+    chosen = [pipeline for pipeline in pipelines if pipeline.settings.broadcast]
+    return chosen if chosen and size() > 1 else []
+
+
+def _shared(pipelines: list[Pipeline], weights: list[Any]) -> list[Any]:
+    for pipeline in pipelines:
+        weights = pipeline.start.shared_weights(weights)
+    return weights
+
+
+def _of_all_ranks(numbers: list[Any], name: str) -> Any:
+    return distopt.allgather(np.array([numbers], np.float64), name=name)

@@ -1,0 +1,110 @@
+"""Every change that distopt makes to Keras's own classes, once an optimizer is wrapped.
+
+None of them does anything for a model or a `LossScaleOptimizer` without a distributed optimizer.
+"""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from distopt.errors import DistoptError
+from distopt.keras import saving
+from distopt.keras.families.base import Distributed, Family
+from distopt.keras.fit import agreement, weighing
+from distopt.keras.frameworks.base import Framework
+from distopt.keras.optimizers import explain_missing_hook, join_inner
+
+# Takes the original function, and returns the one to put in its place.
+Hook = Callable[[Any], Callable[..., Any]]
+
+_installed: set[str] = set()
+
+
+def install(family: type[Family]) -> None:
+    """All or nothing, and once."""
+    library = family.library
+    if library in _installed:
+        return
+    hooks = _hooks(library, family.framework)
+    places = [_find(library, path) for path in hooks]
+    for (owner, name), hook in zip(places, hooks.values(), strict=True):
+        original = getattr(owner, name)
+        setattr(owner, name, functools.wraps(original)(hook(original)))
+    _installed.add(library)
+
+
+def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
+    """By module within the library, and name within the module."""
+    hooks: dict[str, Hook] = {
+        "callbacks:CallbackList.on_train_begin": _after(agreement.begin_fit),
+        "callbacks:CallbackList.on_epoch_begin": _after(agreement.begin_epoch),
+        "callbacks:CallbackList.on_epoch_end": _after(agreement.end_epoch),
+        "callbacks:CallbackList.on_train_end": _after(agreement.end_fit),
+        "models:Model.train_on_batch": _before(agreement.begin_batch),
+        "models:Model.train_step": functools.partial(weighing.around_step, framework),
+        "models:Model.compute_loss": functools.partial(weighing.around_loss, framework),
+        "src.saving.serialization_lib:get_build_and_compile_config": saving.extend_config,
+    }
+    if library == "keras":
+        return hooks | {
+            "optimizers:LossScaleOptimizer.__init__": _after(_join),
+            "optimizers:LossScaleOptimizer.check_finite": _before(_refuse_local_verdict),
+            "src.legacy.saving.saving_utils:model_metadata": saving.extend_metadata,
+        }
+    return hooks | {
+        "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizer.__init__": _after(_join),
+        "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizerV3.__init__": _after(_join),
+        "src.saving.legacy.saving_utils:model_metadata": saving.extend_metadata,
+    }
+
+
+def _find(library: str, path: str) -> tuple[Any, str]:
+    """A method is replaced in the class that defines it, so that it does not look overridden."""
+    module, _, member = path.partition(":")
+    class_name, _, name = member.rpartition(".")
+    try:
+        owner: Any = importlib.import_module(f"{library}.{module}")
+        if class_name:
+            owner = next(kind for kind in getattr(owner, class_name).__mro__ if name in vars(kind))
+        getattr(owner, name)
+    except (ImportError, AttributeError, StopIteration):
+        raise DistoptError(explain_missing_hook(library, member)) from None
+    return owner, name
+
+
+def _before(action: Callable[[Any], None]) -> Hook:
+    def hook(original: Any) -> Callable[..., Any]:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            action(self)
+            return original(self, *args, **kwargs)
+
+        return method
+
+    return hook
+
+
+def _after(action: Callable[[Any], None]) -> Hook:
+    def hook(original: Any) -> Callable[..., Any]:
+        def method(self: Any, *args: Any, **kwargs: Any) -> None:
+            original(self, *args, **kwargs)
+            action(self)
+
+        return method
+
+    return hook
+
+
+def _join(scaling: Any) -> None:
+    if isinstance(scaling.inner_optimizer, Distributed):
+        join_inner(scaling)
+
+
+def _refuse_local_verdict(scaling: Any) -> None:
+    inner = scaling.inner_optimizer
+    parts = [inner, *getattr(inner, "optimizers", ())]
+    if not isinstance(scaling, Distributed) and any(isinstance(p, Distributed) for p in parts):
+        raise DistoptError(
+            "This LossScaleOptimizer would skip updates on its own rank only. Wrap the outermost "
+            "optimizer, such as the MultiOptimizer, before you pass it to compile()."
+        )

@@ -1,0 +1,159 @@
+"""The tensor operations of an update."""
+
+import contextlib
+import enum
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from distopt.errors import DistoptError
+
+Tensor = Any
+Variable = Any  # a model's or an optimizer's, or a cell
+Truth = Any  # a bool, or a scalar tensor, which has no value yet while a graph is traced
+Action = Callable[[], object]
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Moment(enum.Enum):
+    """When Python code that runs now takes effect, seen from the step that calls it."""
+
+    BEFORE_FORWARD = enum.auto()  # the whole step is being traced
+    AFTER_BACKWARD = enum.auto()  # the step runs eagerly
+    UNKNOWN = enum.auto()  # only what is put into the graph can be relied on
+
+
+class Framework(ABC):
+    collectives: Any  # a module of distopt.keras.backends
+    # Whether a compiled step can change only what `optimizer.variables` lists.
+    is_functional = False
+    has_sparse_gradients = False
+
+    # These are called alike everywhere.
+    abs: Callable[[Tensor], Tensor]
+    any: Callable[[Tensor], Tensor]
+    stack: Callable[[Sequence[Tensor]], Tensor]
+    where: Callable[[Tensor, Any, Any], Tensor]
+
+    @abstractmethod
+    def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
+        """A variable that neither Keras nor a checkpoint tracks."""
+
+    @abstractmethod
+    def read(self, variable: Variable) -> Tensor:
+        """The present value, which later updates leave alone."""
+
+    @abstractmethod
+    def tensor(self, value: Any, dtype: str) -> Tensor:
+        """Converts numbers and arrays, and casts tensors."""
+
+    @abstractmethod
+    def zeros(self, shape: Sequence[int], dtype: str) -> Tensor: ...
+
+    @abstractmethod
+    def sum(self, values: Tensor, axes: Sequence[int] | None = None) -> Tensor: ...
+
+    @abstractmethod
+    def max(self, values: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def maximum(self, values: Tensor, least: Any) -> Tensor: ...
+
+    @abstractmethod
+    def clamp(self, values: Tensor, limit: float) -> Tensor: ...
+
+    @abstractmethod
+    def is_finite(self, values: Tensor) -> Tensor:
+        """One bool for all of `values`."""
+
+    @abstractmethod
+    def rows_of(self, values: Tensor) -> Any:
+        """The length of the first axis."""
+
+    @abstractmethod
+    def is_traced(self, value: Any) -> bool: ...
+
+    def dtype(self, value: Any) -> str:
+        return str(getattr(value.dtype, "name", value.dtype)).removeprefix("torch.")
+
+    def truths(self, flags: Tensor) -> Any:
+        """A vector of bools, as Python's own if their values are known."""
+        if self.is_traced(flags):
+            return flags
+        return (flags if hasattr(flags, "tolist") else flags.numpy()).tolist()
+
+    def key(self, variable: Variable) -> Hashable:
+        return id(variable)
+
+    def peek(self, variable: Variable) -> Tensor:
+        """`read` without a copy, for a value that is used before the variable changes."""
+        return self.read(variable)
+
+    def add_to(self, variable: Variable, values: Tensor) -> None:
+        variable.assign(self.peek(variable) + values)
+
+    def times(self, tensors: Sequence[Tensor], factor: Any) -> list[Tensor]:
+        dtypes = [self.dtype(tensor) for tensor in tensors]
+        # The reciprocal of a loss scale, for one, is not a normal number in 16 bits.
+        factors = {dtype: self.tensor(factor, widened(dtype)) for dtype in set(dtypes)}
+        return [
+            self.tensor(self.tensor(tensor, widened(dtype)) * factors[dtype], dtype)
+            for tensor, dtype in zip(tensors, dtypes, strict=True)
+        ]
+
+    def split(self, gradient: Any, variable: Variable) -> tuple[Tensor, Tensor | None]:
+        """A gradient's values in the variable's dtype, and their rows if it is sparse."""
+        return self.tensor(gradient, self.dtype(variable)), None
+
+    def cond(self, truth: Truth, yes: Action, no: Action, state: Callable[[], list[Any]]) -> None:
+        """Runs one of two actions, which change no variable outside `state()`."""
+        (yes if truth else no)()
+
+    def fail_if(self, truth: Truth, message: str) -> None:
+        if truth:
+            raise DistoptError(message)
+
+    def as_one_step(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a function that is pure, apart from its collectives, where the framework cares."""
+        return function(*arguments)
+
+    def moment(self, weights: Sequence[Variable], gradients: Sequence[Tensor]) -> Moment:
+        return Moment.AFTER_BACKWARD
+
+    def outside_graph(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def untraced(self, function: Function) -> Function:
+        """Keeps tools that rewrite Python (AutoGraph, Dynamo) out of distopt's own code."""
+        return function
+
+    def traced(self, function: Function) -> Function:
+        """Lets them back in, for the user's code."""
+        return function
+
+    def already_reduced(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[bool]:
+        return [False] * len(gradients)
+
+    def obstacle(self) -> str | None:
+        """Why no optimizer can be distributed as things are."""
+        return None
+
+
+def widened(dtype: str) -> str:
+    """What sums and norms are kept in."""
+    return "float32" if dtype in ("float16", "bfloat16") else dtype
+
+
+def both(first: Truth, second: Truth) -> Truth:
+    """`and` that stays a Python bool where it can, so that a graph gets no needless branch."""
+    if first is True or second is False:
+        return second
+    return first if second is True or first is False else first & second
+
+
+def negated(truth: Truth) -> Truth:
+    return not truth if isinstance(truth, bool) else ~truth
+
+
+def nothing() -> None:
+    pass

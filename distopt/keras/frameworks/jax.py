@@ -1,0 +1,101 @@
+"""An update in JAX, where variables change only inside a `keras.StatelessScope` once traced."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import keras
+
+from distopt.keras.backends import jax as collectives
+from distopt.keras.frameworks.base import (
+    Action,
+    Framework,
+    Moment,
+    Tensor,
+    Truth,
+    Variable,
+    nothing,
+)
+
+
+class Jax(Framework):
+    collectives = collectives
+    is_functional = True
+    abs = staticmethod(jnp.abs)
+    any = staticmethod(jnp.any)
+    stack = staticmethod(jnp.stack)
+    where = staticmethod(jnp.where)
+
+    def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
+        return keras.Variable(jnp.full(shape, fill, dtype), trainable=False, name=name)
+
+    def read(self, variable: Variable) -> Tensor:
+        return variable.value
+
+    def tensor(self, value: Any, dtype: str) -> Tensor:
+        return jnp.asarray(value, dtype)
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return jnp.zeros(shape, dtype)
+
+    def sum(self, values: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+        return jnp.sum(values, axes)
+
+    def max(self, values: Tensor) -> Tensor:
+        return jnp.max(values)
+
+    def maximum(self, values: Tensor, least: Any) -> Tensor:
+        return jnp.maximum(values, least)
+
+    def clamp(self, values: Tensor, limit: float) -> Tensor:
+        return jnp.clip(values, -limit, limit)
+
+    def is_finite(self, values: Tensor) -> Tensor:
+        return jnp.isfinite(values).all()
+
+    def rows_of(self, values: Tensor) -> Any:
+        return values.shape[0] if values.shape else 1
+
+    def is_traced(self, value: Any) -> bool:
+        return isinstance(value, jax.core.Tracer)
+
+    def cond(self, truth: Truth, yes: Action, no: Action, state: Callable[[], list[Any]]) -> None:
+        if not self.is_traced(truth):
+            return super().cond(truth, yes, no, state)
+        variables = state()
+
+        def branch(action: Action, values: list[Tensor]) -> list[Tensor]:
+            with keras.StatelessScope(list(zip(variables, values, strict=True))):
+                action()
+                return [variable.value for variable in variables]
+
+        branches = (functools.partial(branch, action) for action in (yes, no))
+        results = jax.lax.cond(truth, *branches, [variable.value for variable in variables])
+        for variable, result in zip(variables, results, strict=True):
+            variable.assign(result)
+
+    def fail_if(self, truth: Truth, message: str) -> None:
+        fail_now = functools.partial(super().fail_if, message=message)
+        if not self.is_traced(truth):
+            fail_now(truth)
+        elif collectives.can_compile():  # a callback would slow down every launch
+            jax.lax.cond(truth, lambda: collectives.fail(message), nothing)
+        else:
+            jax.lax.cond(truth, lambda: jax.debug.callback(fail_now, True), nothing)
+
+    def as_one_step(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return collectives.as_one_step(function, *arguments)
+
+    def moment(self, weights: Sequence[Variable], gradients: Sequence[Tensor]) -> Moment:
+        is_traced = any(map(self.is_traced, [*gradients, *map(self.read, weights)]))
+        return Moment.UNKNOWN if is_traced else Moment.AFTER_BACKWARD
+
+    def obstacle(self) -> str | None:
+        if keras.distribution.distribution() is not None:
+            return "a keras.distribution is active, and distopt takes its place. Remove it"
+        return None
+
+
+FRAMEWORK = Jax()

@@ -1,0 +1,169 @@
+"""An update in TensorFlow, for Keras 3 and tf_keras: eager, in a graph, or compiled by XLA."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, cast
+
+import tensorflow as tf
+
+from distopt.errors import DistoptError
+from distopt.keras.backends import tensorflow as collectives
+from distopt.keras.frameworks.base import (
+    Action,
+    Framework,
+    Function,
+    Moment,
+    Tensor,
+    Truth,
+    Variable,
+    nothing,
+)
+from distopt.tensorflow.reduced import backend_variable
+from distopt.tensorflow.xla import is_compiling
+
+
+class TensorFlow(Framework):
+    collectives = collectives
+    has_sparse_gradients = True
+    abs = staticmethod(tf.abs)
+    any = staticmethod(tf.reduce_any)
+    stack = staticmethod(tf.stack)
+    where = staticmethod(tf.where)
+
+    def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
+        with tf.init_scope():
+            return tf.Variable(tf.fill(shape, tf.cast(fill, dtype)), trainable=False, name=name)
+
+    def read(self, variable: Variable) -> Tensor:
+        return _inner(variable).read_value()
+
+    def peek(self, variable: Variable) -> Tensor:
+        return _inner(variable).value()
+
+    def add_to(self, variable: Variable, values: Tensor) -> None:
+        _inner(variable).assign_add(values, read_value=False)
+
+    def tensor(self, value: Any, dtype: str) -> Tensor:
+        if isinstance(value, tf.Tensor) and value.dtype == dtype:
+            return value
+        return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return tf.zeros(shape, dtype)
+
+    def sum(self, values: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+        return tf.reduce_sum(values, axes)
+
+    def max(self, values: Tensor) -> Tensor:
+        return tf.reduce_max(values)
+
+    def maximum(self, values: Tensor, least: Any) -> Tensor:
+        return tf.maximum(values, least)
+
+    def clamp(self, values: Tensor, limit: float) -> Tensor:
+        return tf.clip_by_value(values, -limit, limit)
+
+    def is_finite(self, values: Tensor) -> Tensor:
+        return tf.reduce_all(tf.math.is_finite(values))
+
+    def rows_of(self, values: Tensor) -> Any:
+        if isinstance(values, tf.RaggedTensor):
+            return values.nrows()
+        return tf.shape(values)[0] if values.shape.rank != 0 else 1
+
+    def is_traced(self, value: Any) -> bool:
+        return not tf.executing_eagerly() and tf.is_tensor(value)
+
+    def key(self, variable: Variable) -> Hashable:
+        return id(_inner(variable))
+
+    def split(self, gradient: Any, variable: Variable) -> tuple[Tensor, Tensor | None]:
+        if isinstance(gradient, tf.IndexedSlices):
+            return self.tensor(gradient.values, self.dtype(variable)), gradient.indices
+        return super().split(gradient, variable)
+
+    def cond(self, truth: Truth, yes: Action, no: Action, state: Callable[[], list[Any]]) -> None:
+        if self.is_traced(truth):
+            tf.cond(truth, _without_result(yes), _without_result(no))
+        else:
+            super().cond(truth, yes, no, state)
+
+    def fail_if(self, truth: Truth, message: str) -> None:
+        if not self.is_traced(truth):
+            super().fail_if(truth, message)
+        elif is_compiling() and collectives.can_compile():  # XLA drops an Assert
+            tf.cond(truth, lambda: collectives.fail(message), nothing)
+        else:
+            tf.debugging.Assert(~truth, [f"DistoptError: {message}"])
+
+    def moment(self, weights: Sequence[Variable], gradients: Sequence[Tensor]) -> Moment:
+        if tf.executing_eagerly():
+            return Moment.AFTER_BACKWARD
+        used: set[int] = set()
+        graph = tf.compat.v1.get_default_graph()
+        while graph is not None:
+            captures = getattr(graph, "captures", ())
+            used.update(id(outer) for outer, inner in captures if inner.consumers())
+            graph = getattr(graph, "outer_graph", None)
+        variables = list(map(_inner, weights))
+        with tf.init_scope():
+            # Variables that this very trace has created get their values after it.
+            if all(variable.is_initialized() for variable in variables) and any(
+                id(variable.handle) in used for variable in variables
+            ):
+                return Moment.BEFORE_FORWARD
+        return Moment.UNKNOWN
+
+    def outside_graph(self) -> contextlib.AbstractContextManager[Any]:
+        scope: contextlib.AbstractContextManager[Any] = tf.init_scope()
+        return scope
+
+    def untraced(self, function: Function) -> Function:
+        @functools.wraps(function)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except DistoptError as error:
+                vars(error)["ag_pass_through"] = True  # or it would become a StagingError
+                raise
+
+        # Unlike do_not_convert, this mark leaves AutoGraph on for whatever `traced` calls.
+        vars(wrapper)["autograph_info__"] = None
+        return cast(Function, wrapper)
+
+    def traced(self, function: Function) -> Function:
+        if tf.executing_eagerly():
+            return function
+        autograph = tf.__internal__.autograph
+        status = autograph.control_status_ctx()
+        converted: Function = autograph.tf_convert(function, status, convert_by_default=False)
+        return converted
+
+    def already_reduced(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[bool]:
+        if tape := sys.modules.get("distopt.tensorflow.tape"):
+            return list(tape.is_reduced(gradients, variables))
+        return super().already_reduced(gradients, variables)
+
+    def obstacle(self) -> str | None:
+        if not tf.compat.v1.executing_eagerly_outside_functions():
+            return "TensorFlow 1's graph mode is on. Remove disable_eager_execution()"
+        if tf.distribute.has_strategy():
+            return "a tf.distribute strategy is active, and distopt takes its place. Remove it"
+        return None
+
+
+def _inner(variable: Variable) -> tf.Variable:
+    """Keras 3 wraps TensorFlow's variables, and so does tf_keras under mixed precision."""
+    return backend_variable(getattr(variable, "_value", variable))
+
+
+def _without_result(action: Action) -> Callable[[], None]:
+    def branch() -> None:
+        action()
+
+    return branch
+
+
+FRAMEWORK = TensorFlow()

@@ -1,0 +1,82 @@
+"""An update in PyTorch, which is always eager: `torch.compile` leaves it between two graphs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import torch
+
+from distopt.keras.backends import torch as collectives
+from distopt.keras.frameworks.base import Framework, Function, Tensor, Variable
+
+
+class _Cell:
+    """Not a Keras variable, so it keeps its value from one `stateless_apply` to the next."""
+
+    def __init__(self, value: Tensor) -> None:
+        self.value, self.dtype, self.shape = value, value.dtype, value.shape
+
+    def assign(self, value: Any) -> None:
+        self.value = torch.as_tensor(value, dtype=self.dtype, device=self.value.device)
+
+
+class Torch(Framework):
+    collectives = collectives
+    abs = staticmethod(torch.abs)
+    any = staticmethod(torch.any)
+    stack = staticmethod(torch.stack)  # type: ignore[assignment]
+    where = staticmethod(torch.where)
+
+    def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
+        return _Cell(self.zeros(shape, dtype).fill_(fill))
+
+    def read(self, variable: Variable) -> Tensor:
+        return self.peek(variable).clone()
+
+    def peek(self, variable: Variable) -> Tensor:
+        return variable.value.detach()
+
+    def add_to(self, variable: Variable, values: Tensor) -> None:
+        variable.value.detach().add_(values)
+
+    def tensor(self, value: Any, dtype: str) -> Tensor:
+        if not isinstance(value, torch.Tensor):
+            return keras.ops.convert_to_tensor(value, dtype)
+        return value.to(getattr(torch, dtype))
+
+    def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
+        return keras.ops.zeros(tuple(shape), dtype)
+
+    def sum(self, values: Tensor, axes: Sequence[int] | None = None) -> Tensor:
+        return values.sum() if axes is None else values.sum(tuple(axes))
+
+    def max(self, values: Tensor) -> Tensor:
+        return values.max()
+
+    def maximum(self, values: Tensor, least: Any) -> Tensor:
+        return torch.clamp(values, min=least)
+
+    def clamp(self, values: Tensor, limit: float) -> Tensor:
+        return values.clamp(-limit, limit)
+
+    def is_finite(self, values: Tensor) -> Tensor:
+        return values.isfinite().all()
+
+    def rows_of(self, values: Tensor) -> Any:
+        return values.shape[0] if values.shape else 1
+
+    def is_traced(self, value: Any) -> bool:
+        return False
+
+    def split(self, gradient: Any, variable: Variable) -> tuple[Tensor, Tensor | None]:
+        values = self.tensor(gradient, variable.dtype)
+        if values.is_sparse:
+            values = values.to_dense()
+        return values.detach() if values.requires_grad else values, None
+
+    def untraced(self, function: Function) -> Function:
+        disabled: Function = torch.compiler.disable(function)
+        return disabled
+
+
+FRAMEWORK = Torch()

@@ -1,0 +1,197 @@
+"""Saves distopt's settings where Keras ignores them, and loads a model with them.
+
+A saved model holds a plain optimizer, and beside the model's own entries this record:
+
+    "distopt": {"format": 1, "optimizers": {<attribute of the model>: {
+        "settings": {...}, "loss_scale": [scale, streak] or null, "local_weights": [indices]}}}
+"""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import sys
+import zipfile
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from distopt.errors import DistoptError
+from distopt.keras.families.base import Distributed
+from distopt.keras.optimizers import distribute, optimizers_of
+from distopt.keras.settings import Settings
+from distopt.loss_scale import check_scale
+from distopt.world.process_sets import global_process_set, group_of
+
+_KEY = "distopt"
+_FORMAT = 1
+_MOST_CONFIG_BYTES = 1 << 30
+
+
+def load_model(
+    filepath: str | os.PathLike[str],
+    custom_optimizers: Sequence[type] | None = None,
+    custom_objects: Mapping[str, Any] | None = None,
+    compression: Any = None,
+    legacy_opts: bool = False,
+    **settings: Any,
+) -> Any:
+    """Loads a saved model, with its optimizer distributed as it was. This never communicates.
+
+    A file that was saved without distopt gets the default settings.
+
+    Args:
+        filepath: A `.keras` or `.h5` file, or tf_keras's SavedModel directory.
+        custom_optimizers: Your own optimizer classes.
+        custom_objects: As for Keras's `load_model`. It may also name your own `Clip` classes.
+        compression: Replaces the saved one.
+        legacy_opts: Accepted for Horovod's sake: the file tells the optimizer's family.
+        settings: Arguments of `DistributedOptimizer` that replace the saved ones; and Keras's
+            `compile` and `safe_mode`.
+    """
+    group_of(global_process_set)
+    options = {name: settings.pop(name) for name in ("compile", "safe_mode") if name in settings}
+    if compression is not None:
+        settings["compression"] = compression
+    if unknown := set(settings) - {field.name for field in dataclasses.fields(Settings)}:
+        raise TypeError(f"load_model() got an unexpected keyword argument {unknown.pop()!r}.")
+    Settings(**settings)
+    objects = {kind.__name__: kind for kind in custom_optimizers or ()} | dict(custom_objects or {})
+
+    library, record = _inspect(Path(filepath))
+    layers = "keras3" if library == "keras" else library
+    importlib.import_module(f"distopt.keras.layers.{layers}")  # which registers them
+    model = importlib.import_module(library).models.load_model(
+        os.fspath(filepath), custom_objects=objects, **options
+    )
+    try:
+        entries = _check_format(record)
+        for name, optimizer in _places(model):
+            if name in entries or not any(key.startswith(f"{name}/") for key in entries):
+                _restore(model, optimizer, entries.get(name), settings, objects)
+    except (KeyError, IndexError, TypeError, AttributeError) as error:
+        raise DistoptError(
+            f"distopt's settings in {os.fspath(filepath)!r} are damaged ({error!r}). Load the "
+            "file with Keras's load_model, and wrap model.optimizer yourself."
+        ) from error
+    return model
+
+
+def extend_config(original: Any) -> Callable[[Any, dict[str, Any]], None]:
+    """For the `.keras` format."""
+    describe_class = sys.modules[original.__module__].serialize_with_public_class
+
+    def get_build_and_compile_config(obj: Any, config: dict[str, Any]) -> None:
+        original(obj, config)
+        if isinstance(obj, Distributed):
+            config.update(describe_class(obj._distopt_plain_class, config["config"]) or {})
+        elif hasattr(obj, "train_step"):
+            config.update(_record(obj))
+
+    return get_build_and_compile_config
+
+
+def extend_metadata(original: Any) -> Callable[..., dict[str, Any]]:
+    """For HDF5 and SavedModel."""
+
+    def model_metadata(model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        return {**original(model, *args, **kwargs), **_record(model)}
+
+    return model_metadata
+
+
+def _places(model: Any) -> list[tuple[str, Any]]:
+    """The model's optimizers, each before the parts that it has as a `MultiOptimizer`."""
+    places = []
+    for name, optimizer in optimizers_of(model):
+        parts = enumerate(getattr(optimizer, "optimizers", ()))
+        places += [(name, optimizer), *((f"{name}/{i}", part) for i, part in parts)]
+    return places
+
+
+def _record(model: Any) -> dict[str, Any]:
+    entries = {}
+    for name, optimizer in _places(model):
+        if isinstance(optimizer, Distributed):
+            pipeline = optimizer._distopt
+            pipeline.variables.notice_local_layers()
+            scaler, read = pipeline.scaler, pipeline.framework.read
+            weights = enumerate(model.weights if model.built else ())
+            entries[name] = {
+                "settings": pipeline.settings.to_json(),
+                "loss_scale": scaler and [float(read(scaler.scale)), int(read(scaler.streak))],
+                "local_weights": [i for i, w in weights if pipeline.variables.is_local(w)],
+            }
+    return {_KEY: {"format": _FORMAT, "optimizers": entries}} if entries else {}
+
+
+def _check_format(record: Any) -> Any:
+    if record is None:
+        return {}
+    if record["format"] != _FORMAT:
+        raise DistoptError(
+            f"The file has distopt's settings in format {record['format']!r}, and this version "
+            f"reads format {_FORMAT}. Upgrade distopt, or load it with Keras's load_model."
+        )
+    return record["optimizers"]
+
+
+def _restore(
+    model: Any, optimizer: Any, entry: Any, given: dict[str, Any], objects: dict[str, Any]
+) -> None:
+    if isinstance(optimizer, Distributed) or any(
+        isinstance(other, Distributed) and optimizer in getattr(other, "optimizers", ())
+        for _, other in optimizers_of(model)
+    ):
+        return
+    settings = Settings.from_json(entry["settings"] if entry else {}, given, objects)
+    pipeline = distribute(optimizer, settings)._distopt
+    if entry:
+        for index in entry["local_weights"]:
+            pipeline.register_local(model.weights[index])
+        if entry["loss_scale"] and pipeline.scaler and "loss_scale" not in given:
+            scale, streak = entry["loss_scale"]
+            pipeline.scaler.scale.assign(check_scale("The saved loss scale", scale))
+            pipeline.scaler.streak.assign(int(streak))
+
+
+def _inspect(path: Path) -> tuple[str, Any]:
+    """The library that wrote the file, and distopt's record in it."""
+    if (path / "keras_metadata.pb").exists():
+        protos = importlib.import_module("tf_keras.protobuf.saved_metadata_pb2")
+        saved = protos.SavedMetadata.FromString((path / "keras_metadata.pb").read_bytes())
+        [root] = [node for node in saved.nodes if node.node_path == "root"]
+        return "tf_keras", json.loads(root.metadata).get(_KEY)
+    if path.is_dir() and (path / "config.json").exists():
+        return "keras", json.loads((path / "config.json").read_bytes()).get(_KEY)
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"There is no saved model at {str(path)!r}. It must be on this rank's file system."
+        )
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            config, metadata = (_read(archive, name) for name in ("config.json", "metadata.json"))
+        return _library(metadata.get("keras_version", "")), config.get(_KEY)
+    h5py = importlib.import_module("h5py")
+    if not h5py.is_hdf5(path):
+        raise ValueError(f"{str(path)!r} is not a saved model: neither .keras nor HDF5.")
+    with h5py.File(path, "r") as file:
+        record = json.loads(file.attrs[_KEY]) if _KEY in file.attrs else None
+        return _library(str(file.attrs.get("keras_version", ""))), record
+
+
+def _read(archive: zipfile.ZipFile, name: str) -> Any:
+    if name not in archive.namelist() or archive.getinfo(name).file_size > _MOST_CONFIG_BYTES:
+        raise ValueError(
+            f"{archive.filename!r} is not a saved model: it has no {name} under 1 GiB."
+        )
+    return json.loads(archive.read(name))
+
+
+def _library(version: str) -> str:
+    """Keras 3 also reads many files of Keras 2, and does if the program does not use tf_keras."""
+    uses_only_keras3 = "keras" in sys.modules and "tf_keras" not in sys.modules
+    is_legacy = version.removeprefix("b'").startswith("2.")
+    if is_legacy and not uses_only_keras3 and importlib.util.find_spec("tf_keras"):
+        return "tf_keras"
+    return "keras"

@@ -1,0 +1,162 @@
+"""The arguments of `DistributedOptimizer`: their checks, and the form in which they are saved."""
+
+import dataclasses
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from distopt.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, NoClip, check_clip
+from distopt.collectives.arguments import (
+    Average,
+    ReduceOp,
+    Sum,
+    check_integer,
+    check_name,
+    check_op,
+    check_real,
+)
+from distopt.collectives.compression import Compressor, NoCompression
+from distopt.errors import DistoptError
+from distopt.keras import compression as compressors
+from distopt.loss_scale import FixedScale, LossScale, NoScale, ScalePolicy, check_loss_scale
+
+# Passes are counted in float32 when they are exchanged.
+_MOST_PASSES = 2**24
+_RULES = {
+    kind.__name__: kind
+    for kind in (NoClip, ClipNorm, ClipValue, ClipAdaptive, NoScale, FixedScale, LossScale)
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The fields are named after the arguments, and take whatever those do."""
+
+    name: str = ""
+    compression: Compressor = NoCompression
+    sparse_as_dense: bool = False
+    gradient_predivide_factor: float = 1.0
+    op: ReduceOp = Average
+    backward_passes_per_step: int = 1
+    average_aggregated_gradients: bool = False
+    scale_local_gradients: bool = True
+    accumulate: int = 1
+    clip: Clip = dataclasses.field(default_factory=NoClip)
+    loss_scale: ScalePolicy = dataclasses.field(default_factory=NoScale)
+    broadcast: bool = True
+
+    def __post_init__(self) -> None:
+        checked: dict[str, Any] = {
+            "name": check_name(self.name),
+            "compression": compressors.own_form_of(self.compression),
+            "gradient_predivide_factor": _check_predivide(self.gradient_predivide_factor),
+            "op": check_op(self.op),
+            "clip": check_clip(self.clip),
+            "loss_scale": check_loss_scale(self.loss_scale),
+        }
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if field.type is bool:
+                checked[field.name] = _check_flag(field.name, value)
+            elif field.type is int:
+                checked[field.name] = check_integer(field.name, value, 1, _MOST_PASSES)
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+        if self.op not in (Average, Sum):
+            raise ValueError(f"op must be Average or Sum for Keras, not {self.op.name}.")
+        if self.gradient_predivide_factor != 1 and self.op is not Average:
+            raise ValueError("gradient_predivide_factor needs op=Average, not op=Sum.")
+        if self.accumulate > 1 and self.backward_passes_per_step > 1:
+            raise ValueError(
+                "Pass accumulate or backward_passes_per_step, not both. Only accumulate equals "
+                "the large batch."
+            )
+
+    def describe(self) -> str:
+        """What ranks must agree on, in words for an error message."""
+        default, words = Settings(), []
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            if value != getattr(default, field.name):
+                is_plain = isinstance(value, str | int | float) or type(value) in _RULES.values()
+                words.append(f"{field.name}={repr(value) if is_plain else type(value).__name__}")
+        return ", ".join(words) or "default settings"
+
+    def to_json(self) -> dict[str, Any]:
+        stored = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        names = (name for name, known in compressors.BUILT_IN.items() if known == self.compression)
+        return stored | {
+            "compression": next(names, None),
+            "op": self.op.name,
+            "clip": _store_rule(self.clip),
+            "loss_scale": _store_rule(self.loss_scale),
+        }
+
+    @staticmethod
+    def from_json(
+        stored: Mapping[str, Any], given: Mapping[str, Any], custom_objects: Mapping[str, Any]
+    ) -> "Settings":
+        """What is `given` takes the place of what is `stored`. No code is imported for either."""
+        arguments = {name: value for name, value in stored.items() if name not in given}
+        if "op" in arguments:
+            arguments["op"] = ReduceOp[arguments["op"]]
+        if "compression" in arguments:
+            if arguments["compression"] is None:
+                raise DistoptError(
+                    "The model was saved with a compressor of your own. Pass compression= to "
+                    "load_model."
+                )
+            arguments["compression"] = compressors.BUILT_IN[arguments["compression"]]
+        for name in {"clip", "loss_scale"} & set(arguments):
+            arguments[name] = _restore_rule(name, arguments[name], custom_objects)
+        return Settings(**arguments, **given)
+
+
+def _check_flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{name} must be True or False, not {value!r}.")
+    return bool(value)
+
+
+def _check_predivide(value: Any) -> float:
+    factor = check_real("gradient_predivide_factor", value)
+    if not (0 < factor < math.inf and 1 / factor < math.inf):
+        raise ValueError(f"gradient_predivide_factor must be positive and finite, not {factor}.")
+    return factor
+
+
+def _store_rule(rule: Any) -> dict[str, Any]:
+    """A user's rule keeps its attributes if JSON gives them back as they are."""
+    fields: Any = getattr(rule, "__dict__", None)
+    is_own = _RULES.get(type(rule).__name__) is type(rule)
+    if is_own:  # JSON has no infinity
+        fields = {name: "inf" if value == math.inf else value for name, value in fields.items()}
+    try:
+        is_faithful = json.loads(json.dumps(fields, allow_nan=False)) == fields
+    except (TypeError, ValueError):
+        is_faithful = False
+    is_faithful &= not getattr(rule, "__slots__", ())
+    return {
+        "class": type(rule).__name__,
+        "built_in": is_own,
+        "fields": dict(fields) if is_faithful and fields is not None else None,
+    }
+
+
+def _restore_rule(argument: str, stored: Mapping[str, Any], classes: Mapping[str, Any]) -> Any:
+    name, fields = stored["class"], stored["fields"]
+    if stored["built_in"]:
+        return _RULES[name](**{k: math.inf if v == "inf" else v for k, v in fields.items()})
+    kind = classes.get(name)
+    if fields is None or not (isinstance(kind, type) and issubclass(kind, Clip | ScalePolicy)):
+        other_way = "" if fields is None else ", or put the class into custom_objects"
+        raise DistoptError(
+            f"The model was saved with your own {name!r}. Pass {argument}= to load_model"
+            f"{other_way}."
+        )
+    rule = object.__new__(kind)
+    vars(rule).update(fields)
+    return rule

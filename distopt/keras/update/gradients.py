@@ -1,0 +1,80 @@
+"""The variables that an optimizer trains, and their gradients on the way to it."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
+
+
+@dataclass
+class Gradient:
+    variable: Variable
+    position: int  # among the optimizer's variables
+    is_local: bool
+    values: Tensor = None
+    rows: Tensor = None  # where a sparse gradient's values belong
+    exists: Truth = False  # where it does not, `values` is None or zero
+
+
+def label_of(variable: Variable) -> str:
+    return str(getattr(variable, "path", None) or variable.name)
+
+
+def multiply(framework: Framework, gradients: Sequence[Gradient], factor: Any) -> None:
+    chosen = [gradient for gradient in gradients if gradient.values is not None]
+    products = framework.times([gradient.values for gradient in chosen], factor)
+    for gradient, product in zip(chosen, products, strict=True):
+        gradient.values = product
+
+
+def are_finite(framework: Framework, gradients: Sequence[Gradient]) -> Truth:
+    answers = [framework.is_finite(g.values) for g in gradients if g.values is not None]
+    if not answers:
+        return True
+    return ~framework.any(~framework.stack(answers))
+
+
+class Variables:
+    """In the order in which the optimizer met them, which is the same on every rank."""
+
+    def __init__(self, framework: Framework) -> None:
+        self.all: list[Variable] = []
+        self.local_layers: list[Any] = []
+        self._framework = framework
+        self._positions: dict[Hashable, int] = {}
+        self._local: dict[Hashable, Variable] = {}
+
+    def new_among(self, variables: Sequence[Variable]) -> list[Variable]:
+        by_key = {self._framework.key(variable): variable for variable in variables}
+        return [variable for key, variable in by_key.items() if key not in self._positions]
+
+    def extend(self, variables: Sequence[Variable]) -> None:
+        for variable in variables:
+            self._positions[self._framework.key(variable)] = len(self.all)
+            self.all.append(variable)
+
+    def make_local(self, variable: Variable) -> None:
+        self._local[self._framework.key(variable)] = variable
+
+    def notice_local_layers(self) -> None:
+        """Layers may get their weights long after they are named."""
+        for layer in self.local_layers:
+            for weight in layer.weights:
+                self.make_local(weight)
+
+    def is_local(self, variable: Variable) -> bool:
+        return bool(self._local) and self._framework.key(variable) in self._local
+
+    def blank_gradients(self) -> list[Gradient]:
+        return [Gradient(v, position, self.is_local(v)) for position, v in enumerate(self.all)]
+
+    def positions_of(self, variables: Sequence[Variable]) -> list[int]:
+        positions = [self._positions[self._framework.key(variable)] for variable in variables]
+        if len(set(positions)) < len(positions):
+            twice = next(p for i, p in enumerate(positions) if p in positions[:i])
+            raise ValueError(
+                f"The variable {label_of(self.all[twice])!r} is listed twice. Add its gradients, "
+                "and list it once."
+            )
+        return positions

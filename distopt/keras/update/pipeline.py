@@ -1,0 +1,270 @@
+"""One optimizer's updates: accumulate, exchange once, unscale, agree on overflow, clip, apply."""
+
+import dataclasses
+import functools
+import math
+import numbers
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from distopt.clipping import NoClip
+from distopt.collectives.arguments import Average, Sum
+from distopt.errors import DistoptError
+from distopt.keras.families.base import Family
+from distopt.keras.frameworks.base import Tensor, Truth, Variable, both, nothing
+from distopt.keras.settings import Settings
+from distopt.keras.update import clipping
+from distopt.keras.update.exchange import Exchange, sparse
+from distopt.keras.update.gradients import Gradient, Variables, are_finite, label_of, multiply
+from distopt.keras.update.scaling import Scaler
+from distopt.keras.update.start import Start
+from distopt.keras.update.windows import window_for
+from distopt.world.queries import size
+
+# The plain optimizer's own update, from gradients (or None) and their variables.
+Update = Callable[[list[Any], list[Variable]], object]
+
+
+class Pipeline:
+    def __init__(self, family: Family, settings: Settings) -> None:
+        self.family, self.settings = family, settings
+        self.framework = framework = family.framework
+        self.variables = Variables(framework)
+        purpose = f"{type(family.optimizer).__name__} with {settings.describe()}"
+        if family.own_window():  # Keras's sums are dense
+            purpose += f", and gradient_accumulation_steps={family.own_window()}"
+            settings = dataclasses.replace(settings, sparse_as_dense=True)
+        self.exchange = Exchange(framework, settings, purpose)
+        self.window = window_for(family, settings, self.exchange)
+        self.start = Start(family, self.variables, self.window.sums)
+        self.start.is_done = not settings.broadcast
+
+        policy = settings.loss_scale
+        self.own_scaler = Scaler.create(framework, policy) if policy.skips_overflows else None
+        self.scaler: Scaler | None = None
+        self.use_scaler(self.own_scaler)
+        self.stepped = framework.cell("stepped", (), "bool")
+        self.grad_norm = framework.cell("grad_norm", (), "float32", math.nan)
+
+        self.is_updating = False  # the plain optimizer is at work, and may call its own methods
+        self.has_passes = False
+        self.was_built = family.is_built()
+        # What fit() has found out about the batch at hand: a factor for its loss, or its weight.
+        self.loss_factor: Tensor = None
+        self.batch_weight: Tensor = None
+        self._update: Update = family.update
+
+    @property
+    def weighs_batches(self) -> bool:
+        is_alone = size() == 1 and self.window.length == 1
+        return self.settings.op is Average and self.window.takes_weights and not is_alone
+
+    def cells(self) -> list[Variable]:
+        """The state that the plain optimizer does not have."""
+        scaling = [self.own_scaler.scale, self.own_scaler.streak] if self.own_scaler else []
+        own = [self.start.done_in_graph, self.stepped, self.grad_norm]
+        return [*own, *scaling, *self.window.cells()]
+
+    def use_scaler(self, scaler: Scaler | None) -> None:
+        self.scaler = scaler
+        self.start.scales = [scaler.scale, scaler.streak] if scaler else []
+
+    def adopt(self, variables: Sequence[Variable]) -> None:
+        """Builds the optimizer for variables that it has not met."""
+        if new := self.variables.new_among(variables):
+            self.family.prepare(new)
+        # Building an optimizer comes back here.
+        if new := self.variables.new_among(new):
+            self.variables.extend(new)
+            self.window.extend(new)
+            if self.settings.broadcast:
+                self.start.reset()
+
+    def register_local(self, variable: Variable) -> None:
+        if self.has_passes and not self.variables.is_local(variable):
+            raise DistoptError(
+                f"{label_of(variable)!r} cannot become local after training has begun, because "
+                "graphs that are already traced would still exchange it. Register it earlier."
+            )
+        self.variables.make_local(variable)
+
+    def add_pass(
+        self,
+        gradients: Sequence[Any],
+        variables: Sequence[Variable],
+        update: Update,
+        weight: Any = None,
+        is_reduced: bool = False,
+    ) -> None:
+        weight = self._check_weight(weight)
+        given = self._collect(gradients, variables)
+        self._update, self.has_passes = update, True
+        is_reduced = self._undo_or_keep_reduction(given, gradients, variables, is_reduced, weight)
+        if self.window.length > 1 or not (is_reduced or size() == 1):
+            self.exchange.conform(given)
+        self.start.before_pass(given)
+        if self.window.length > 1:
+            self.stepped.assign(False)
+        close = functools.partial(self._close, is_reduced=is_reduced)
+        self.window.add(given, weight, close, self._apply, self._state)
+
+    def flush(self) -> None:
+        self.stepped.assign(False)
+        if self.variables.all:
+            self.window.flush(self.variables.blank_gradients(), self._close)
+
+    def reduce(self, gradients: Sequence[Any], variables: Sequence[Variable]) -> list[Any]:
+        """The exchange alone, for tf_keras's `aggregate_gradients`."""
+        given = self._collect(gradients, variables)
+        self.has_passes = True
+        if not self._undo_or_keep_reduction(given, gradients, variables, False, None):
+            self.exchange.conform(given)
+            self.exchange.run(given, None, False)
+        by_position = {gradient.position: gradient for gradient in given}
+        return [self._native(by_position[p]) for p in self.variables.positions_of(variables)]
+
+    def _check_weight(self, weight: Any) -> Tensor:
+        if weight is None:
+            return self.batch_weight
+        if not self.window.takes_weights or self.settings.op is not Average:
+            raise ValueError(
+                "weight= needs op=Average, and accumulate= rather than backward_passes_per_step or "
+                "gradient_accumulation_steps."
+            )
+        if not isinstance(weight, numbers.Real) and getattr(weight, "shape", None) != ():
+            raise TypeError(f"weight must be a number or a scalar tensor, not {weight!r}.")
+        if not self.framework.is_traced(weight) and not 0 <= float(weight) < math.inf:
+            raise ValueError(f"weight must be zero or more, and finite, not {float(weight)}.")
+        return self.framework.tensor(weight, "float32")
+
+    def _collect(self, gradients: Sequence[Any], variables: Sequence[Variable]) -> list[Gradient]:
+        """A gradient for every variable of the optimizer, whichever of them this rank lists."""
+        if len(gradients) != len(variables):
+            raise ValueError(
+                f"There are {len(gradients)} gradients for {len(variables)} variables."
+            )
+        self.variables.notice_local_layers()
+        self.adopt(variables)
+        collected = self.variables.blank_gradients()
+        positions = self.variables.positions_of(variables)
+        for position, given in zip(positions, gradients, strict=True):
+            if given is not None:
+                gradient = collected[position]
+                gradient.values, gradient.rows = self.framework.split(given, gradient.variable)
+                gradient.exists = True
+        if size() > 1 and self.family.clips_globally() and any(g.is_local for g in collected):
+            raise DistoptError(
+                "With local variables, global_clipnorm would be a different norm on every rank. "
+                "Use clip=ClipNorm(...) instead."
+            )
+        if self.window.length > 1 or len(positions) == len(collected):
+            return collected
+        listed = set(positions)
+        return [g for g in collected if g.position in listed or g.variable.trainable]
+
+    def _undo_or_keep_reduction(
+        self,
+        given: list[Gradient],
+        gradients: Sequence[Any],
+        variables: Sequence[Variable],
+        is_reduced: bool,
+        weight: Tensor,
+    ) -> bool:
+        """Whether the exchange can be left out. If not, it will leave reduced gradients as they are."""
+        if size() == 1:
+            return False
+        answers = [True] * len(gradients)
+        if not is_reduced:
+            answers = self.framework.already_reduced(gradients, variables)
+        if not any(answers):
+            return False
+        if weight is not None and self.window.length == 1:
+            raise ValueError("weight= cannot apply to gradients that are already reduced.")
+        positions = self.variables.positions_of(variables)
+        known = {position for position, answer in zip(positions, answers, strict=True) if answer}
+        reduced = [gradient for gradient in given if gradient.position in known]
+        local = [gradient for gradient in given if gradient.is_local]
+        is_whole = all(gradient.position in known for gradient in given if gradient.exists)
+        if is_whole and self.window.length == 1 and not local:
+            return True
+        if self.settings.op is Sum:
+            multiply(self.framework, [g for g in reduced if not g.is_local], 1 / size())
+        elif self.settings.scale_local_gradients:
+            multiply(self.framework, [g for g in reduced if g.is_local], size())
+        return False
+
+    def _close(
+        self, gradients: list[Gradient], weight: Tensor, note: str, is_reduced: bool = False
+    ) -> None:
+        framework, scaler = self.framework, self.scaler
+        is_valid, finite = self.start.before_update(gradients, self._state), True
+        divisor = self.family.scale_to_undo(scaler)
+        if scaler and not scaler.policy.skips_overflows:
+            scaler = None
+        if not is_reduced:
+            weight, finite = self.exchange.run(gradients, weight, scaler is not None, note)
+        if weight is not None:
+            is_valid = both(is_valid, weight > 0)
+            if self.window.divides:
+                divisor = weight if divisor is None else weight * divisor
+        if divisor is not None:
+            multiply(framework, gradients, 1 / divisor)
+        if scaler:
+            finite = both(finite, are_finite(framework, [g for g in gradients if not g.is_local]))
+
+        def skip() -> None:
+            self.window.drop(is_counted=bool(scaler and scaler.counts_skips))
+
+        goes_ahead = both(is_valid, finite)
+        framework.cond(goes_ahead, lambda: self._clip_and_apply(gradients), skip, self._state)
+        self.stepped.assign(goes_ahead)
+        if scaler:
+            framework.cond(is_valid, lambda: scaler.advance(finite), nothing, self._state)
+
+    def _clip_and_apply(self, gradients: list[Gradient]) -> None:
+        # A branch of a graph must not leave its tensors where the other can see them.
+        gradients = [dataclasses.replace(gradient) for gradient in gradients]
+        if type(self.settings.clip) is not NoClip:
+            clipped = clipping.Gradients(self.framework, gradients)
+            self.settings.clip.apply(clipped)
+            if clipped.first_norm is not None:
+                self.grad_norm.assign(self.framework.tensor(clipped.first_norm, "float32"))
+        self.window.apply(gradients, self._apply)
+
+    def _apply(self, gradients: list[Gradient]) -> None:
+        """Where only the running graph knows that no rank has a gradient, its update is undone."""
+        framework = self.framework
+        unsure = [gradient for gradient in gradients if not isinstance(gradient.exists, bool)]
+        if len(unsure) == len(gradients):
+            exists: Truth = framework.any(framework.stack([g.exists for g in unsure]))
+            framework.fail_if(~exists, "No rank has a gradient for any variable.")
+        before = [
+            (gradient.exists, variable, framework.read(variable))
+            for gradient in unsure
+            for variable in (gradient.variable, *self.family.idle_slots_of(gradient.variable))
+        ]
+
+        def undo() -> None:
+            for exists, variable, value in before:
+                variable.assign(framework.where(exists, framework.peek(variable), value))
+
+        self.is_updating = True
+        try:
+            with self.family.updating(undo if before else None):
+                self._update(list(map(self._native, gradients)), [g.variable for g in gradients])
+        finally:
+            self.is_updating = False
+
+    def _native(self, gradient: Gradient) -> Any:
+        if gradient.exists is False:
+            return None
+        gradient.values = self.framework.tensor(
+            gradient.values, self.framework.dtype(gradient.variable)
+        )
+        return gradient.values if gradient.rows is None else sparse().to_slices(gradient)
+
+    def _state(self) -> list[Variable]:
+        scaler = self.scaler
+        scaling = [scaler.scale, scaler.streak, *scaler.mirrors] if scaler else []
+        everything = [*self.variables.all, *self.family.state(), *self.cells(), *scaling]
+        return list({id(variable): variable for variable in everything}.values())

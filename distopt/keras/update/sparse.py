@@ -1,0 +1,67 @@
+"""Sparse gradients, which only TensorFlow has. They stay sparse: some optimizers update only the
+rows that they are given, and an embedding's other rows need not travel."""
+
+from collections.abc import Sequence
+
+import tensorflow as tf
+
+from distopt import graph_calls
+from distopt.collectives.arguments import ALLGATHER
+from distopt.keras.frameworks.base import Tensor, Variable
+from distopt.keras.update.gradients import Gradient, label_of
+from distopt.tensorflow import native
+from distopt.tensorflow.xla import is_compiling
+
+__all__ = ["is_compiling"]
+
+
+def to_slices(gradient: Gradient) -> tf.IndexedSlices:
+    shape = tf.constant(tuple(gradient.variable.shape), gradient.rows.dtype)
+    return tf.IndexedSlices(gradient.values, gradient.rows, shape)
+
+
+def make_dense(gradient: Gradient) -> None:
+    gradient.values = tf.math.unsorted_segment_sum(
+        gradient.values, gradient.rows, gradient.variable.shape[0]
+    )
+    gradient.rows = None
+
+
+def make_sparse(gradient: Gradient, dtype: str) -> None:
+    length, *row_shape = gradient.variable.shape
+    if gradient.values is None:
+        gradient.values, gradient.rows = tf.zeros([0, *row_shape], dtype), tf.zeros([0], tf.int64)
+    elif gradient.rows is None:
+        gradient.rows = tf.range(length, dtype=tf.int64)
+    else:
+        gradient.rows = tf.cast(gradient.rows, tf.int64)
+
+
+def merge_repeated_rows(gradient: Gradient) -> None:
+    gradient.rows, places = tf.unique(gradient.rows)
+    gradient.values = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(gradient.rows))
+
+
+def accumulate(gradient: Gradient, values: Tensor, total: Variable, touched: Variable) -> None:
+    if gradient.rows is None:
+        total.assign_add(values)
+        touched.assign(tf.ones_like(touched))
+    else:
+        total.scatter_add(tf.IndexedSlices(values, gradient.rows))
+        ones = tf.ones_like(gradient.rows, touched.dtype)
+        touched.scatter_update(tf.IndexedSlices(ones, gradient.rows))
+
+
+def keep_touched_rows(gradient: Gradient, touched: Variable) -> None:
+    if not is_compiling():
+        gradient.rows = tf.where(touched > 0)[:, 0]
+        gradient.values = tf.gather(gradient.values, gradient.rows)
+
+
+def gather(gradients: Sequence[Gradient], name: str, context: str) -> None:
+    """Gives each gradient the rows of all ranks."""
+    labels = [label_of(gradient.variable) for gradient in gradients for _ in range(2)]
+    sent = [part for gradient in gradients for part in (gradient.values, gradient.rows)]
+    parts = iter(native.exchange_rows(graph_calls.move(ALLGATHER, name, labels, context), sent))
+    for gradient in gradients:
+        gradient.values, gradient.rows = next(parts), next(parts)

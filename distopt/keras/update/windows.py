@@ -1,0 +1,250 @@
+"""The passes between two updates.
+
+A window takes each pass's gradients. When it is full it calls `close` with their sum, and with the
+weight by which to divide it. `close` then calls either `apply` or `drop`.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from distopt.keras.families.base import Family
+from distopt.keras.frameworks.base import Tensor, Variable, widened
+from distopt.keras.settings import Settings
+from distopt.keras.update.exchange import Exchange, sparse
+from distopt.keras.update.gradients import Gradient, multiply
+
+Close = Callable[[list[Gradient], Tensor, str], None]
+Apply = Callable[[list[Gradient]], None]
+State = Callable[[], list[Variable]]
+
+
+class Window:
+    """A single pass."""
+
+    length = 1
+    takes_weights = True
+    divides = True  # by the weight, which makes a mean of the sum
+
+    def __init__(self, family: Family) -> None:
+        self._family, self._framework = family, family.framework
+
+    def extend(self, variables: Sequence[Variable]) -> None:
+        pass
+
+    def cells(self) -> list[Variable]:
+        """State that the optimizer itself does not hold."""
+        return []
+
+    def sums(self) -> list[Variable]:
+        """State that the optimizer holds, but that is each rank's own."""
+        return []
+
+    def add(
+        self, gradients: list[Gradient], weight: Tensor, close: Close, apply: Apply, state: State
+    ) -> None:
+        close(self._weighted(gradients, weight), weight, "")
+
+    def flush(self, blank: list[Gradient], close: Close) -> None:
+        pass
+
+    def apply(self, gradients: list[Gradient], apply: Apply) -> None:
+        apply(gradients)
+
+    def drop(self, is_counted: bool) -> None:
+        if is_counted:
+            self._family.count(1)
+
+    def _weighted(self, gradients: list[Gradient], weight: Tensor) -> list[Gradient]:
+        if weight is not None:
+            dense = [gradient for gradient in gradients if gradient.values is not None]
+            for gradient in dense:
+                dtype = widened(self._framework.dtype(gradient.values))
+                gradient.values = self._framework.tensor(gradient.values, dtype)
+            multiply(self._framework, dense, weight)
+        return gradients
+
+    def _note(self, passes: Tensor) -> str:
+        """Where `iterations` counts passes, ranks that have made different numbers must fail."""
+        return "" if self._framework.is_traced(passes) else f", flushed after {int(passes)} passes"
+
+
+class Accumulation(Window):
+    """`accumulate=`: the optimizer sees nothing of the passes."""
+
+    def __init__(self, family: Family, length: int, exchange: Exchange) -> None:
+        super().__init__(family)
+        self.length = length
+        self._exchange = exchange
+        self._passes = self._framework.cell("passes", (), "int32")
+        self._weight = self._framework.cell("weight", (), "float32")
+        self._totals: list[Variable] = []
+        self._seen: list[Variable] = []  # a vector for each group of variables that was added
+        self._touched: dict[int, Variable] = {}  # the rows of sparse gradients
+
+    def extend(self, variables: Sequence[Variable]) -> None:
+        framework = self._framework
+        for variable in variables:
+            dtype = widened(framework.dtype(variable))
+            self._totals.append(framework.cell("accumulator", tuple(variable.shape), dtype))
+        self._seen.append(framework.cell("gradients_seen", (len(variables),), "int32"))
+
+    def cells(self) -> list[Variable]:
+        return [self._passes, self._weight, *self._seen, *self._totals, *self._touched.values()]
+
+    def add(
+        self, gradients: list[Gradient], weight: Tensor, close: Close, apply: Apply, state: State
+    ) -> None:
+        framework = self._framework
+        for gradient in self._weighted(gradients, weight):
+            self._accumulate(gradient)
+        exists = np.array([gradient.exists for gradient in gradients], np.int32)
+        for seen in self._seen:
+            framework.add_to(seen, framework.tensor(exists[: seen.shape[0]], "int32"))
+            exists = exists[seen.shape[0] :]
+        framework.add_to(self._weight, framework.tensor(1 if weight is None else weight, "float32"))
+        framework.add_to(self._passes, framework.tensor(1, "int32"))
+        framework.cond(
+            framework.read(self._passes) >= self.length,
+            lambda: close(*self._take(gradients), ""),
+            self._wait,
+            state,
+        )
+
+    def flush(self, blank: list[Gradient], close: Close) -> None:
+        close(*self._take(blank), "")
+
+    def _wait(self) -> None:
+        pass
+
+    def _accumulate(self, gradient: Gradient) -> None:
+        framework, position = self._framework, gradient.position
+        total = self._totals[position]
+        if position in self._exchange.sparse_positions and position not in self._touched:
+            self._touched[position] = framework.cell("rows_seen", (total.shape[0],), "int32")
+        if gradient.exists:
+            values = framework.tensor(gradient.values, framework.dtype(total))
+            if position in self._touched:
+                sparse().accumulate(gradient, values, total, self._touched[position])
+            else:
+                framework.add_to(total, values)
+
+    def _take(self, last: list[Gradient]) -> tuple[list[Gradient], Tensor]:
+        """Empties the window."""
+        framework = self._framework
+        places = []
+        for cell in self._seen:
+            vector = framework.truths(framework.read(cell) > 0)
+            places += [(vector, i) for i in range(cell.shape[0])]
+        sums = []
+        for gradient, total, (seen, i) in zip(last, self._totals, places, strict=True):
+            exists = gradient.exists or seen[i]
+            where = (gradient.variable, gradient.position, gradient.is_local)
+            sums.append(Gradient(*where, framework.peek(total), None, exists))
+        for position, touched in self._touched.items():
+            sparse().keep_touched_rows(sums[position], touched)
+        weight = framework.peek(self._weight)
+        for cell in self.cells():
+            cell.assign(framework.zeros(cell.shape, framework.dtype(cell)))
+        return sums, weight
+
+
+class CountedPasses(Accumulation):
+    """`backward_passes_per_step=`: `iterations` counts every pass."""
+
+    takes_weights = False
+
+    def __init__(self, family: Family, settings: Settings, exchange: Exchange) -> None:
+        super().__init__(family, settings.backward_passes_per_step, exchange)
+        self.divides = settings.average_aggregated_gradients
+
+    def flush(self, blank: list[Gradient], close: Close) -> None:
+        note = self._note(self._framework.read(self._passes))
+        self._family.count(-1)  # the last pass is counted when the window closes
+        close(*self._take(blank), note)
+
+    def drop(self, is_counted: bool) -> None:
+        self._family.count(1)
+
+    def _wait(self) -> None:
+        self._family.count(1)
+
+
+class KerasAccumulation(Window):
+    """Keras 3's `gradient_accumulation_steps`: the optimizer sums the passes itself.
+
+    For the last one, its sums are taken out, exchanged, and given back as that pass's gradient.
+    """
+
+    takes_weights = False
+
+    def __init__(self, family: Family, length: int) -> None:
+        super().__init__(family)
+        self.length = length
+
+    def sums(self) -> list[Variable]:
+        return list(getattr(self._family.optimizer, "_accumulated_gradients", ()))
+
+    def add(
+        self, gradients: list[Gradient], weight: Tensor, close: Close, apply: Apply, state: State
+    ) -> None:
+        framework = self._framework
+        for gradient in gradients:
+            if gradient.values is None:
+                variable = gradient.variable
+                gradient.values = framework.zeros(variable.shape, framework.dtype(variable))
+
+        def finish() -> None:
+            close(self._take(gradients), framework.tensor(self.length, "float32"), "")
+
+        def wait() -> None:
+            apply(
+                [Gradient(g.variable, g.position, False, g.values, None, True) for g in gradients]
+            )
+
+        framework.cond(self._passes() == self.length - 1, finish, wait, state)
+
+    def flush(self, blank: list[Gradient], close: Close) -> None:
+        framework, passes = self._framework, self._passes()
+        sums = self._take(blank)
+        for gradient in sums:  # Keras keeps no record of the gradients that it has seen
+            exists = framework.any(gradient.values != 0)
+            gradient.exists = exists if framework.is_traced(exists) else bool(exists)
+        self._family.count(self.length - 1 - passes)
+        close(sums, framework.tensor(passes, "float32"), self._note(passes))
+
+    def apply(self, gradients: list[Gradient], apply: Apply) -> None:
+        multiply(self._framework, gradients, self.length)  # which Keras divides by
+        apply(gradients)
+
+    def drop(self, is_counted: bool) -> None:
+        self._family.count(-self._passes())
+
+    def _passes(self) -> Any:
+        return self._framework.read(self._family.counters()[0]) % self.length
+
+    def _take(self, last: list[Gradient]) -> list[Gradient]:
+        framework, sums = self._framework, []
+        for gradient, total in zip(last, self.sums(), strict=True):
+            values = framework.read(total)
+            values = values if gradient.values is None else values + gradient.values
+            where = (gradient.variable, gradient.position, gradient.is_local)
+            sums.append(Gradient(*where, values, None, gradient.exists))
+            total.assign(framework.zeros(total.shape, framework.dtype(total)))
+        return sums
+
+
+def window_for(family: Family, settings: Settings, exchange: Exchange) -> Window:
+    if steps := family.own_window():
+        if max(settings.accumulate, settings.backward_passes_per_step) > 1:
+            raise ValueError(
+                f"The optimizer already has gradient_accumulation_steps={steps}. Remove that, or "
+                "accumulate and backward_passes_per_step."
+            )
+        return KerasAccumulation(family, steps)
+    if settings.accumulate > 1:
+        return Accumulation(family, settings.accumulate, exchange)
+    if settings.backward_passes_per_step > 1:
+        return CountedPasses(family, settings, exchange)
+    return Window(family)
