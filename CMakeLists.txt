@@ -23,6 +23,8 @@ target_include_directories(options INTERFACE csrc)
 target_compile_options(options INTERFACE -Wall -Wextra $<$<BOOL:${DISTOPT_WERROR}>:-Werror>)
 if(DISTOPT_SANITIZE)
   target_compile_options(options INTERFACE -fsanitize=${DISTOPT_SANITIZE} -fno-sanitize-recover=all)
+  # Unrolled kernels with a check on every access take minutes to compile.
+  target_compile_options(options INTERFACE -O1 -g1)
   target_link_options(options INTERFACE -fsanitize=${DISTOPT_SANITIZE})
 endif()
 

@@ -54,6 +54,12 @@ class Limits:
         self, warning: float, timeout: float | None, print_warnings: bool, idle_ranks_answer: bool
     ) -> None: ...
 
+class Alarm:
+    """Until `stop()`, warns of a wait and ends the process at the deadline, without the GIL."""
+
+    def __init__(self, awaited: str, limits: Limits, /) -> None: ...
+    def stop(self) -> None: ...
+
 class Engine:
     """Runs requests through the shared segment `segment_fd`, or through MPI if that is -1."""
 

@@ -10,6 +10,7 @@
 
 #include <cstring>
 
+#include "bindings/alarm.h"
 #include "bindings/module.h"
 #include "bindings/tensors.h"
 #include "engine/engine.h"
@@ -229,6 +230,10 @@ void bind_engine(nb::module_& module) {
             self->idle_ranks_answer = idle_ranks_answer;
           },
           "warning"_a, "timeout"_a.none(), "print_warnings"_a, "idle_ranks_answer"_a);
+
+  nb::class_<Alarm>(module, "Alarm")
+      .def(nb::init<std::string, const Limits&>())
+      .def("stop", &Alarm::stop);
 
   nb::class_<PyEngine>(module, "Engine")
       .def(nb::init<int, std::vector<std::string>, const MpiHandles*, int, bool, const Limits&>(),

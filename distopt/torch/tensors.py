@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch._C import _to_dlpack
+from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
 from distopt.collectives.requests import Requests
@@ -32,6 +33,8 @@ def check_tensor(tensor: Any, label: str = "tensor") -> Tensor:
         )
     if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH:
         raise TypeError(f"{label} is a {type(tensor).__name__}; pass the plain tensor inside it.")
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
+        raise TypeError(f"{label} has a forward-mode tangent, which would be lost; use backward().")
     return tensor
 
 
@@ -48,6 +51,7 @@ def _is_ordinary(tensor: Any) -> bool:
         and not (tensor.is_nested or tensor.is_quantized)
         and is_plain(tensor)
         and tensor.is_contiguous()
+        and forward_ad._current_level < 0
     )
 
 

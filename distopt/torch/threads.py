@@ -9,9 +9,12 @@ import torch
 
 from distopt.log import logger
 from distopt.world import lifecycle
+from distopt.world.topology import Place
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm
+
+_fitted_to: Place | None = None
 
 
 def init(comm: Comm | None = None) -> None:
@@ -20,11 +23,14 @@ def init(comm: Comm | None = None) -> None:
     PyTorch would give every rank a thread for every core. To choose the number yourself, set
     `OMP_NUM_THREADS`, or call `torch.set_num_threads` after this.
     """
-    was_initialized = lifecycle.is_initialized()
+    global _fitted_to
     lifecycle.init(comm)
     place = lifecycle.current_place()
+    if place is _fitted_to or lifecycle.is_worker():
+        return
+    _fitted_to = place
     threads, cores = torch.get_num_threads(), max(1, int(place.cores))
-    if was_initialized or place.size == 1 or threads <= cores:
+    if place.size == 1 or threads <= cores:
         return
     if not os.environ.get("OMP_NUM_THREADS"):
         torch.set_num_threads(cores)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -27,7 +26,7 @@ class Group:
     @staticmethod
     def alone(settings: Settings) -> Group:
         place, hosts = topology.place_alone()
-        engine = _core.Engine(0, hosts, None, NO_SEGMENT, False, _limits(settings, True))
+        engine = _core.Engine(0, hosts, None, NO_SEGMENT, False, mpi.limits_of(settings, True))
         return Group(place, engine, "none", None)
 
     @staticmethod
@@ -46,7 +45,7 @@ class Group:
             )
         place, hosts = topology.discover(comm)
         shares_memory = settings.transport == "auto" and place.local_size == place.size
-        limits = _limits(settings, mpi.allows_concurrent_calls())
+        limits = mpi.limits_of(settings, mpi.allows_concurrent_calls())
         with open_segment(comm) if shares_memory else contextlib.nullcontext(NO_SEGMENT) as segment:
             engine = _core.Engine(
                 place.rank, hosts, mpi.handles_of(comm), segment, place.cores < 1, limits
@@ -58,12 +57,3 @@ class Group:
         self.engine.wait_until_closed()
         if self.comm is not None and self.engine.closed:
             self.comm.Free()
-
-
-def _limits(settings: Settings, idle_ranks_answer: bool) -> _core.Limits:
-    return _core.Limits(
-        warning=settings.stall_warning_seconds,
-        timeout=settings.timeout_seconds,
-        print_warnings=settings.log_level <= logging.WARNING,
-        idle_ranks_answer=idle_ranks_answer,
-    )

@@ -7,6 +7,7 @@ alone. They would train N separate models without any error, so `init()` compare
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from distopt.errors import DistoptError
 
@@ -54,10 +55,24 @@ def find_launcher(environment: Mapping[str, str] = os.environ) -> Launcher | Non
     return None
 
 
+def needs_mpi(launcher: Launcher | None) -> bool:
+    """Not for one process that is offered no PMI, as in a Slurm step of one task."""
+    return launcher is not None and (launcher.size != 1 or _offers_pmi())
+
+
+def is_child_of_mpich_launcher() -> bool:
+    try:
+        return Path(f"/proc/{os.getppid()}/comm").read_bytes().startswith(b"hydra_pmi_proxy")
+    except OSError:
+        return False
+
+
 def check_before_start(launcher: Launcher, library: str) -> None:
     """Refuses what would make MPI itself abort the process, with a less helpful message."""
     offers_only_pmix = "PMIX_RANK" in os.environ and not {"PMI_FD", "PMI_PORT"} & set(os.environ)
     lacks_pmix = "MPICH configure:" in library and "pmix" not in library.lower()
+    if launcher.name == "srun" and library.startswith("Open MPI") and not _offers_pmi():
+        check_world_size(launcher, library, 1)
     if offers_only_pmix and lacks_pmix:
         raise DistoptError(
             f"This process was started by {launcher.name}, which {_short_name(library)} "
@@ -71,6 +86,10 @@ def check_world_size(launcher: Launcher, library: str, size: int) -> None:
             f"{launcher.name} started {launcher.size} processes, but {_short_name(library)} sees "
             f"each as a job of its own, so they would train separately. {launcher.remedy}"
         )
+
+
+def _offers_pmi() -> bool:
+    return any(name in os.environ for name in ("PMI_RANK", "PMI_FD", "PMI_PORT", "PMIX_RANK"))
 
 
 def _short_name(library: str) -> str:

@@ -15,7 +15,7 @@ from distopt.errors import DistoptError, StallError
 from distopt.settings import read_settings
 from distopt.world import mpi
 from distopt.world.group import Group
-from distopt.world.launcher import find_launcher
+from distopt.world.launcher import find_launcher, is_child_of_mpich_launcher, needs_mpi
 from distopt.world.topology import Place
 
 if TYPE_CHECKING:
@@ -56,10 +56,10 @@ def init(comm: Comm | None = None) -> None:
     log.configure(settings.log_level)
     _close_left_groups(wait=False)
     launcher = find_launcher()
-    if launcher or comm is not None or mpi.is_running():
+    if needs_mpi(launcher) or comm is not None or mpi.is_running():
         if comm is not None and not mpi.is_imported():
             raise TypeError(f"comm must be an mpi4py communicator, not {type(comm).__name__}.")
-        mpi.start(launcher, before_finalize=_leave_for_good)
+        mpi.start(launcher, settings, before_finalize=_leave_for_good)
         _abort_job_on_uncaught_exception()
         members = mpi.check_communicator(comm)
         try:
@@ -97,6 +97,11 @@ def shutdown() -> None:
 def is_initialized() -> bool:
     """Whether `init()` has been called, and `shutdown()` has not since."""
     return _place is not None
+
+
+def is_worker() -> bool:
+    """Whether this process is a child of a rank."""
+    return _is_worker
 
 
 def current_place() -> Place:
@@ -181,8 +186,20 @@ def _after_fork() -> None:
     _leaving.clear()
 
 
+def _failed_before_init() -> bool:
+    """Whether an uncaught exception ends this rank, while the others may wait in `init()`."""
+    if _aborts_on_exception or not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
+        return False
+    launcher = find_launcher()
+    is_one_of_several = launcher is not None and launcher.size != 1
+    return is_one_of_several and (mpi.is_running() or is_child_of_mpich_launcher())
+
+
 def _at_exit() -> None:
     if not _is_worker:
+        if _failed_before_init():
+            log.logger.error("a rank failed before it had joined the job; aborting the job.")
+            mpi.abort(1)
         _leave_for_good()
         mpi.finalize()
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
@@ -13,7 +15,12 @@ from distopt import _core
 from distopt.errors import DistoptError, StallError
 from distopt.log import logger
 from distopt.settings import Settings
-from distopt.world.launcher import Launcher, check_before_start, check_world_size
+from distopt.world.launcher import (
+    Launcher,
+    check_before_start,
+    check_world_size,
+    is_child_of_mpich_launcher,
+)
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
@@ -34,7 +41,9 @@ def is_running() -> bool:
     return MPI.Is_initialized() and not MPI.Is_finalized()
 
 
-def start(launcher: Launcher | None, before_finalize: Callable[[], None]) -> None:
+def start(
+    launcher: Launcher | None, settings: Settings, before_finalize: Callable[[], None]
+) -> None:
     """Makes sure that MPI runs, fits the launcher, and allows a second thread."""
     global _started_here, _finalize_is_watched
     _load(launcher)
@@ -49,7 +58,11 @@ def start(launcher: Launcher | None, before_finalize: Callable[[], None]) -> Non
     if not MPI.Is_initialized():
         if launcher:
             check_before_start(launcher, library)
-        MPI.Init_thread(MPI.THREAD_MULTIPLE)
+        alarm = _core.Alarm("all ranks to call init()", limits_of(settings, False))
+        try:
+            MPI.Init_thread(MPI.THREAD_MULTIPLE)
+        finally:
+            alarm.stop()
         _started_here = True
     if launcher:
         check_world_size(launcher, library, MPI.COMM_WORLD.size)
@@ -133,6 +146,15 @@ def handles_of(comm: Intracomm) -> _core.MpiHandles:
     )
 
 
+def limits_of(settings: Settings, idle_ranks_answer: bool) -> _core.Limits:
+    return _core.Limits(
+        warning=settings.stall_warning_seconds,
+        timeout=settings.timeout_seconds,
+        print_warnings=settings.log_level <= logging.WARNING,
+        idle_ranks_answer=idle_ranks_answer,
+    )
+
+
 def finalize() -> None:
     if _started_here and is_running():
         from mpi4py import MPI
@@ -153,4 +175,7 @@ def abort(status: int) -> NoReturn:
             from mpi4py import MPI
 
             MPI.COMM_WORLD.Abort(status)
+        elif is_child_of_mpich_launcher():
+            # Before MPI has started, it ends the others only for a rank that dies of a signal.
+            signal.raise_signal(signal.SIGKILL)
         os._exit(status)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
+
+_CPU_LIMIT = Path("/sys/fs/cgroup/cpu.max")
 
 
 @dataclass(frozen=True)
@@ -27,8 +31,17 @@ class Place:
     cores: float = 1.0  # a core that k ranks may use counts as 1/k
 
 
+def cpu_quota(path: Path = _CPU_LIMIT) -> float:
+    """The cores' worth of time that a container allows, however many cores it shows."""
+    try:
+        allowed, period = path.read_text().split()
+        return int(allowed) / int(period)
+    except (OSError, ValueError):  # no such file, or "max"
+        return math.inf
+
+
 def place_alone() -> tuple[Place, list[str]]:
-    return Place(cores=len(os.sched_getaffinity(0))), [socket.gethostname()]
+    return Place(cores=min(len(os.sched_getaffinity(0)), cpu_quota())), [socket.gethostname()]
 
 
 def discover(comm: Intracomm) -> tuple[Place, list[str]]:
@@ -40,6 +53,7 @@ def discover(comm: Intracomm) -> tuple[Place, list[str]]:
     local_rank, local_size = local.rank, local.size
     users = Counter(core for cores in local.allgather(own_cores) for core in cores)
     local.Free()
+    share = float(sum(Fraction(1, users[core]) for core in own_cores))
 
     hosts, local_ranks, local_sizes = zip(
         *comm.allgather((socket.gethostname(), local_rank, local_size)), strict=True
@@ -52,6 +66,6 @@ def discover(comm: Intracomm) -> tuple[Place, list[str]]:
         cross_rank=local_ranks[: comm.rank].count(local_rank),
         cross_size=local_ranks.count(local_rank),
         homogeneous=len(set(local_sizes)) == 1,
-        cores=float(sum(Fraction(1, users[core]) for core in own_cores)),
+        cores=min(share, cpu_quota() / local_size),
     )
     return place, list(hosts)

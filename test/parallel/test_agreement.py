@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from collective_cases import load, on_each_adapter
 
 import distopt
+from collective_cases import load, on_each_adapter
 from distopt import MismatchError, Sum
 
 on_each_transport = pytest.mark.ranks(2, 3, 4, transports=["auto", "mpi"])

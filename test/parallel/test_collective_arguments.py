@@ -2,9 +2,9 @@
 
 import numpy as np
 import pytest
-from collective_cases import load, on_each_adapter
 
 import distopt
+from collective_cases import load, on_each_adapter
 from distopt import Average, Min, Sum
 
 
@@ -102,5 +102,9 @@ def test_unfit_tensors():
         for function in (module.allreduce, module.allreduce_, module.allgather):
             with pytest.raises(error, match=message):
                 function(tensor)
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(TypeError, match="tangent"):
+        module.allreduce(torch.autograd.forward_ad.make_dual(torch.ones(1), torch.ones(1)))
+    with pytest.raises(ValueError, match=r"DLPack|memory of its own"):
+        torch.vmap(module.allreduce)(torch.ones(2, 2))
     with pytest.raises(ValueError, match="expanded"):
         module.allreduce_(torch.ones(1).expand(2))

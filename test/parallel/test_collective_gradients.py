@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from collective_cases import OPS
 
 import distopt.torch as dist
+from collective_cases import OPS
 from distopt import Average, Max, Min, Product, Sum
 
 _COMBINE = {

@@ -5,6 +5,8 @@ import time
 
 import numpy as np
 import pytest
+
+import distopt
 from collective_cases import (
     LAYOUTS,
     assert_same,
@@ -15,8 +17,6 @@ from collective_cases import (
     on_each_adapter,
     pick,
 )
-
-import distopt
 
 
 def call(module, form, *args, **kwargs):

@@ -5,6 +5,8 @@ import itertools
 
 import numpy as np
 import pytest
+
+import distopt
 from collective_cases import (
     LAYOUTS,
     NumPy,
@@ -18,8 +20,6 @@ from collective_cases import (
     ops_for,
     pick,
 )
-
-import distopt
 from distopt import Average, Max, Min, Product, Sum, _core
 
 

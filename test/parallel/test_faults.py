@@ -1,0 +1,222 @@
+"""Jobs in which a rank raises, exits, stalls or is interrupted."""
+
+import os
+import re
+import signal
+import textwrap
+import time
+from pathlib import Path
+
+import pytest
+
+each_transport = pytest.mark.parametrize("transport", ["auto", "mpi"])
+
+_OPENING = """
+import os, signal, sys, time
+import numpy as np
+import distopt
+
+def say(*words):
+    os.write(1, (" ".join(map(str, words)) + "\\n").encode())
+
+distopt.init()
+rank = distopt.rank()
+distopt.barrier()
+"""
+
+
+def script(body):
+    return _OPENING + textwrap.dedent(body)
+
+
+def settings(**values):
+    return {f"DISTOPT_{name.upper()}": str(value) for name, value in values.items()}
+
+
+def await_output(jobs, job, pattern):
+    deadline = time.monotonic() + 60
+    while not (found := re.search(pattern, jobs.output_of(job))):
+        assert time.monotonic() < deadline, jobs.output_of(job)
+        time.sleep(0.02)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("transport", "fault", "others", "message"),
+    [
+        ("auto", "1 / 0", "distopt.barrier()", "(?s)Traceback.*ZeroDivisionError.*rank 1 failed"),
+        ("mpi", "1 / 0", "time.sleep(50)", "ZeroDivisionError"),
+        (
+            "auto",
+            "sys.exit(0)",
+            "distopt.allreduce(1, name='loss')",
+            r"'loss'.*rank 1 on \S+ exited",
+        ),
+        ("mpi", "sys.exit(3)", "distopt.barrier()", r"rank 1 on \S+ exited"),
+        (
+            "auto",
+            "os.kill(os.getpid(), signal.SIGKILL)",
+            "distopt.barrier()",
+            "(?i)killed|signal 9",
+        ),
+    ],
+    ids=["raises", "raises-while-others-compute", "exits", "exits-with-3", "is-killed"],
+)
+def test_a_failing_rank_ends_the_job_within_seconds(jobs, transport, fault, others, message):
+    before = set(Path("/dev/shm").glob("distopt*"))
+    body = f"if rank == 1:\n  say('fault at', time.time())\n  {fault}\n{others}"
+    outcome = jobs.run(script(body), 3, env=settings(transport=transport))
+    assert outcome.status != 0 and re.search(message, outcome.output)
+    assert outcome.ended - float(re.search(r"fault at (\S+)", outcome.output)[1]) < 5
+    assert set(Path("/dev/shm").glob("distopt*")) <= before
+
+
+@each_transport
+def test_rank_0_goes_on_saving_after_the_others_have_exited(jobs, transport, tmp_path):
+    body = """
+        if rank == 2:
+            distopt.shutdown()
+        if rank == 0:
+            time.sleep(1.5)
+            open("saved", "w").close()
+    """
+    env = settings(transport=transport, stall_warning_seconds=0.6, timeout_seconds=1)
+    outcome = jobs.run(script(body), 3, env=env)
+    assert (outcome.status, outcome.output) == (0, "") and (tmp_path / "saved").exists()
+
+
+@each_transport
+def test_exit_with_requests_that_nobody_awaits(jobs, transport):
+    body = """
+        import atexit
+        distopt.allreduce_async(np.ones(1_000_000), name="everywhere")
+        distopt.allreduce_async(np.ones(1), name=f"only on {rank}")
+        atexit.register(lambda: say("at exit", distopt.allreduce(2, name="late")))
+    """
+    outcome = jobs.run(script(body), env=settings(transport=transport))
+    assert (outcome.status, outcome.output) == (0, "at exit 2\n" * 2)
+
+
+@each_transport
+def test_a_slow_rank_is_named_by_one_rank_and_waited_for(jobs, transport):
+    body = """
+        while rank == 1 and not os.path.exists("go"):
+            time.sleep(0.02)
+        say("sum", distopt.allreduce(1, name="loss", op=distopt.Sum))
+    """
+    job = jobs.start(script(body), 3, env=settings(transport=transport, stall_warning_seconds=1))
+    await_output(jobs, job, r"rank 0 has waited .* allreduce 'loss'. Not there yet: rank 1 on")
+    Path(job.args[-1]).with_name("go").touch()
+    outcome = jobs.finish(job)
+    assert outcome.status == 0 and outcome.output.count("sum 3") == 3
+    assert "rank 2 has waited" not in outcome.output
+
+
+@each_transport
+@pytest.mark.parametrize(
+    ("stall", "words"),
+    [
+        ("time.sleep(50)", "Not there yet"),
+        ("os.kill(os.getpid(), signal.SIGSTOP)", "Not answering"),
+    ],
+    ids=["busy", "stopped"],
+)
+def test_a_deadline_follows_the_warning_and_ends_the_job(jobs, transport, stall, words):
+    body = f"""
+        if rank == 1:
+            {stall}
+        values = np.ones(3)
+        for _ in range(2):
+            try:
+                distopt.allreduce_(values, name="loss", op=distopt.Sum)
+            except distopt.StallError as error:
+                say("StallError", values, error)
+    """
+    env = settings(transport=transport, stall_warning_seconds=0.7, timeout_seconds=1)
+    outcome = jobs.run(script(body), env=env, timeout=30)
+    culprit = rf"allreduce 'loss'\. {words}.*: rank 1 on"
+    assert re.search(f"distopt: rank 0 has waited .*{culprit}", outcome.output)
+    assert len(re.findall(rf"StallError \[1. 1. 1.\] .*{culprit}", outcome.output)) == 2
+    assert outcome.status != 0
+
+
+@pytest.mark.parametrize("opening", ["", "from mpi4py import MPI"], ids=["plain", "mpi4py"])
+def test_a_rank_that_never_calls_init(jobs, opening):
+    program = f"""
+        {opening}
+        import os, time, distopt
+        if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
+            time.sleep(50)
+        distopt.init()
+    """
+    env = settings(stall_warning_seconds=0.3, timeout_seconds=1)
+    outcome = jobs.run(program, env=env, timeout=30)
+    assert re.search(r"distopt: .* for all ranks to call init\(\)\.\n", outcome.output)
+    assert outcome.status != 0 and "raise DISTOPT_TIMEOUT_SECONDS" in outcome.output
+
+
+@pytest.mark.parametrize(
+    ("transport", "wait"),
+    [
+        ("auto", "distopt.barrier()"),
+        ("mpi", "distopt.allreduce(1)"),
+        ("auto", "h = distopt.allreduce_async(1); time.sleep(0.1); distopt.synchronize(h)"),
+        ("auto", "sys.exit()"),
+    ],
+    ids=["memory", "mpi", "handle", "exit"],
+)
+def test_ctrl_c_ends_a_wait_and_the_job(jobs, transport, wait):
+    body = f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        time.sleep(50 * rank)
+        try:
+            say("waiting", os.getpid())
+            {wait}
+        except KeyboardInterrupt:
+            say("interrupted")
+    """
+    job = jobs.start(script(body), env=settings(transport=transport))
+    pid = int(await_output(jobs, job, r"waiting (\d+)\n")[1])
+    time.sleep(0.5)
+    os.kill(pid, signal.SIGINT)
+    outcome = jobs.finish(job, timeout=10)
+    assert outcome.status != 0 and ("interrupted\n" in outcome.output or "exit" in wait)
+
+
+def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(jobs):
+    body = """
+        def handler(*_):
+            try:
+                distopt.barrier()
+            except distopt.DistoptError as error:
+                say(error)
+            open("handled", "w").close()
+
+        if rank == 0:
+            signal.signal(signal.SIGALRM, handler)
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+        while rank == 1 and not os.path.exists("handled"):
+            time.sleep(0.02)
+        say("sum", distopt.allreduce(1, op=distopt.Sum))
+    """
+    outcome = jobs.run(script(body))
+    assert outcome.status == 0 and outcome.output.count("sum 2") == 2
+    assert "barrier was called from a signal handler" in outcome.output
+
+
+def test_a_daemon_thread_may_be_in_a_collective_at_exit(jobs):
+    body = """
+        import threading
+
+        def forever():
+            try:
+                while True:
+                    distopt.allreduce(np.ones(1000))
+            except (distopt.DistoptError, ValueError):
+                pass
+
+        threading.Thread(target=forever, daemon=True).start()
+        time.sleep(0.1)
+    """
+    outcome = jobs.run(script(body))
+    assert (outcome.status, outcome.output) == (0, "")

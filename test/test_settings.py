@@ -1,0 +1,54 @@
+import logging
+import math
+
+import pytest
+
+from distopt import DistoptError
+from distopt.settings import Settings, read_settings
+from distopt.world.launcher import find_launcher
+from distopt.world.topology import cpu_quota
+
+
+def test_defaults():
+    expected = Settings("auto", 60, None, logging.WARNING)
+    assert read_settings({}) == expected
+    assert read_settings({"DISTOPT_TRANSPORT": " ", "DISTOPT_TIMEOUT_SECONDS": "0"}) == expected
+
+
+def test_horovods_variables_are_the_fallback():
+    environment = {
+        "DISTOPT_TRANSPORT": "MPI",
+        "DISTOPT_STALL_WARNING_SECONDS": "0.5",
+        "HOROVOD_STALL_CHECK_TIME_SECONDS": "7",
+        "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "9",
+        "HOROVOD_LOG_LEVEL": "trace",
+    }
+    assert read_settings(environment) == Settings("mpi", 0.5, 9, logging.DEBUG)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [
+        ("DISTOPT_TRANSPORT", "nccl"),
+        ("DISTOPT_LOG_LEVEL", "loud"),
+        ("HOROVOD_STALL_CHECK_TIME_SECONDS", "1m"),
+        *(("DISTOPT_TIMEOUT_SECONDS", value) for value in ("-1", "nan", "inf", "1e99")),
+    ],
+)
+def test_a_wrong_value_is_named(variable, value):
+    with pytest.raises(DistoptError, match=f"{variable} must be .* not '{value}'"):
+        read_settings({variable: value})
+
+
+def test_a_containers_cpu_quota(tmp_path):
+    path = tmp_path / "cpu.max"
+    assert cpu_quota(path) == math.inf
+    for text, cores in [("max 100000\n", math.inf), ("250000 100000\n", 2.5)]:
+        path.write_text(text)
+        assert cpu_quota(path) == cores
+
+
+def test_the_innermost_launcher_counts():
+    assert find_launcher({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "WORLD_SIZE": "2"}) is None
+    nested = find_launcher({"SLURM_STEP_NUM_TASKS": "2", "OMPI_COMM_WORLD_SIZE": "8"})
+    assert (nested.name, nested.size) == ("Open MPI's mpirun", 8)
