@@ -63,6 +63,7 @@ def init(comm: Comm | None = None) -> None:
         _abort_job_on_uncaught_exception()
         members = mpi.check_communicator(comm)
         try:
+            mpi.plan_to_exit_together(members, settings)
             _world = Group.connect(members, settings)
         except (StallError, KeyboardInterrupt):
             _init_was_cut_short = True
@@ -152,6 +153,8 @@ def _leave_for_good() -> None:
         shutdown()
         if not _init_was_cut_short:
             _close_left_groups(wait=True)
+            if not _leaving:
+                mpi.wait_until_all_exit()
     except KeyboardInterrupt:
         mpi.abort(130)
     if _leaving or _init_was_cut_short:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _started_here = False
 _finalize_is_watched = False
+_exit_comm: Intracomm | None = None
 
 
 def is_imported() -> bool:
@@ -153,6 +154,26 @@ def limits_of(settings: Settings, idle_ranks_answer: bool) -> _core.Limits:
         print_warnings=settings.log_level <= logging.WARNING,
         idle_ranks_answer=idle_ranks_answer,
     )
+
+
+def plan_to_exit_together(members: Intracomm, settings: Settings) -> None:
+    """All of `members` call this. Only if they are the whole job are all known to run distopt."""
+    global _exit_comm
+    from mpi4py import MPI
+
+    if _exit_comm is None and members == MPI.COMM_WORLD:
+        _exit_comm = duplicate(members, settings)
+
+
+def wait_until_all_exit() -> None:
+    """Open MPI's launcher can hang if one rank aborts while another is in MPI_Finalize."""
+    global _exit_comm
+    comm, _exit_comm = _exit_comm, None
+    if comm is not None:
+        request = comm.Ibarrier()
+        while not request.Test():
+            time.sleep(0.005)
+        comm.Free()
 
 
 def finalize() -> None:

@@ -19,9 +19,15 @@ import distopt
 def say(*words):
     os.write(1, (" ".join(map(str, words)) + "\\n").encode())
 
+# Short deadlines are not meant for the start of Python and MPI.
+deadlines = {name: os.environ.pop(name) for name in list(os.environ) if name.endswith("_SECONDS")}
 distopt.init()
 rank = distopt.rank()
 distopt.barrier()
+if deadlines:
+    distopt.shutdown()
+    os.environ.update(deadlines)
+    distopt.init()
 """
 
 
