@@ -1,8 +1,7 @@
 """The layers for Keras 3."""
 
-import contextlib
+import functools
 import importlib
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -70,15 +69,22 @@ class AccumBatchNormalization(Accumulation, _Layer):
         return self.add_weight(name=name, shape=shape, dtype=dtype, **details)
 
 
-@contextlib.contextmanager
-def unlocked(layer: Any) -> Iterator[None]:
-    """Lets a built layer take more weights."""
-    layer._tracker.unlock()
-    try:
+def add_window(layer: Any) -> None:
+    """For a layer that was a plain one until now."""
+    if layer.built:
+        layer._tracker.unlock()
         with keras.name_scope(layer.name):
-            yield
-    finally:
+            layer._add_window()
         layer._tracker.lock()
+        return
+    plain_build = layer.build  # Keras has bound it to the instance
+
+    @functools.wraps(plain_build)
+    def build(input_shape: Any) -> None:
+        plain_build(input_shape)
+        add_window(layer)
+
+    layer.build = build
 
 
 def _backend() -> Any:

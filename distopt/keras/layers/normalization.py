@@ -172,9 +172,8 @@ def convert(model: Any, classes: ModuleType, synchronized: bool, accumulate: int
         if had_window or accumulate > 1:
             layer.__class__ = classes.AccumBatchNormalization
             layer.accumulate = accumulate
-            if layer.built and not had_window:
-                with classes.unlocked(layer):
-                    layer._add_window()
+            if not had_window:
+                classes.add_window(layer)
         else:
             layer.__class__ = classes.SyncBatchNormalization
         layer._adopt(bool(synchronized))

@@ -76,6 +76,8 @@ class AccumBatchNormalization(Accumulation, _Layer):
         return self.add_weight(name=name, shape=shape, dtype=dtype, **details)
 
 
-def unlocked(layer: Any) -> Any:
-    """Any layer takes more weights, but an HDF5 file needs their names to be unique."""
-    return tf.name_scope(layer.name)
+def add_window(layer: Any) -> None:
+    """For a layer that was a plain one until now."""
+    if layer.built:
+        with tf.name_scope(layer.name):  # an HDF5 file needs the weights' names to be unique
+            layer._add_window()
