@@ -250,22 +250,19 @@ class BestModelCheckpoint(_Callback):
     def on_train_begin(self, logs: Logs = None) -> None:
         if self.filepath is None:
             raise ValueError("BestModelCheckpoint has nowhere to save; pass or set its filepath.")
-        # On every rank, so that all of them refuse a wrong argument.
-        library = importlib.import_module(library_of(self._model) or library_in_use())
-        earlier, self._checkpoint = (
-            self._checkpoint,
-            library.callbacks.ModelCheckpoint(
-                self.filepath,
+        # On every rank, so that all refuse a wrong argument. It keeps the best value between fits.
+        path, known = os.fspath(self.filepath), self._checkpoint
+        if known is None or (known.filepath, known.monitor) != (path, self.monitor):
+            library = importlib.import_module(library_of(self._model) or library_in_use())
+            self._checkpoint = library.callbacks.ModelCheckpoint(
+                path,
                 self.monitor,
                 self.verbose,
                 save_best_only=True,
                 save_weights_only=self.save_weights_only,
                 mode=self.mode,
                 save_freq=self.save_freq,
-            ),
-        )
-        if earlier and (earlier.filepath, earlier.monitor) == (str(self.filepath), self.monitor):
-            self._checkpoint = earlier  # it knows the best value so far
+            )
         self._checkpoint.set_model(self.model)
         self._checkpoint.set_params(self.params)
 

@@ -18,7 +18,7 @@ _RANDOM_OPS = ("Random", "StatelessRandom", "TruncatedNormal", "StatelessTruncat
 
 # Both are by id(), since tensors and variables cannot be hashed.
 _results: weakref.WeakValueDictionary[int, tf.Tensor] = weakref.WeakValueDictionary()
-_ops: dict[int, ReduceOp] = {}
+_ops: dict[int, ReduceOp | None] = {}
 
 
 def backend_variable(source: Any) -> Any:
@@ -30,14 +30,14 @@ def label_of(source: Any) -> str:
     return check_name(getattr(source, "path", None) or getattr(source, "name", "a tensor"))
 
 
-def remember(gradients: Sequence[Any], sources: Sequence[Any], op: ReduceOp) -> None:
-    for gradient, source in zip(gradients, map(backend_variable, sources), strict=True):
-        if gradient is not None:
-            _results[id(_values(gradient))] = _values(gradient)
-        if isinstance(source, tf.Variable):
-            if id(source) not in _ops:
-                weakref.finalize(source, _ops.pop, id(source))
-            _ops[id(source)] = op
+def remember(gradient: Any, source: Any, op: ReduceOp | None) -> None:
+    """`op` is None for a source that the tape keeps local."""
+    if gradient is not None:
+        _results[id(_values(gradient))] = _values(gradient)
+    if isinstance(source := backend_variable(source), tf.Variable):
+        if id(source) not in _ops:
+            weakref.finalize(source, _ops.pop, id(source))
+        _ops[id(source)] = op
 
 
 @native.entry_point
@@ -48,34 +48,42 @@ def is_reduced(gradients: Sequence[Any], variables: Sequence[Any]) -> list[bool]
     """
     if not _ops:
         return [False] * len(gradients)
-    ops = [_ops.get(id(backend_variable(variable))) for variable in variables]
-    values = [None if op is None else _values(g) for g, op in zip(gradients, ops, strict=True)]
+    keys = [id(backend_variable(variable)) for variable in variables]
+    values = [_values(g) if key in _ops else None for g, key in zip(gradients, keys, strict=True)]
     answers = [_is_result(tensor) for tensor in values]
-    unsure = [i for i, op in enumerate(ops) if op is not None and not answers[i]]
-    if not unsure:
-        return answers
-    if tf.executing_eagerly():
-        if any(values[i] is not None for i in unsure) or not any(answers):
-            alike = bool(_same_on_all_ranks([values[i] for i in unsure]))
-            for i in unsure:
-                answers[i] = alike and values[i] is not None
-        return answers
+    unsure = [i for i, key in enumerate(keys) if _ops.get(key) is not None and not answers[i]]
+    if unsure and not tf.executing_eagerly():
+        traced = _judge_by_origin([values[i] for i in unsure], [_ops[keys[i]] for i in unsure])
+        for i, answer in zip(unsure, traced, strict=True):
+            answers[i] = answer
+    elif unsure and (any(values[i] is not None for i in unsure) or not any(answers)):
+        alike = bool(_same_on_all_ranks([values[i] for i in unsure]))
+        for i in unsure:
+            answers[i] = alike and values[i] is not None
+    # The tape's local gradients differ on purpose, and count as reduced along with its others.
+    is_from_tape = any(answers)
+    return [
+        answer or (is_from_tape and tensor is not None and _ops[key] is None)
+        for answer, tensor, key in zip(answers, values, keys, strict=True)
+    ]
 
-    origins: dict[int, frozenset[str]] = {}
-    assumed = []
-    for i in unsure:
-        if values[i] is None or "local" in (found := _origins(values[i], origins)):
-            continue
-        answers[i] = found == {"reduced"}
-        if not answers[i] and ops[i] is not Average:
-            answers[i] = True
-            assumed.append(values[i])
+
+def _judge_by_origin(tensors: list[Any], ops: list[ReduceOp | None]) -> list[bool]:
+    known: dict[int, frozenset[str]] = {}
+    answers, assumed = [], []
+    for tensor, op in zip(tensors, ops, strict=True):
+        origins = {"local"} if tensor is None else _origins(tensor, known)
+        answers.append(origins == {"reduced"})
+        if not answers[-1] and "local" not in origins and op is not Average:
+            answers[-1] = True
+            assumed.append(tensor)
     if assumed:
         complaint = (
             "These variables' gradients came from a DistributedGradientTape before, but now differ "
             "between ranks. Compute and apply them in one tf.function, or use only a plain tape."
         )
-        tf.debugging.Assert(_same_on_all_ranks(assumed), [complaint])
+        failure = graph_calls.failure(complaint)
+        tf.cond(_same_on_all_ranks(assumed), lambda: [], lambda: native.exchange(failure, []))
     return answers
 
 

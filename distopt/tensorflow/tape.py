@@ -103,13 +103,14 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         own = self._inner.gradient(target, sources, output_gradients, unconnected_gradients)
         flat, results = tf.nest.flatten(sources), tf.nest.flatten(own)
         shared = [i for i, s in enumerate(flat) if id(backend_variable(s)) not in self._local]
-        if self._scales_local:
-            for i in set(range(len(flat))).difference(shared):
+        for i in set(range(len(flat))).difference(shared):
+            if self._scales_local:
                 results[i] = _divide(results[i], global_process_set.size())
+            remember(results[i], flat[i], None)
         reduced = self._reduce([results[i] for i in shared], [flat[i] for i in shared])
         for i, gradient in zip(shared, reduced, strict=True):
             results[i] = gradient
-        remember(results, flat, self._call.op)
+            remember(gradient, flat[i], self._call.op)
         return tf.nest.pack_sequence_as(own, results)
 
     def jacobian(self, *args: Any, **kwargs: Any) -> Any:

@@ -202,3 +202,21 @@ def test_nothing_is_converted_if_one_layer_cannot_be(library):
     unbuilt = keras.Sequential([plain()])
     convert_batch_normalization(unbuilt, synchronized=False, accumulate=2)(samples(4, 2))
     assert len(unbuilt.weights) == 8
+
+
+@pytest.mark.parametrize("library", ["keras", "tf_keras"])
+@pytest.mark.ranks(2, env={"KERAS_BACKEND": "tensorflow"})
+def test_sync_trains_under_xla_and_exports_without_collectives(library, tmp_path):
+    import distopt.keras as hvd
+
+    keras, layers = keras_and_layers(library)
+    x = samples(4, 3)
+    model = keras.Sequential([keras.Input((3,)), layers.SyncBatchNormalization(momentum=0)])
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(0.1))
+    model.compile(optimizer, "mse", jit_compile=True)
+    model.train_on_batch(*[x[distopt.rank() :: 2]] * 2)
+    assert model.jit_compile
+    np.testing.assert_allclose(model.get_weights()[2:], [x.mean(0), x.var(0)], rtol=1e-6)
+    if distopt.rank() == 0:
+        model.export(tmp_path) if library == "keras" else model.save(tmp_path)
+        assert b"DistoptExchange" not in (tmp_path / "saved_model.pb").read_bytes()

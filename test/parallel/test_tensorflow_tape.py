@@ -1,3 +1,5 @@
+import importlib
+
 import numpy as np
 import pytest
 
@@ -79,6 +81,7 @@ def test_local_sources_sum_and_sparse_as_dense(mode):
     import tensorflow as tf
 
     import distopt.tensorflow as hvd
+    from distopt.tensorflow.tape import is_reduced
 
     table, local = tf.Variable(tf.ones([2])), keras.Variable(np.ones(hvd.rank() + 1, "f"))
 
@@ -90,7 +93,9 @@ def test_local_sources_sum_and_sparse_as_dense(mode):
             tape, sparse_as_dense=True, op=hvd.Sum, scale_local_gradients=scale
         )
         tape.register_local_source(local)
-        return tape.gradient(loss, (table, local))
+        gradients = tape.gradient(loss, (table, local))
+        assert is_reduced([g * 2 for g in gradients], [table, local]) == [True, True]
+        return gradients
 
     for scale, expected in (True, 2), (False, 4):
         shared, own = step(scale)
@@ -171,5 +176,29 @@ def test_summed_gradients_that_cross_functions_are_checked_as_they_run():
     apply = tf.function(lambda gradient: is_reduced([gradient], [variable])[0])
     assert is_reduced([compute()], [variable]) == [True]
     assert apply(compute())
-    with pytest.raises(tf.errors.InvalidArgumentError, match="now differ between ranks"):
+    with pytest.raises(tf.errors.FailedPreconditionError, match="now differ between ranks"):
         apply(tf.constant(float(hvd.rank())))
+
+
+@modes("eager", "graph")
+@pytest.mark.parametrize("library", ["keras", "tf_keras"])
+@pytest.mark.ranks(2, env=ENV)
+def test_the_tape_and_the_optimizer_together_sum_once(library, mode):
+    import tensorflow as tf
+
+    import distopt.tensorflow as hvd
+
+    keras = importlib.import_module(library)
+    variable = (keras if library == "keras" else tf).Variable([1.0, 1.0])
+    optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=hvd.Sum)
+
+    @runner(mode)
+    def step(x, wraps):
+        with tf.GradientTape() as tape:
+            loss = 4 * tf.reduce_sum(variable * x)
+        tape = hvd.DistributedGradientTape(tape, op=hvd.Sum) if wraps else tape
+        optimizer.apply_gradients([(tape.gradient(loss, variable) / 4, variable)])
+
+    for wraps, expected in (True, -2), (False, -5), (True, -8):
+        step(tf.constant(hvd.rank() + 1.0), wraps)
+        assert variable.numpy().tolist() == [expected] * 2
