@@ -114,6 +114,27 @@ def test_bits_depend_on_no_cut_thread_or_instruction_set(dtype, kind):
         assert all(map(torch.equal, result, cut))
 
 
+@pytest.mark.parametrize("half", FLOATS[:2], ids=str)
+@pytest.mark.parametrize("kind", _core.AdamMath, ids=str)
+@pytest.mark.parametrize(("decay", "weight"), [(0, 0.1), (0.1, 0.1), (0.1, 1), (0.1, None)])
+def test_the_mixed_precision_shortcut_gives_the_same_bits(half, kind, decay, weight):
+    """The baseline instruction set has no shortcut."""
+    options = {"weight_decay": decay, "average_weight": weight or 1, "maximize": not decay}
+    settings = [adam_settings(3, math=kind, gradient_scale=0.3, **options)]
+
+    def compute(_):
+        torch.manual_seed(0)
+        values, (gradient, copy) = torch.rand(4, 333), torch.randn(2, 333).to(half)
+        gradient[5], gradient[6], values[3, 7] = math.nan, math.inf, math.nan
+        params, firsts, seconds, averages = ([each] for each in values)
+        optional = {"copies": [copy], "averages": averages if weight else None}
+        _core.adam_update(params, [gradient], firsts, seconds, settings, **optional)
+        return values, copy
+
+    [baseline, *others] = each_way(compute)
+    assert_identical(others, [baseline] * len(others))
+
+
 def test_threads_flush_subnormals_when_the_caller_does():
     def second_moment(threads):
         param, first, second = torch.zeros(3, 1 << 20)
@@ -170,6 +191,13 @@ def test_bad_lists_are_refused_before_anything_is_written(spoil, error, message)
     with pytest.raises(error, match=message):
         _core.adam_update(*columns, [adam_settings()] * 2)
     assert (values == 1).all()
+
+
+def test_without_a_gradient_only_the_average_moves():
+    param, average = torch.full((70,), 3.0), torch.ones(70)
+    settings = [adam_settings(weight_decay=1, average_weight=0.25)]
+    _core.adam_update([param], [None], [None], [None], settings, averages=[average])
+    assert (param.unique().tolist(), average.unique().tolist()) == ([3], [1.5])
 
 
 def test_missing_entries_are_refused():

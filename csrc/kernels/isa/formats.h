@@ -37,6 +37,24 @@ struct BFloat16 {
   using Stored = std::uint16_t;
   using Value = float;
 
+#ifdef __AVX2__
+  static DISTOPT_INLINE __m256 load8(const Stored* from) {
+    const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(from));
+    return __m256(_mm256_slli_epi32(_mm256_cvtepu16_epi32(halves), 16));
+  }
+
+  // Left to itself, the compiler narrows the value and the mask apart, at twice the cost.
+  static DISTOPT_INLINE void store16(__m256 low, __m256 high, Stored* to) {
+    const auto round = [](__m256 values) DISTOPT_INLINE_LAMBDA {
+      const __v8su bits = __v8su(values), nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
+      const __m256i is_nan = __m256i(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+      return _mm256_blendv_epi8(__m256i(nearest_even), _mm256_set1_epi32(0x7fc0), is_nan);
+    };
+    const __m256i packed = _mm256_packus_epi32(round(low), round(high));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(packed, 0xd8));
+  }
+#endif
+
   static DISTOPT_INLINE void load(const Stored* from, float* to, std::size_t n) {
     for (std::size_t i = 0; i < n; ++i) to[i] = float_of(std::uint32_t{from[i]} << 16);
   }
@@ -44,17 +62,8 @@ struct BFloat16 {
   static DISTOPT_INLINE void store(const float* from, Stored* to, std::size_t n) {
     std::size_t i = 0;
 #if defined(__AVX2__) && !defined(__AVX512F__)
-    // Left to itself, the compiler narrows the value and the mask apart, at twice the cost.
-    const auto round = [](__m256 values) DISTOPT_INLINE_LAMBDA {
-      const __v8su bits = __v8su(values), nearest_even = (bits + 0x7fff + ((bits >> 16) & 1)) >> 16;
-      const __m256i is_nan = __m256i(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
-      return _mm256_blendv_epi8(__m256i(nearest_even), _mm256_set1_epi32(0x7fc0), is_nan);
-    };
     for (; i < n - n % 16; i += 16) {
-      const __m256i packed = _mm256_packus_epi32(round(_mm256_loadu_ps(from + i)),
-                                                 round(_mm256_loadu_ps(from + i + 8)));
-      _mm256_storeu_si256(reinterpret_cast<__m256i*>(to + i),
-                          _mm256_permute4x64_epi64(packed, 0xd8));
+      store16(_mm256_loadu_ps(from + i), _mm256_loadu_ps(from + i + 8), to + i);
     }
 #endif
     for (; i < n; ++i) {
@@ -69,6 +78,18 @@ struct BFloat16 {
 struct Float16 {
   using Stored = std::uint16_t;
   using Value = float;
+
+#ifdef __AVX2__
+  static DISTOPT_INLINE __m256 load8(const Stored* from) {
+    return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+  }
+
+  static DISTOPT_INLINE void store16(__m256 low, __m256 high, Stored* to) {
+    auto* halves = reinterpret_cast<__m128i*>(to);
+    _mm_storeu_si128(halves, _mm256_cvtps_ph(low, _MM_FROUND_TO_NEAREST_INT));
+    _mm_storeu_si128(halves + 1, _mm256_cvtps_ph(high, _MM_FROUND_TO_NEAREST_INT));
+  }
+#endif
 
   static DISTOPT_INLINE float widen(std::uint32_t half) {
     const std::uint32_t magnitude = half & 0x7fff;

@@ -174,11 +174,82 @@ void update(const UpdateRange range, const UpdateSettings settings, const Rule r
   }
 }
 
+#ifdef __AVX2__
+// Mixed precision as it is nearly always used: a float32 parameter and average, and a gradient and
+// copy of one 16-bit format. Six arrays stream faster if a cache line of each goes through every
+// stage in registers. The arithmetic is that of `update`. Returns the number of elements done.
+template <class Half>
+std::size_t adam_in_registers(const UpdateRange range, const AdamSettings settings) {
+  constexpr std::size_t kLine = 16, kAhead = 128;
+  const Adam<Native<float>> rule(settings);
+  const float scale = float(settings.maximize ? -settings.gradient_scale : settings.gradient_scale);
+  const float weight = float(settings.average_weight);
+  const auto floats = [](std::byte* data) { return reinterpret_cast<float*>(data); };
+  float *ps = floats(range.parameter.data), *ms = floats(range.state[0]);
+  float *vs = floats(range.state[1]), *averages = floats(range.average.data);
+  const auto* gradients = reinterpret_cast<const std::uint16_t*>(range.gradient.data);
+  auto* copies = reinterpret_cast<std::uint16_t*>(range.copy.data);
+
+  std::size_t at = 0;
+  for (; at + kLine <= range.count; at += kLine) {
+    if (const std::size_t next = at + kAhead; next < range.count) {
+      const void* lines[] = {gradients + next, ps + next, ms + next, vs + next, copies + next};
+      for (const void* line : lines) __builtin_prefetch(line);
+      if (averages) __builtin_prefetch(averages + next);
+    }
+    float results[kLine];
+#pragma GCC unroll 2
+    for (std::size_t lane = 0; lane < kLine; lane += 8) {
+      const std::size_t i = at + lane;
+      __m256 p = _mm256_loadu_ps(ps + i), g = Half::load8(gradients + i) * scale;
+      if (rule.decay != 0 && rule.decays_gradient()) g += rule.decay * p;
+      const __m256 m = rule.beta1 * _mm256_loadu_ps(ms + i) + rule.gain1 * g;
+      const __m256 v = rule.beta2 * _mm256_loadu_ps(vs + i) + rule.gain2 * g * g;
+      if (rule.is_torch()) {
+        p = p * rule.kept -
+            rule.first_factor * m / (_mm256_sqrt_ps(v) * rule.second_factor + rule.eps);
+      } else {
+        __m256 change = m * rule.first_factor / (_mm256_sqrt_ps(v * rule.second_factor) + rule.eps);
+        if (rule.decay != 0 && !rule.decays_gradient()) change += rule.decay * p;
+        p -= rule.lr * change;
+      }
+      if (averages) {
+        const __m256 s = _mm256_loadu_ps(averages + i);
+        _mm256_storeu_ps(averages + i, s + weight * (p - s));
+      }
+      _mm256_storeu_ps(ms + i, m);
+      _mm256_storeu_ps(vs + i, v);
+      _mm256_storeu_ps(ps + i, p);
+      _mm256_storeu_ps(results + lane, p);
+    }
+    Half::store16(_mm256_loadu_ps(results), _mm256_loadu_ps(results + 8), copies + at);
+  }
+  return at;
+}
+#endif
+
+std::size_t adam_shortcut([[maybe_unused]] const UpdateRange& range,
+                          [[maybe_unused]] const AdamSettings& settings) {
+#ifdef __AVX2__
+  const Floats &gradient = range.gradient, &average = range.average;
+  if (range.parameter.dtype != DType::Float32 || range.state[2] || !gradient.data ||
+      !range.copy.data || range.copy.dtype != gradient.dtype ||
+      (average.data && (average.dtype != DType::Float32 || settings.average_weight == 1))) {
+    return 0;
+  }
+  if (gradient.dtype == DType::BFloat16) return adam_in_registers<BFloat16>(range, settings);
+  if (gradient.dtype == DType::Float16) return adam_in_registers<Float16>(range, settings);
+#endif
+  return 0;
+}
+
 }  // namespace
 
 void adam(const UpdateRange& range, const AdamSettings& settings) {
+  const std::size_t done = adam_shortcut(range, settings);
+  if (done == range.count) return;
   with_float_format(range.parameter.dtype, [&]<class Format>(Format) {
-    update<Format>(range, settings, Adam<Format>(settings));
+    update<Format>(range.slice(done, range.count - done), settings, Adam<Format>(settings));
   });
 }
 

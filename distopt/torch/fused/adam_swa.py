@@ -120,7 +120,7 @@ class FusedAdamSWA(Optimizer):
         optimizer.load_state_dict(adam_optimizer.state_dict())
         return optimizer
 
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         grad_clip_scale: float | Tensor | None = None,
