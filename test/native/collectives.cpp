@@ -1,0 +1,95 @@
+// The algorithms and the transports' protocols.
+#include <random>
+
+#include "harness.h"
+
+namespace distopt::test {
+namespace {
+
+float value_at(std::size_t index, int rank) { return float(index % 1009 * (rank + 1)); }
+float sum_at(std::size_t index, int size) { return value_at(index, 0) * size * (size + 1) / 2; }
+
+std::vector<float> values_of(int rank, std::size_t count) {
+  std::vector<float> values(count);
+  for (std::size_t i = 0; i < count; ++i) values[i] = value_at(i, rank);
+  return values;
+}
+
+void run_and_check(Engine& engine, Kind kind, std::size_t count) {
+  const int rank = engine.rank(), size = engine.size();
+  const auto split = [&](int from, int to) { return (from + to) % 3 * (count / 3); };
+  std::vector<std::int64_t> splits;
+  std::size_t own_count = kind == Kind::Allgather ? count / (rank + 1) : count;
+  if (kind == Kind::Alltoall) {
+    own_count = 0;
+    for (int peer = 0; peer < size; ++peer) own_count += splits.emplace_back(split(rank, peer));
+  }
+  std::vector<float> values = values_of(rank, own_count), expected;
+  const auto request = request_over(kind, values);
+  request->root = kind == Kind::Broadcast ? count % size : 0;
+  request->splits = splits;
+  engine.run(request);
+
+  if (kind == Kind::Broadcast) expected = values_of(request->root, count);
+  for (int peer = 0; peer < size; ++peer) {
+    std::size_t begin = 0, length = count / (peer + 1);
+    if (request->reduces()) {
+      begin = count / size * peer + std::min<std::size_t>(peer, count % size);
+      length = count / size + (std::size_t(peer) < count % size);
+    } else if (kind == Kind::Alltoall) {
+      for (int to = 0; to < rank; ++to) begin += split(peer, to);
+      length = split(peer, rank);
+    }
+    if (kind == Kind::Broadcast || (kind == Kind::Reducescatter && peer != rank)) continue;
+    for (std::size_t i = begin; i < begin + length; ++i) {
+      expected.push_back(request->reduces() ? sum_at(i, size) : value_at(i, peer));
+    }
+  }
+  for (const Rows& rows : request->results) {
+    const auto* first = reinterpret_cast<const float*>(rows.data.get());
+    values.assign(first, first + rows.bytes / sizeof(float));
+  }
+  check(values == expected);
+}
+
+const Test mixed("collectives of all kinds and sizes, back to back", [](Engine& engine) {
+  constexpr std::size_t kCounts[] = {0, 1, 17, 2048, 4097, 8193, 32768, 32769, 200'001};
+  std::mt19937 shared(1), own(engine.rank());
+  for (int turn = 0; turn < 80; ++turn) {
+    // A rank that falls behind lets the others run as far ahead as the protocol allows.
+    if (own() % 8 == 0) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    const Kind kind = turn % 3 ? Kind(shared() % 5) : Kind::Allreduce;
+    run_and_check(engine, kind, kCounts[shared() % std::size(kCounts)]);
+  }
+  run_and_check(engine, Kind::Allreduce, 1'400'003);
+});
+
+const Test kernels_stay_in_bounds("every dtype and op, on arbitrary bits", [](Engine& engine) {
+  std::mt19937 own(engine.rank());
+  const auto names = instruction_sets();
+  use_instruction_set(names[engine.size() % names.size()]);
+  for (int type = 0; type < int(DType::Float8E4M3FN); ++type) {
+    for (int turn = 0; turn < 10; ++turn) {
+      const DType dtype = DType(type);
+      const Reduction reduction{ReduceOp(turn % 5), turn < 5 ? 1 : -1e30, turn < 5 ? 1 : 0.5};
+      try {
+        check_reducible(dtype, reduction.op, turn >= 5);
+      } catch (const std::invalid_argument&) {
+        continue;
+      }
+      const std::int64_t count = 1 + 97 * turn;
+      std::vector<std::byte> bits(count * size_of(dtype));
+      for (std::byte& byte : bits) byte = std::byte(own());
+      const auto request = std::make_shared<Request>();
+      request->reduction = reduction;
+      request->tensors.push_back({bits.data(), bits.data(), dtype, {count}, {}});
+      request->tally = {1, double(engine.rank())};
+      engine.run(request);
+      const double size = engine.size();
+      check(request->tally == Tally{size, size * (size - 1) / 2});
+    }
+  }
+});
+
+}  // namespace
+}  // namespace distopt::test
