@@ -1,6 +1,7 @@
 """`DistributedOptimizer` for Keras 3 and tf_keras."""
 
 import importlib
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +10,7 @@ from distopt.collectives.arguments import Average, ReduceOp, check_integer
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.errors import DistoptError
 from distopt.keras.families import family_of
-from distopt.keras.families.base import Distributed, Family
+from distopt.keras.families.base import Distributed, Family, Reading
 from distopt.keras.settings import Settings
 from distopt.keras.update.pipeline import Pipeline
 from distopt.loss_scale import LossScale
@@ -156,9 +157,9 @@ def optimizers_of(model: Any) -> Iterator[tuple[str, Any]]:
     """The optimizers that a model holds, as a GAN does, each with a name that says where."""
     for attribute, value in sorted(vars(model).items()):
         entries = {attribute: value}
-        if isinstance(value, dict) or (isinstance(value, list | tuple) and attribute[0] != "_"):
+        if isinstance(value, dict | list | tuple) and not attribute.startswith("_"):
             items = value.items() if isinstance(value, dict) else enumerate(value)
-            entries = {f"{attribute}/{key}": entry for key, entry in items if attribute[0] != "_"}
+            entries = {f"{attribute}/{key}": entry for key, entry in items}
         for name, entry in entries.items():
             if hasattr(type(entry), "apply_gradients"):
                 yield name, entry
@@ -227,6 +228,10 @@ def _convert(optimizer: Any, mixin: type, pipeline: Pipeline) -> None:
             distribute(self, settings)
 
     members = {"__module__": plain.__module__, "__init__": __init__, "_distopt_plain_class": plain}
+    if not isinstance(optimizer, pipeline.family.scaling_class):
+        for name, member in vars(Distributed).items():
+            if isinstance(member, Reading) and hasattr(plain, name):
+                members[name] = inspect.getattr_static(plain, name)
     distributed = type(plain)(plain.__name__, (mixin, plain), members)
     saving = importlib.import_module(pipeline.family.library).saving
     package, registered, name = saving.get_registered_name(plain).partition(">")

@@ -153,6 +153,7 @@ def _restore(
             scale, streak = entry["loss_scale"]
             pipeline.scaler.scale.assign(check_scale("The saved loss scale", scale))
             pipeline.scaler.streak.assign(int(streak))
+            pipeline.scaler.show()
 
 
 def _inspect(path: Path) -> tuple[str, Any]:

@@ -101,6 +101,16 @@ def listed_slots(optimizer: Any, index: int, count: int, others: Sequence[str]) 
     return [slots[index] for slots in lists if hasattr(slots[index], "assign")]
 
 
+class Reading:
+    """A read-only property that gives way to an attribute which a user's optimizer sets."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
+        return self if optimizer is None else self._read(optimizer)
+
+
 class Distributed:
     """The base of every distributed optimizer, before its own class."""
 
@@ -120,19 +130,19 @@ class Distributed:
             raise TypeError(f"var must be a variable, not {type(var).__name__}.")
         self._distopt.register_local(var)
 
-    @property
+    @Reading
     def stepped(self) -> bool:
         """Whether the last pass, or `flush()`, updated the weights."""
         stepped: bool = self._distopt_show(self._distopt.stepped, bool)
         return stepped
 
-    @property
+    @Reading
     def grad_norm(self) -> float | None:
         """The norm that `clip=` measured in the last update, before it clipped."""
         norm = self._distopt_show(self._distopt.grad_norm, float)
         return None if isinstance(norm, float) and math.isnan(norm) else norm
 
-    @property
+    @Reading
     def loss_scale(self) -> float:
         """The factor by which the next loss is multiplied."""
         scaler = self._distopt.scaler

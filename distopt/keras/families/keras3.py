@@ -147,11 +147,9 @@ class _LossScaleOptimizer(_Optimizer):
 
     def build(self, variables: Sequence[Variable]) -> None:
         super().build(variables)
-        pipeline = self._distopt
-        if pipeline.own_scaler:
-            with _FRAMEWORK.outside_graph():
-                self.dynamic_scale.assign(pipeline.own_scaler.value())
-        pipeline.use_scaler(self._distopt_scaler())
+        self._distopt.use_scaler(scaler := self._distopt_scaler())
+        with _FRAMEWORK.outside_graph():
+            scaler.show()
 
     def _distopt_scaler(self) -> Scaler:
         if own := self._distopt.own_scaler:

@@ -12,7 +12,7 @@ import tensorflow as tf
 import tf_keras
 
 from distopt.errors import DistoptError
-from distopt.keras.families.base import Distributed, Family, listed_slots
+from distopt.keras.families.base import Distributed, Family, Reading, listed_slots
 from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.frameworks.tensorflow import FRAMEWORK as _FRAMEWORK
 from distopt.keras.update.gradients import label_of
@@ -163,7 +163,7 @@ class _Scaling(Distributed):
         fixed: Scaler = vars(self)["_distopt_fixed"]
         return fixed
 
-    @property
+    @Reading
     def loss_scale(self) -> Tensor:
         return self._distopt_scaler().value()
 

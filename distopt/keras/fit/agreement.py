@@ -1,6 +1,7 @@
 """Keeps the ranks of a `fit` alike: when it begins, and after callbacks have made decisions."""
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,21 +18,39 @@ _END_OF_EPOCH = "the end of an epoch (every rank needs the same number of batche
 
 # The models that each optimizer has begun to train.
 _begun: weakref.WeakKeyDictionary[Pipeline, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
+_running: dict[int, str] = {}  # by the id of a model, its method that is training it
 _warned: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def around(method: str, original: Any) -> Callable[..., Any]:
+    """A loop of the user's own may drive callbacks on one rank only, and is left alone."""
+
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        _running[id(self)] = method
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            _running.pop(id(self), None)
+
+    return run
 
 
 def begin_fit(callbacks: Any) -> None:
     """After the callbacks have begun, since one of them may load a backup on rank 0."""
-    if callbacks.model is not None:
-        _begin(callbacks.model)
+    model = callbacks.model
+    if _running.get(id(model)) == "fit" and (pipelines := pipelines_of(model)):
+        _drop_unfit_function(model, pipelines)
+        _begin(model, pipelines)
+        if model.train_function is None:
+            model.make_train_function()
 
 
 def begin_batch(model: Any) -> None:
-    pipelines = pipelines_of(model)
-    if _is_new(model, pipelines):
-        _begin(model)
-    elif pipelines:
-        _fit_compilation(model, pipelines, is_new=False)
+    """Before `train_on_batch` makes its function, when Keras has built what it can."""
+    if _running.get(id(model)) == "train_on_batch" and (pipelines := pipelines_of(model)):
+        _drop_unfit_function(model, pipelines)
+        if _is_new(model, pipelines):
+            _begin(model, pipelines)
 
 
 def begin_epoch(callbacks: Any) -> None:
@@ -55,46 +74,37 @@ def _is_new(model: Any, pipelines: list[Pipeline]) -> bool:
     return any(model not in _begun.get(pipeline, ()) for pipeline in pipelines)
 
 
-def _begin(model: Any) -> None:
-    if not (pipelines := pipelines_of(model)):
-        return
-    is_new = _is_new(model, pipelines)
-    _fit_compilation(model, pipelines, is_new)
+def _drop_unfit_function(model: Any, pipelines: list[Pipeline]) -> None:
+    # One that was traced before the optimizer was wrapped does not exchange.
+    if _is_new(model, pipelines) and any(pipeline.was_built for pipeline in pipelines):
+        model.train_function = None
+    if size() > 1 and model.jit_compile and not pipelines[0].framework.collectives.can_compile():
+        if rank() == 0:
+            logger.warning("XLA cannot run the exchange here, so training has jit_compile=False.")
+        model.jit_compile, model.train_function = False, None
+
+
+def _begin(model: Any, pipelines: list[Pipeline]) -> None:
     for pipeline in pipelines:
         pipeline.variables.notice_local_layers()
     if broadcasting := _broadcasting(model):
-        _share(model, broadcasting, is_new)
+        _share(model, broadcasting, has_begun=not _is_new(model, pipelines))
     for pipeline in pipelines:
         _begun.setdefault(pipeline, weakref.WeakSet()).add(model)
 
 
-def _fit_compilation(model: Any, pipelines: list[Pipeline], is_new: bool) -> None:
-    # A function that was traced before the optimizer was wrapped does not exchange.
-    is_stale = is_new and any(pipeline.was_built for pipeline in pipelines)
-    if size() > 1 and model.jit_compile and not pipelines[0].framework.collectives.can_compile():
-        if rank() == 0:
-            logger.warning("XLA cannot run the exchange here, so training has jit_compile=False.")
-        model.jit_compile, is_stale = False, True
-    if is_stale:
-        model.train_function = None
-        model.make_train_function()
-
-
-def _share(model: Any, pipelines: list[Pipeline], is_new: bool) -> None:
+def _share(model: Any, pipelines: list[Pipeline], has_begun: bool) -> None:
     """What some rank has not built yet is left to the first pass."""
-    layers = model._flatten_layers()
-    has_weights = model.built and all(
-        layer.built or not _may_get_weights(layer) for layer in layers
-    )
-    own = [has_weights, not is_new, *(bool(pipeline.variables.all) for pipeline in pipelines)]
+    framework = pipelines[0].framework
+    has_weights = has_begun or not framework.builds_in_first_step or _is_built(model)
+    own = [has_weights, has_begun, *(bool(pipeline.variables.all) for pipeline in pipelines)]
     has_weights, has_begun, *are_built = _of_all_ranks(own, "the start of fit").all(axis=0)
     if not has_weights:
         for pipeline in pipelines:
-            pipeline.start.models.append(model)
-            pipeline.start.is_done = False
+            pipeline.start.postpone(model)
         return
-    framework, trainable = pipelines[0].framework, model.trainable_weights
-    differed = broadcast(framework, _shared(pipelines, trainable), "initial weights", has_begun)
+    trainable = _shared(pipelines, model.trainable_weights)
+    differed = broadcast(framework, trainable, "initial weights", compare=has_begun)
     if differed or not has_begun:  # otherwise each rank keeps its statistics and recurrent states
         broadcast(framework, _shared(pipelines, model.non_trainable_weights), "initial weights")
     for pipeline, is_built in zip(pipelines, are_built, strict=True):
@@ -102,8 +112,12 @@ def _share(model: Any, pipelines: list[Pipeline], is_new: bool) -> None:
             pipeline.start.share_state()
 
 
-def _may_get_weights(layer: Any) -> bool:
-    return type(layer).build.__qualname__ not in ("Layer.build", "Model.build")
+def _is_built(model: Any) -> bool:
+    """A layer without a `build` of its own has had its weights from the start."""
+    return all(
+        layer.built or type(layer).build.__qualname__ in ("Layer.build", "Model.build")
+        for layer in model._flatten_layers()
+    )
 
 
 def _agree(model: Any, name: str) -> None:
@@ -121,13 +135,13 @@ def _agree(model: Any, name: str) -> None:
     if rank() == 0 and model not in _warned:
         _warned.add(model)
         logger.warning(
-            "the ranks' callbacks decided differently, so all take the learning rate of rank 0, and "
-            "stop if one does. To decide on all ranks' data, add MetricAverageCallback."
+            "the ranks' callbacks decided differently, so all take the learning rate of rank 0, "
+            "and stop if one does. To decide on all ranks' data, add MetricAverageCallback."
         )
 
 
 def _broadcasting(model: Any) -> list[Pipeline]:
-    pipelines = [] if model is None else pipelines_of(model)
+    pipelines = pipelines_of(model) if id(model) in _running else []
     chosen = [pipeline for pipeline in pipelines if pipeline.settings.broadcast]
     return chosen if chosen and size() > 1 else []
 

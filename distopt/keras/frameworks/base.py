@@ -28,6 +28,7 @@ class Framework(ABC):
     # Whether a compiled step can change only what `optimizer.variables` lists.
     is_functional = False
     has_sparse_gradients = False
+    builds_in_first_step = False  # whether fit() leaves a model without weights until then
 
     # These are called alike everywhere.
     abs: Callable[[Tensor], Tensor]
@@ -75,6 +76,9 @@ class Framework(ABC):
 
     def dtype(self, value: Any) -> str:
         return str(getattr(value.dtype, "name", value.dtype)).removeprefix("torch.")
+
+    def is_compatible(self, shape: Any, other: Any) -> bool:
+        return bool(shape == other)
 
     def truths(self, flags: Tensor) -> Any:
         """A vector of bools, as Python's own if their values are known."""

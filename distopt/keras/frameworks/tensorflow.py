@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
 import tensorflow as tf
+from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from distopt.errors import DistoptError
 from distopt.keras.backends import tensorflow as collectives
@@ -26,15 +27,17 @@ from distopt.tensorflow.xla import is_compiling
 
 class TensorFlow(Framework):
     collectives = collectives
-    has_sparse_gradients = True
+    has_sparse_gradients = builds_in_first_step = True
     abs = staticmethod(tf.abs)
     any = staticmethod(tf.reduce_any)
     stack = staticmethod(tf.stack)
     where = staticmethod(tf.where)
 
     def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
+        # A tf.Variable would make a tf.function trace twice, and is refused in its later traces.
         with tf.init_scope():
-            return tf.Variable(tf.fill(shape, tf.cast(fill, dtype)), trainable=False, name=name)
+            value = tf.fill(tf.constant(shape, tf.int64), tf.cast(fill, dtype))
+            return ResourceVariable(value, trainable=False, name=name)
 
     def read(self, variable: Variable) -> Tensor:
         return _inner(variable).read_value()
@@ -75,6 +78,9 @@ class TensorFlow(Framework):
 
     def is_traced(self, value: Any) -> bool:
         return not tf.executing_eagerly() and tf.is_tensor(value)
+
+    def is_compatible(self, shape: Any, other: Any) -> bool:
+        return bool(shape.is_compatible_with(other))
 
     def key(self, variable: Variable) -> Hashable:
         return id(_inner(variable))

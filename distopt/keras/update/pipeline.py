@@ -152,6 +152,7 @@ class Pipeline:
                 gradient = collected[position]
                 gradient.values, gradient.rows = self.framework.split(given, gradient.variable)
                 gradient.exists = True
+                self._check_shape(gradient)
         if size() > 1 and self.family.clips_globally() and any(g.is_local for g in collected):
             raise DistoptError(
                 "With local variables, global_clipnorm would be a different norm on every rank. "
@@ -162,6 +163,14 @@ class Pipeline:
         listed = set(positions)
         return [g for g in collected if g.position in listed or g.variable.trainable]
 
+    def _check_shape(self, gradient: Gradient) -> None:
+        shape, wanted = gradient.values.shape, gradient.variable.shape
+        if gradient.rows is None and not self.framework.is_compatible(shape, wanted):
+            raise ValueError(
+                f"The variable {label_of(gradient.variable)!r} has the shape {tuple(wanted)}, but "
+                f"its gradient has {tuple(shape)}. List gradients and variables in the same order."
+            )
+
     def _undo_or_keep_reduction(
         self,
         given: list[Gradient],
@@ -170,7 +179,7 @@ class Pipeline:
         is_reduced: bool,
         weight: Tensor,
     ) -> bool:
-        """Whether the exchange can be left out. If not, it will leave reduced gradients as they are."""
+        """Whether the exchange can be left out. If not, it will not change reduced gradients."""
         if size() == 1:
             return False
         answers = [True] * len(gradients)

@@ -32,9 +32,13 @@ class Scaler:
         is_hopeless = ~finite & self.policy.is_exhausted(scale, streak)
         framework.fail_if(is_hopeless, self.policy.explain_exhaustion())
         scale, streak = self.policy.advance(scale, streak, finite, framework.where)
-        for variable in (self.scale, *self.mirrors):
-            variable.assign(scale)
+        self.scale.assign(scale)
         self.streak.assign(streak)
+        self.show()
+
+    def show(self) -> None:
+        for mirror in self.mirrors:
+            mirror.assign(self.value() * 1)  # a copy: JAX cannot donate one array twice
 
 
 def policy_of(loss_scale_optimizer: Any) -> LossScale:

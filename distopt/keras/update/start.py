@@ -67,13 +67,18 @@ class Start:
         # 0 before a graph has done it; then 1, or for a moment 2 if the weights differed.
         self.done_in_graph = self._framework.cell("has_started", (), "int32")
         self.scales: list[Variable] = []
-        self.models: list[Any] = []  # those that fit() could not broadcast, as they had no weights
+        self._models: list[Any] = []
 
     def reset(self) -> None:
         """For variables that the optimizer has not met before."""
         self.is_done = False
         with self._framework.outside_graph():
             self.done_in_graph.assign(0)
+
+    def postpone(self, model: Any) -> None:
+        """Leaves a model that has no weights yet to the first pass."""
+        self.reset()
+        self._models.append(model)
 
     def shared_state(self) -> list[Variable]:
         """The optimizer's variables that must be the same on every rank."""
@@ -95,13 +100,13 @@ class Start:
     def share_state(self) -> None:
         """For a caller that has broadcast the weights itself."""
         broadcast(self._framework, self.shared_state() + self.scales, "optimizer state")
-        self.is_done, self.models = True, []
+        self.is_done, self._models = True, []
 
     def before_pass(self, gradients: Sequence[Gradient]) -> None:
         if self._moment(gradients) is Moment.BEFORE_FORWARD:
             with self._framework.outside_graph():
                 self._run()
-            self.is_done, self.models = True, []
+            self.is_done, self._models = True, []
 
     def before_update(self, gradients: Sequence[Gradient], state: Callable[[], Any]) -> Truth:
         """Whether the gradients were computed from the weights that the ranks now share."""
@@ -110,7 +115,7 @@ class Start:
             return True
         if moment is Moment.AFTER_BACKWARD:
             differed = not framework.read(self.done_in_graph) and bool(self._run())
-            self.is_done, self.models = True, []
+            self.is_done, self._models = True, []
             if differed and rank() == 0:
                 logger.warning(_REPLACED)
             return not differed
@@ -132,7 +137,7 @@ class Start:
         framework, trained = self._framework, self._variables.all
         compared = self.shared_weights(trained) + self.scales
         differed = broadcast(framework, compared, "initial weights", compare=True)
-        others = self._variables.new_among([w for model in self.models for w in model.weights])
+        others = self._variables.new_among([w for model in self._models for w in model.weights])
         broadcast(framework, self.shared_weights(others) + self.shared_state(), "optimizer state")
         return differed
 
