@@ -53,7 +53,7 @@ def dense(tensors: Sequence[Any]) -> list[tf.Tensor]:
 
 
 def exchange(call: GraphCall, tensors: list[tf.Tensor], compiled: bool = False) -> list[tf.Tensor]:
-    """An allreduce or a broadcast. `compiled` says that XLA will run it, where nothing else does."""
+    """An allreduce or a broadcast. `compiled` is for XLA graphs that do not show it."""
     if not tf.executing_eagerly() and (compiled or xla.is_compiling()):
         return xla.exchange(call, tensors)
     results = _run("DistoptExchange", len(tensors), tensors, call=call.encode())

@@ -13,7 +13,7 @@ from tensorflow.python.saved_model.save_context import in_save_context
 
 
 def token() -> tf.Tensor | None:
-    """The variable's handle, except in a TensorFlow 1 graph or a SavedModel, which cannot hold it."""
+    """The variable's handle. A TensorFlow 1 graph or a SavedModel cannot hold it."""
     if is_being_saved() or not tf.compat.v1.executing_eagerly_outside_functions():
         return None
     # The gradient of a loop can use only the resources of its forward graph.

@@ -71,7 +71,7 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
                 "gradient_predivide_factor must be positive and finite, and 1 unless op is "
                 f"Average, but is {factor}."
             )
-        self.__dict__ = gradtape.__dict__
+        self.__dict__ = gradtape.__dict__  # type: ignore[misc]
         self._inner = gradtape
         self._call = graph_calls.reduction(ALLREDUCE, _NAME, op, 1 / factor, factor)
         self._compression = check_compression(compression)

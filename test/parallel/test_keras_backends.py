@@ -18,7 +18,8 @@ def test_jax_sends_every_dtype_in_one_group(compiled):
 
     from distopt.keras.backends import jax as backend
 
-    dtypes = "int8 int16 int32 uint8 uint16 uint32 float16 bfloat16 float32 complex64".split()
+    dtypes = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32)]
+    dtypes += ["float16", "bfloat16", "float32", "complex64"]
     values = np.arange(6).reshape(3, 2)
     own = [jax.numpy.asarray(values + distopt.rank(), dtype) for dtype in dtypes]
 

@@ -88,7 +88,7 @@ def test_sync_keeps_its_digits_and_communicates_only_in_training(library):
 
 @in_every_keras(2)
 def test_accum_advances_once_per_window_by_all_its_samples(library):
-    keras, layers = keras_and_layers(library)
+    _, layers = keras_and_layers(library)
     for synchronized in False, True:
         layer = layers.AccumBatchNormalization(3, momentum=0.75, synchronized=synchronized)
         mean, variance, seen = np.zeros(2), np.ones(2), []

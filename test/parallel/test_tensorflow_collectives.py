@@ -1,3 +1,5 @@
+import importlib
+
 import numpy as np
 import pytest
 
@@ -227,11 +229,10 @@ def test_bad_arguments_name_the_remedy():
 
 @pytest.mark.ranks(1, env=ENV)
 def test_keras_is_distopt_keras():
-    import distopt.keras.callbacks
-    import distopt.tensorflow.keras.callbacks as aliased
-    from distopt.tensorflow.keras.layers import SyncBatchNormalization
+    aliased = importlib.import_module("distopt.tensorflow.keras.callbacks")
+    layers = importlib.import_module("distopt.tensorflow.keras.layers")
 
     assert aliased is distopt.keras.callbacks and distopt.tensorflow.keras is distopt.keras
     assert aliased.__name__ == aliased.__spec__.name == "distopt.keras.callbacks"
-    assert SyncBatchNormalization is distopt.keras.layers.SyncBatchNormalization
+    assert layers.SyncBatchNormalization is distopt.keras.layers.SyncBatchNormalization
     assert distopt.tensorflow.DistributedOptimizer is distopt.keras.DistributedOptimizer

@@ -65,7 +65,7 @@ def sum_over_ranks(tensor: jax.Array, name: str) -> jax.Array:
     return allreduce([tensor], name, Sum)[0]
 
 
-sum_over_ranks.defvjp(  # type: ignore[attr-defined]
+sum_over_ranks.defvjp(
     lambda tensor, name: (sum_over_ranks(tensor, name), None),
     lambda name, _, gradient: (sum_over_ranks(gradient, f"{name}.grad"),),
 )

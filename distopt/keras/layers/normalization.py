@@ -1,4 +1,4 @@
-"""What the layers do, for either Keras. `ops` has the few functions of `keras.ops` that it needs."""
+"""What the layers do, for either Keras. `_ops` has the functions of `keras.ops` that they need."""
 
 from types import ModuleType
 from typing import Any, ClassVar
