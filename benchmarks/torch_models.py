@@ -15,6 +15,8 @@ from benchmarks.measure import Contender
 
 Step = Callable[[], None]
 MODELS = ("wide", "deep", "transformer")
+# So slow that no contender's values drift into ranges where arithmetic takes longer.
+LEARNING_RATE = 1e-7
 
 # DDP gets the fastest of these, pinned to a core or not.
 _DDP_SETTINGS: tuple[dict[str, Any], ...] = (
@@ -42,8 +44,7 @@ def loss_of(model: nn.Module, inputs: Tensor) -> Tensor:
 
 
 def fused_adamw(model: nn.Module) -> torch.optim.Optimizer:
-    # So slow that no contender's values drift into ranges where arithmetic takes longer.
-    return torch.optim.AdamW(model.parameters(), lr=1e-7, fused=True)
+    return torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
 
 
 def plain_step(model: nn.Module, optimizer: torch.optim.Optimizer, inputs: Tensor) -> Step:
@@ -53,6 +54,10 @@ def plain_step(model: nn.Module, optimizer: torch.optim.Optimizer, inputs: Tenso
         optimizer.step()
 
     return step
+
+
+def unwrapped_step(model: nn.Module, inputs: Tensor) -> Step:
+    return plain_step(model, fused_adamw(model), inputs)
 
 
 def ddp_variants(

@@ -94,6 +94,21 @@ class Engine:
     @property
     def broken(self) -> bool: ...
 
+def shard_reduce(request: Request, owners: Sequence[int]) -> None:
+    """Makes an allreduce deliver each tensor to its owner alone or, with none, in even parts."""
+
+def shard_gather(request: Request) -> None:
+    """Makes an allreduce give every rank the other ranks' even parts instead."""
+
+def shard_update(
+    request: Request, rows: list[tuple[object, ...]], rank: int, size: int, reduces: bool
+) -> None:
+    """Makes an allreduce of gradients update even parts of the parameters, and gather them.
+
+    Each gradient has a row, which must outlive the request: (settings, parameter, copy, average,
+    *state). The state covers this rank's part. Unless `reduces`, that part is reduced already.
+    """
+
 def set_error_types(failure: type, mismatch: type, stall: type, /) -> None: ...
 def shared_segment_bytes(size: int, /) -> int: ...
 def instruction_sets() -> list[str]: ...

@@ -15,10 +15,6 @@ _SECONDS = 8
 _MAX_NORM = 1e-3  # so low that every step is clipped
 
 
-def _unwrapped(model: nn.Module, inputs: Tensor) -> models.Step:
-    return models.plain_step(model, models.fused_adamw(model), inputs)
-
-
 def _wrapped(model: nn.Module, inputs: Tensor) -> models.Step:
     return models.plain_step(model, dist.DistributedOptimizer(models.fused_adamw(model)), inputs)
 
@@ -58,8 +54,8 @@ def run() -> Iterator[Row]:
             timings = interleave(
                 {
                     "distopt": _wrapped(*models.build(name)),
-                    "no exchange": _unwrapped(*models.build(name)),
-                    **models.ddp_variants("DDP", name, _unwrapped),
+                    "no exchange": models.unwrapped_step(*models.build(name)),
+                    **models.ddp_variants("DDP", name, models.unwrapped_step),
                 },
                 _SECONDS,
             )

@@ -10,9 +10,13 @@
 namespace distopt::python {
 
 void bind_graphs(nanobind::module_& module);
+void bind_shards(nanobind::module_& module);
 void bind_updates(nanobind::module_& module);
 
 // The engine inside a `_core.Engine`.
 std::shared_ptr<Engine> engine_of(nanobind::handle object);
+
+// The request inside a `_core.Request` that has not started.
+Request& request_of(nanobind::handle object);
 
 }  // namespace distopt::python

@@ -259,6 +259,12 @@ std::shared_ptr<Engine> engine_of(nb::handle object) {
   return nb::cast<PyEngine&>(object).shared();
 }
 
+Request& request_of(nb::handle object) {
+  PyRequest& call = nb::cast<PyRequest&>(object);
+  if (call.started) throw std::logic_error("the request has started");
+  return *call.request;
+}
+
 NB_MODULE(_core, module) {
   // Requests that were never awaited, and engines in forked children, are kept on purpose.
   nb::set_leak_warnings(false);
@@ -271,6 +277,7 @@ NB_MODULE(_core, module) {
   bind_engine(module);
   bind_graphs(module);
   bind_updates(module);
+  bind_shards(module);
   module.def("shared_segment_bytes", shared_segment_bytes);
   module.def("instruction_sets", instruction_sets);
   module.def("use_instruction_set", use_instruction_set);

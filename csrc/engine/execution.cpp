@@ -48,7 +48,7 @@ Rows receive_rows(const Tensor& tensor, std::vector<std::int64_t> counts,
 
 Execution::Execution(Transport& transport, Request& request)
     : transport_(transport), request_(request) {
-  if (request.kind != Kind::Allreduce) return;
+  if (request.kind != Kind::Allreduce || request.shards) return;
   for (const Tensor& tensor : request.tensors) {
     entry_for(allreduced_, tensor.dtype).append(tensor.in, tensor.out, tensor.bytes());
   }
@@ -70,6 +70,10 @@ void Execution::finish(Inbox greetings, std::size_t offset) {
   transport_.release();
   switch (request_.kind) {
     case Kind::Allreduce:
+      if (request_.shards) {
+        const bool has_no_items = request_.weighted && request_.tally[0] == 0;
+        return has_no_items ? void() : run_sharded(transport_, *request_.shards, reduction());
+      }
       for (const auto& [dtype, stream] : allreduced_) {
         allreduce(transport_, stream, dtype, reduction());
       }

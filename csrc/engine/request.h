@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "collectives/sharded.h"
 #include "kernels/kernels.h"
 #include "transport/waiter.h"
 
@@ -58,6 +59,9 @@ struct Request {
   int root = 0;
   bool weighted = false;  // Average divides by the sum of tally[0], not by the number of ranks
   std::string context;    // anything else, in words that suit an error message
+
+  // Makes an allreduce one of a sharded optimizer. `context` must then say which stage it is.
+  std::shared_ptr<const Shards> shards;
 
   // What may differ.
   std::vector<std::int64_t> splits;  // alltoall: the rows for each rank

@@ -47,7 +47,8 @@ class WholeGradients(Gradients):
         return bool(self._total(2.0).isfinite()) or bool(self._total(torch.inf).isfinite())
 
     def norm(self, norm_type: float = 2.0) -> Tensor:
-        norm = (self._total(norm_type) * abs(self.factor)).to(norms.precise_dtype(self._tensors))
+        dtype = norms.precise_dtype([gradient for _, _, gradient in self._found])
+        norm = (self._total(norm_type) * abs(self.factor)).to(dtype)
         if self.first_norm is None:
             self.first_norm = norm.clone()
         return norm
@@ -109,9 +110,11 @@ class WholeGradients(Gradients):
 
     def _total(self, norm_type: float) -> Tensor:
         if norm_type not in self._known_norms:
-            parts = norms.tensor_norms(self._tensors, norm_type)
-            self._known_norms[norm_type] = norms.combine(parts, norm_type)
+            self._known_norms[norm_type] = self._measure(norm_type)
         return self._known_norms[norm_type]
+
+    def _measure(self, norm_type: float) -> Tensor:
+        return norms.combine(norms.tensor_norms(self._tensors, norm_type), norm_type)
 
     def _changed(self) -> None:
         self._known_norms.clear()

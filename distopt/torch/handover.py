@@ -38,6 +38,7 @@ def factor_applied(optimizer: Any, plain_class: type, gradients: WholeGradients)
         optimizer.grad_scale = torch.tensor(gradients.divisor, dtype=torch.float32, device="cpu")
         try:
             yield
+            gradients.factor = 1.0
         finally:
             del optimizer.grad_scale
     else:

@@ -6,7 +6,11 @@ in its parameter groups. It says so with the methods `gradient_holders` and `com
 
 from typing import Any
 
+import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
+
+_BUMPS_MANY_VERSIONS = torch.__version__ >= "2.5"
 
 
 def params_of(optimizer: Any) -> list[Tensor]:
@@ -26,3 +30,9 @@ def companions_of(optimizer: Any) -> list[Tensor]:
     """The other tensors that the optimizer writes, and that must be the same on every rank."""
     find = getattr(optimizer, "companions", None)
     return list(find()) if find else []
+
+
+def note_writes(tensors: list[Tensor]) -> None:
+    """Lets autograd notice that values it saved have changed."""
+    for some in [tensors] if _BUMPS_MANY_VERSIONS else tensors:
+        increment_version(some)

@@ -21,8 +21,9 @@ from distopt.torch.gradients.window import State
 from distopt.torch.holders import companions_of, holders_of, params_of
 from distopt.torch.options import Options, check_groups, check_names, check_options
 from distopt.torch.scaler import KEY
+from distopt.torch.sharding.update import ShardedUpdate, check_shardable
 from distopt.torch.state import broadcast_optimizer_state, broadcast_tensors
-from distopt.torch.update import Skipped, Update
+from distopt.torch.update import Update
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 
@@ -48,6 +49,8 @@ class DistributedOptimizer(Optimizer):
         process_set: The ranks that train together.
         clip: A rule, such as `ClipNorm(1.0)`, that `step()` applies to the reduced gradients.
         loss_scale: "dynamic", a `LossScale` or a fixed number, which `backward()` applies.
+        shard: Each rank keeps and updates 1/N of the state. The exchange then happens in `step()`,
+            and all ranks call `state_dict()`.
         broadcast: Gives every rank the parameters and state of rank 0, now and for parameter groups
             that are added later. All ranks must then wrap at the same point.
     """
@@ -69,6 +72,7 @@ class DistributedOptimizer(Optimizer):
         *,
         clip: Clip | None = None,
         loss_scale: LossScale | str | float | None = None,
+        shard: bool = False,
         broadcast: bool = True,
     ) -> DistributedOptimizer:
         if not isinstance(optimizer, Optimizer):
@@ -85,12 +89,15 @@ class DistributedOptimizer(Optimizer):
             clip,
             loss_scale,
             broadcast,
+            shard,
             process_set,
         )
         check_groups(num_groups, groups)
+        if shard:
+            check_shardable(optimizer)
         names = check_names(named_parameters, optimizer)
         if broadcast:
-            _broadcast_weights(optimizer, 0, names, options)
+            _broadcast_weights(optimizer, set(), names, options)
             broadcast_optimizer_state(optimizer, 0, process_set=process_set)
         return _convert(optimizer, names, options, is_copy=False)
 
@@ -141,21 +148,7 @@ class DistributedOptimizer(Optimizer):
         """
         self._opt_called = True  # for schedulers
         update = self._distopt
-        update.begin()
-        if callable(closure):
-            args = (functools.partial(update.evaluate, self, closure), *args)
-        elif update.prepare(self):
-            args = (closure, *args) if closure is not None or args else ()
-        else:
-            return None
-        try:
-            result = (update.patched_step or super().step)(*args, **kwargs)
-        except Skipped as skipped:
-            return skipped.loss
-        finally:
-            update.release()
-        update.finish()
-        return result
+        return update.step(self, update.patched_step or super().step, closure, *args, **kwargs)
 
     # The optimizer's own step already runs the step hooks, and schedulers need not patch this one.
     step.hooked = True  # type: ignore[attr-defined]
@@ -191,7 +184,7 @@ class DistributedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """With `broadcast=True`, all ranks call this, and get the new parameters of rank 0."""
-        known = len(params_of(self))
+        known = {id(tensor) for tensor in _weights_of(self)}
         super().add_param_group(param_group)
         try:
             if self._distopt.options.broadcast:
@@ -202,21 +195,35 @@ class DistributedOptimizer(Optimizer):
         self._distopt.window.refresh()
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimizer's own, with one more entry if there is a loss scale."""
+        """The optimizer's own, with one more entry if there is a loss scale.
+
+        With `shard=True` all ranks call this, and each gets the whole state.
+        """
         update = self._distopt
-        return {**super().state_dict(), **update.scaler.save(update.window.unit.agreed)}
+        with update.whole_state(self):
+            return {**super().state_dict(), **update.scaler.save(update.window.unit.agreed)}
+
+    def gather_averages(self) -> None:
+        """With `shard=True`, makes `FusedAdamSWA`'s averages whole. All ranks call it."""
+        self._distopt.gather_averages()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Never communicates. Load on every rank, or call `broadcast_optimizer_state` next."""
         unit = self._distopt.window.unit
         scaler, saved_unit = self._distopt.scaler.load(state_dict, unit.wanted)
         super().load_state_dict({key: value for key, value in state_dict.items() if key != KEY})
+        self._distopt.after_load()
         self._distopt.scaler = scaler
         if KEY in state_dict:
             unit.wanted = unit.agreed = saved_unit
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle stays distributed. Making one never communicates."""
+        if not self._distopt.is_whole:
+            raise DistoptError(
+                "This rank has only a part of the optimizer's state, so a copy or pickle would "
+                "lose the rest. Call state_dict() on all ranks, and save that."
+            )
         names = self._distopt.window.names
         held = [*params_of(self), *holders_of(self)]
         extras = {
@@ -232,8 +239,9 @@ class DistributedOptimizer(Optimizer):
 
         That is too late for a clip, and before the exchange ranks would disagree on overflows.
         """
+        window, options = self._distopt.window, self._distopt.options
         is_ready = (
-            self._distopt.window.state is not State.LOCAL and self._distopt.options.clip == NoClip()
+            window.state is not State.LOCAL and options.clip == NoClip() and not options.shard
         )
         inherited = getattr(super(), "_step_supports_amp_scaling", False)
         return is_ready and bool(self.__dict__.get("_step_supports_amp_scaling", inherited))
@@ -259,7 +267,8 @@ def restore(
 def _convert(
     optimizer: Any, names: dict[int, str], options: Options, is_copy: bool
 ) -> DistributedOptimizer:
-    optimizer._distopt = Update(optimizer, names, options, is_copy)
+    kind = ShardedUpdate if options.shard else Update
+    optimizer._distopt = kind(optimizer, names, options, is_copy)
     optimizer.__class__ = _distributed_class(optimizer.__class__)
     converted: DistributedOptimizer = optimizer
     return converted
@@ -270,12 +279,17 @@ def _distributed_class(plain_class: type) -> type:
     return type(plain_class.__name__, (DistributedOptimizer, plain_class), {})
 
 
+def _weights_of(optimizer: Optimizer) -> list[Tensor]:
+    return [*params_of(optimizer), *companions_of(optimizer)]
+
+
 def _broadcast_weights(
-    optimizer: Optimizer, first: int, names: dict[int, str], options: Options
+    optimizer: Optimizer, known: set[int], names: dict[int, str], options: Options
 ) -> None:
-    """From parameter `first` on. Ranks also check here that they have wrapped alike."""
-    tensors = [*params_of(optimizer)[first:], *(companions_of(optimizer) if first == 0 else ())]
-    labels = [names.get(id(tensor), f"parameter {i}") for i, tensor in enumerate(tensors, first)]
+    """All but those with `known` ids. Ranks also check here that they have wrapped alike."""
+    new = [(i, each) for i, each in enumerate(_weights_of(optimizer)) if id(each) not in known]
+    tensors = [tensor for _, tensor in new]
+    labels = [names.get(id(tensor), f"parameter {position}") for position, tensor in new]
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     context = f"{type(optimizer).__name__} with groups of {sizes} parameters"
     broadcast_tensors(tensors, labels, 0, "parameters", options.rule.process_set, context)

@@ -24,12 +24,14 @@ class Options:
     clip: Clip
     loss_scale: ScalePolicy
     broadcast: bool
+    shard: bool
 
     def describe_update(self) -> str:
         """Ranks that differ in these would drift apart. A user's clip is known by its name."""
         is_built_in = type(self.clip).__module__ == Clip.__module__
         clip = repr(self.clip) if is_built_in else type(self.clip).__name__
         scale = f", {self.loss_scale}" if self.loss_scale.skips_overflows else ""
+        scale += ", sharded" if self.shard else ""
         return scale if self.clip == NoClip() else f", {clip}{scale}"
 
     def as_arguments(self) -> dict[str, Any]:
@@ -43,6 +45,7 @@ class Options:
             "clip": self.clip,
             "loss_scale": self.loss_scale,
             "broadcast": self.broadcast,
+            "shard": self.shard,
         }
 
 
@@ -55,6 +58,7 @@ def check_options(
     clip: Any,
     loss_scale: Any,
     broadcast: Any,
+    shard: Any,
     process_set: ProcessSet = global_process_set,
 ) -> Options:
     op, predivide = check_op(op), check_real("gradient_predivide_factor", gradient_predivide_factor)
@@ -67,7 +71,7 @@ def check_options(
         raise ValueError(f"loss_scale needs op=Average, not op={op.name}.")
     rule = Rule(op, predivide, check_compression(compression), bool(sparse_as_dense), process_set)
     passes = check_integer("backward_passes_per_step", backward_passes_per_step, 1)
-    return Options(rule, passes, check_clip(clip), policy, bool(broadcast))
+    return Options(rule, passes, check_clip(clip), policy, bool(broadcast), bool(shard))
 
 
 def check_groups(num_groups: Any, groups: Any) -> None:

@@ -21,6 +21,8 @@ from distopt.torch.holders import params_of
 from distopt.torch.tensors import axis_order, check_tensor, export, readable, write_back
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
+Slots = dict[tuple[int, str], Tensor]
+
 
 @untraced
 def broadcast_parameters(
@@ -93,19 +95,30 @@ def broadcast_optimizer_state(
     _require_alike(optimizer, process_set)
     if place.size == 1:
         return
+    if update := getattr(optimizer, "_distopt", None):
+        update.before_broadcast(optimizer, root_rank)
     is_root = place.rank == root_rank
-    outline, tensors = _outline(optimizer) if is_root else (None, [])
+    own = optimizer.state_dict() if is_root else None
+    state = broadcast_state(own, root_rank, process_set, _slots(optimizer))
+    if not is_root:
+        _load_exactly(optimizer, state)
+
+
+def broadcast_state(
+    state: Any, root_rank: int, process_set: ProcessSet, slots: Slots | None = None
+) -> Any:
+    """Like `broadcast_object`, but tensors travel unpickled, into `slots` or onto the CPU."""
+    is_root = group_of(process_set).place.rank == root_rank
+    outline, tensors = _outline(state, slots or {}) if is_root else (None, [])
     outline = broadcast_object(outline, root_rank, "optimizer state", process_set)
     if isinstance(outline, DistoptError):
         raise outline
-    state = None
     if not is_root:
-        reader = _OutlineReader(outline, _slots(optimizer))
+        reader = _OutlineReader(outline, slots or {})
         state, tensors = reader.load(), reader.tensors
     labels = [f"state tensor {position}" for position in range(len(tensors))]
     broadcast_tensors(tensors, labels, root_rank, "optimizer state", process_set)
-    if state is not None:
-        _load_exactly(optimizer, state)
+    return state
 
 
 def _require_alike(optimizer: Optimizer, process_set: ProcessSet) -> None:
@@ -129,7 +142,7 @@ def _form(tensor: Tensor) -> tuple[Any, ...]:
     return tuple(tensor.shape), axis_order(tensor) or tuple(range(tensor.dim())), tensor.dtype
 
 
-def _slots(optimizer: Optimizer) -> dict[tuple[int, str], Tensor]:
+def _slots(optimizer: Optimizer) -> Slots:
     """The state tensors that have memory of their own, by their parameter's position and key."""
     params = params_of(optimizer)
     slots = {
@@ -145,7 +158,7 @@ def _slots(optimizer: Optimizer) -> dict[tuple[int, str], Tensor]:
 class _OutlineWriter(pickle.Pickler):
     """Pickles a state but for its dense tensors, which it collects."""
 
-    def __init__(self, file: io.BytesIO, slots: dict[tuple[int, str], Tensor]) -> None:
+    def __init__(self, file: io.BytesIO, slots: Slots) -> None:
         super().__init__(file)
         self.tensors: list[Tensor] = []
         self._slots = {id(tensor): slot for slot, tensor in slots.items()}
@@ -160,7 +173,7 @@ class _OutlineWriter(pickle.Pickler):
 class _OutlineReader(pickle.Unpickler):
     """Finds a tensor to receive each of an outline's: to save memory, this rank's if it fits."""
 
-    def __init__(self, outline: bytes, slots: dict[tuple[int, str], Tensor]) -> None:
+    def __init__(self, outline: bytes, slots: Slots) -> None:
         super().__init__(io.BytesIO(outline))
         self.tensors: list[Tensor] = []
         self._slots = slots
@@ -174,10 +187,9 @@ class _OutlineReader(pickle.Unpickler):
         return tensor
 
 
-def _outline(optimizer: Optimizer) -> tuple[bytes | DistoptError, list[Tensor]]:
+def _outline(state: Any, slots: Slots) -> tuple[bytes | DistoptError, list[Tensor]]:
     file = io.BytesIO()
-    writer = _OutlineWriter(file, _slots(optimizer))
-    state = optimizer.state_dict()
+    writer = _OutlineWriter(file, slots)
     try:
         writer.dump(state)
     except (pickle.PicklingError, TypeError, AttributeError) as error:

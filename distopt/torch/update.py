@@ -1,6 +1,7 @@
 """What happens to the gradients inside `step()`: exchange, look for overflow, clip."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ from distopt.torch.tensors import export, row_major_copy
 from distopt.world.process_sets import group_of
 
 
-class Skipped(Exception):
+class _Skipped(Exception):
     """Leaves the optimizer's own `step` from within its closure."""
 
     def __init__(self, loss: Any) -> None:
@@ -46,6 +47,42 @@ class Update:
         self._evaluations = 0
         self._during_step = contextlib.ExitStack()
 
+    def step(
+        self, optimizer: Any, plain_step: Any, closure: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.begin()
+        if callable(closure):
+            args = (functools.partial(self._evaluate, optimizer, closure), *args)
+        elif self._prepare(optimizer):
+            args = (closure, *args) if closure is not None or args else ()
+        else:
+            return None
+        try:
+            result = plain_step(*args, **kwargs)
+        except _Skipped as skipped:
+            return skipped.loss
+        finally:
+            self._release()
+        self.finish()
+        return result
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this rank has all of the state. The next four matter only where it may not."""
+        return True
+
+    def whole_state(self, optimizer: Any) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def gather_averages(self) -> None:
+        pass
+
+    def after_load(self) -> None:
+        pass
+
+    def before_broadcast(self, optimizer: Any, root_rank: int) -> None:
+        pass
+
     @untraced
     def synchronize(self, in_step: bool) -> None:
         self.window.synchronize(in_step)
@@ -60,13 +97,13 @@ class Update:
         self.stepped, self.grad_norm, self._evaluations = False, None, 0
 
     @untraced
-    def prepare(self, optimizer: Optimizer) -> bool:
+    def _prepare(self, optimizer: Optimizer) -> bool:
         """Makes the gradients ready. If they are unfit, ends the update and returns False."""
         return self._inspect(optimizer, self._exchange(optimizer))
 
-    def evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
-        """Calls a closure and then `prepare`. Returns the loss of the whole batch."""
-        self.release()
+    def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
+        """Calls a closure and then `_prepare`. Returns the loss of the whole batch."""
+        self._release()
         return self._after_closure(optimizer, closure())
 
     @untraced
@@ -76,8 +113,7 @@ class Update:
         self.window.end_update()
 
     @untraced
-    def release(self) -> None:
-        """Call it however the step ends."""
+    def _release(self) -> None:
         self._during_step.close()
 
     @untraced
@@ -88,7 +124,7 @@ class Update:
         if self._inspect(optimizer, gradients):
             return loss
         if self._evaluations == 1:
-            raise Skipped(loss)
+            raise _Skipped(loss)
         raise DistoptError(
             f"Call {self._evaluations} of the closure overflowed or had no weight, and the "
             "optimizer may have moved the parameters already, so the step cannot be skipped. "
@@ -105,8 +141,15 @@ class Update:
         factor, window.kept_scale = 1 / window.kept_scale, 1.0
         return WholeGradients(optimizer, factor)
 
-    @torch.no_grad()
     def _inspect(self, optimizer: Optimizer, gradients: WholeGradients) -> bool:
+        if is_fit := self._is_fit(gradients):
+            applied = handover.factor_applied(optimizer, self.plain_class, gradients)
+            self._during_step.enter_context(applied)
+        return is_fit
+
+    @torch.no_grad()
+    def _is_fit(self, gradients: WholeGradients) -> bool:
+        """Clips the gradients, or ends the update."""
         window = self.window
         if window.total_weight == 0:
             window.end_update()
@@ -123,8 +166,6 @@ class Update:
             gradients.settle()
             raise
         self.grad_norm = gradients.first_norm
-        applied = handover.factor_applied(optimizer, self.plain_class, gradients)
-        self._during_step.enter_context(applied)
         return True
 
     def _reduce(self, loss: Any) -> Any:

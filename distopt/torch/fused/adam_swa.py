@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import increment_version
 from torch.optim import Adam, AdamW, Optimizer
 
 from distopt.torch.fused import checkpoint, companions, devices
@@ -22,9 +21,9 @@ from distopt.torch.fused.settings import (
     check_scalar,
     settings_of,
 )
+from distopt.torch.holders import note_writes
 
 Tensors = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
-_BUMPS_MANY_VERSIONS = torch.__version__ >= "2.5"
 
 
 class FusedAdamSWA(Optimizer):
@@ -47,6 +46,8 @@ class FusedAdamSWA(Optimizer):
         set_grad_none: The default of `zero_grad(set_to_none=)`.
         amsgrad, capturable, master_weights: Accepted for Apex's sake, and refused if true.
     """
+
+    gradient_factor = 1.0  # set by DistributedOptimizer during a step
 
     def __init__(
         self,
@@ -135,7 +136,7 @@ class FusedAdamSWA(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._adam_swa_step(scale)
+        self._adam_swa_step(scale if self.gradient_factor == 1 else scale * self.gradient_factor)
         return loss
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
@@ -292,9 +293,7 @@ class FusedAdamSWA(Optimizer):
                 self.state[master] = state
         for group in self.param_groups:
             group["n_averaged"] += 1
-        # Lets autograd notice that values it saved have changed.
-        for tensors in [changed] if _BUMPS_MANY_VERSIONS else changed:
-            increment_version(tensors)
+        note_writes(changed)
 
     def _first_state(self, weights: Weights) -> dict[str, Any]:
         master, copy = weights.master, weights.separate_copy()
@@ -306,6 +305,11 @@ class FusedAdamSWA(Optimizer):
                 stacklevel=1,
             )
         return {"step": 0} | {name: torch.zeros_like(master) for name in companions.MOMENTS}
+
+    def _check_gradients(self) -> None:
+        for weights in self._all_weights():
+            if weights.compute.grad is None:
+                self._check_no_stray_gradient(weights)
 
     def _check_no_stray_gradient(self, weights: Weights) -> None:
         if weights.master.grad is not None:

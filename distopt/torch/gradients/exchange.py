@@ -9,7 +9,7 @@ import math
 import operator
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +44,15 @@ class Rule:
         return self.op is Average
 
 
+@dataclass(frozen=True)
+class Route:
+    """A sharded optimizer's way to carry out the direct request, in place of an allreduce."""
+
+    name: str
+    attach: Callable[[_core.Request, Sequence[Tensor | None]], None]  # may raise NeedsCopy
+    overwrites: bool  # whether parts of the gradients become reduced
+
+
 @dataclass
 class Exchange:
     """One exchange. `tally` is summed over the ranks along with it."""
@@ -55,9 +64,11 @@ class Exchange:
     purpose: str  # ranks must agree on it
     tally: Sequence[float]
     multiplier: float | None = None  # set for weighted passes, whose weight is tally[0]
+    route: Route | None = None  # reset to None unless it was taken
 
     def try_directly(self, plan: str = "") -> bool:
         """All ranks get the same answer. They must also agree on `plan` for it to be True."""
+        route, self.route = self.route, None
         if group_of(self.rule.process_set).place.size == 1:
             self._run_alone()
             return True
@@ -65,13 +76,19 @@ class Exchange:
             request = self._request(self.gradients) if self._is_direct() else None
         except (_core.NeedsCopy, BufferError, RuntimeError):
             request = None
+        if request and route:
+            plan += f", {route.name}"
+            try:
+                route.attach(request, self.gradients)
+            except _core.NeedsCopy:
+                request = None
         attempt = request or self._request([])
         attempt.context = f"{self.purpose}{plan}{'' if request else ', with copies'}"
         attempt.tentative = True
         group_of(self.rule.process_set).engine.run(attempt)
         if request is None or request.declined:
             return False
-        self.tally = request.tally
+        self.tally, self.route = request.tally, route
         return True
 
     def run_carefully(self) -> None:

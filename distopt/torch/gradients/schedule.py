@@ -212,6 +212,8 @@ def _exchange(members: list[Member], in_step: bool) -> None:
         return
     plan = [(m.number(), m.weighting, m.unit.wanted, m.keeps_scale) for m in due]
     first = next(iter(due))
+    if len(due) == 1 and first.state is not State.REDUCED:
+        due[first].route = first.route
     if due[first].try_directly(f", of {plan}"):
         for member, exchange in due.items():
             if member is not first and not exchange.try_directly():

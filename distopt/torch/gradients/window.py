@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from distopt.errors import DistoptError
-from distopt.torch.gradients.exchange import Exchange, Rule
+from distopt.torch.gradients.exchange import Exchange, Route, Rule
 from distopt.torch.gradients.passes import Hooks
 from distopt.torch.gradients.snapshot import Contents, Gradients, Identities, first_nonzero
 from distopt.torch.gradients.weights import Weighting
@@ -34,7 +34,7 @@ MIXED = (
     "update, on every rank, and call zero_grad() after a pass that is not meant for this optimizer."
 )
 _CUT_SHORT = (
-    "A backward pass failed halfway, so the gradients hold only a part of it. Call zero_grad(), "
+    "A backward pass or step failed halfway, so the gradients are incomplete. Call zero_grad(), "
     "and repeat or skip the passes of this update."
 )
 
@@ -62,11 +62,16 @@ class Window:
         self.kept_scale = 1.0
         self.fault: str | None = None  # why the gradients are unusable until they are cleared
 
+        self.waits_for_step = False  # as a sharded optimizer does
+        self.route: Route | None = None
+        self.took_route = False
+
+        self._restore_parts: Callable[[], None] | None = None
         self._on_pass_end = on_pass_end
         self._hooks = Hooks(self, on_pass_end, [])
         self._smallest_first: list[int] = []
         self._snapshot: Identities | None = None
-        self._weights_compared = False
+        self.weights_compared = False
         self._holds_reduced = False  # some of what the gradients hold has been exchanged
         self._would_count_twice = False
         self._others_have_stepped = False
@@ -78,7 +83,7 @@ class Window:
         self.params, self.labels = params, labels
         sizes = [0 if torch.nn.parameter.is_lazy(param) else param.numel() for param in params]
         self._smallest_first = sorted(range(len(params)), key=sizes.__getitem__)
-        self._weights_compared = False
+        self.weights_compared = False
         self._hooks.remove()
         self._hooks = Hooks(self, self._on_pass_end, params)
         # A single averaged pass is exchanged whatever came before it, and needs no look back.
@@ -95,6 +100,8 @@ class Window:
         self._look_back(self.gradients())
 
     def on_first_gradient(self) -> None:
+        if self.waits_for_step and self.state is State.LOCAL and self._snapshot:
+            self._check_unannounced_pass()
         self.state, self._snapshot, self.has_plain_passes = State.LOCAL, None, True
         self._would_count_twice |= self._holds_reduced and not self.rule.can_repeat
         if self.weighting:
@@ -104,6 +111,7 @@ class Window:
         """Returns whether the exchange is due."""
         self.passes += self.counts_passes
         is_last = self.counts_passes and self.passes >= self.passes_per_step
+        is_last &= not self.waits_for_step
         if is_last and not (self._would_count_twice or self.weighting or self.fault):
             return True
         self._snapshot = Contents(self.gradients(), self._smallest_first)
@@ -176,7 +184,7 @@ class Window:
             purpose += ", for gradients that were assigned after backward()"
         weighting = self.weighting if self.state is State.LOCAL else None
         weight = self.weight_by_source[weighting.source] if weighting else 1
-        tally = (weight, in_step, not self._weights_compared, 0)
+        tally = (weight, in_step, not self.weights_compared, 0)
         multiplier = weighting.multiplier / self._scale_to_keep() if weighting else None
         return Exchange(self.rule, self.params, self.labels, gradients, purpose, tally, multiplier)
 
@@ -184,18 +192,32 @@ class Window:
         weight, ranks_in_step, ranks_with_new_weights, _ = exchange.tally
         if exchange.multiplier is not None:
             self.total_weight, self.kept_scale = weight, self._scale_to_keep()
+        if exchange.route:
+            self.took_route, self._snapshot = True, None
+            self._holds_reduced |= exchange.route.overwrites
+        else:
+            self._note_reduced(bool(ranks_in_step) and not in_step)
+        if ranks_with_new_weights:
+            self.weights_compared = True
+            exchange.warn_if_weights_differ()
+
+    def leave_parts(self, restore: Callable[[], None], is_over: bool) -> None:
+        """Only this rank's parts of the gradients are reduced. If they are kept, `restore` runs."""
+        self._restore_parts = restore
+        self.announce_passes()
+        if not is_over:
+            self.fail_pass()
+
+    def _note_reduced(self, others_have_stepped: bool) -> None:
         self.state, self._holds_reduced = State.REDUCED, True
         self.exchanges += 1
-        self._others_have_stepped = bool(ranks_in_step) and not in_step
+        self._others_have_stepped = others_have_stepped
         gradients = self.gradients()
         self._snapshot = (
             Contents(gradients, self._smallest_first)
             if self._others_have_stepped
             else Identities(gradients)
         )
-        if ranks_with_new_weights:
-            self._weights_compared = True
-            exchange.warn_if_weights_differ()
 
     def end_update(self) -> None:
         self.updates += 1
@@ -205,7 +227,7 @@ class Window:
 
     def clear(self) -> None:
         self._begin()
-        self._snapshot = None
+        self._snapshot = self._restore_parts = None
         self._holds_reduced = self._would_count_twice = False
 
     def _scale_to_keep(self) -> float:
@@ -219,6 +241,9 @@ class Window:
 
     def _look_back(self, gradients: Gradients) -> None:
         """Acts on what the script has done to the gradients since the last pass or exchange."""
+        if self._restore_parts and not self.fault:
+            self._restore_parts()
+            self._restore_parts = None
         if self._snapshot is None:
             return
         if self._were_cleared(gradients):
@@ -229,6 +254,15 @@ class Window:
                 edited += self._snapshot.added(gradients)
             if edited:
                 raise DistoptError(self._explain_edit(self.labels[edited[0]]))
+
+    def _check_unannounced_pass(self) -> None:
+        """One gradient of a further pass has arrived. Any other change is the script's."""
+        self.announce_passes()
+        if isinstance(self._snapshot, Contents):
+            gradients = self.gradients()
+            edited = self._snapshot.edited(gradients)
+            if sum(first_nonzero(gradients, [position]) is not None for position in edited) > 1:
+                self.fault = self._explain_edit(self.labels[edited[0]])
 
     def _were_cleared(self, gradients: Gradients) -> bool:
         if first_nonzero(gradients, self._smallest_first) is not None:
@@ -248,6 +282,12 @@ class Window:
         return isinstance(self._snapshot, Contents) and bool(self._snapshot.untouched(gradients))
 
     def _explain_edit(self, label: str) -> str:
+        if self.waits_for_step and self.state is State.LOCAL:
+            return (
+                f"The gradient of {label!r} was changed before step(), but with shard=True it "
+                "holds only this rank's share until then. Use clip= in place of clip_grad_norm_, "
+                "and loss_scale= in place of a GradScaler."
+            )
         if self.state is State.LOCAL:
             cause = (
                 f"after {self.passes} of {self.passes_per_step} backward passes, while it held "

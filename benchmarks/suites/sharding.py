@@ -1,0 +1,48 @@
+"""A sharded PyTorch training step on 2 ranks."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+
+import distopt.torch as dist
+from benchmarks import torch_models as models
+from benchmarks.measure import interleave
+from benchmarks.rows import Row
+
+_SECONDS = 8
+
+
+def _sharded(model: nn.Module, inputs: Tensor) -> models.Step:
+    optimizer = dist.DistributedOptimizer(models.fused_adamw(model), shard=True)
+    return models.plain_step(model, optimizer, inputs)
+
+
+def _zero(model: nn.Module, inputs: Tensor) -> models.Step:
+    optimizer = ZeroRedundancyOptimizer(
+        model.parameters(),
+        torch.optim.AdamW,
+        parameters_as_bucket_view=True,
+        lr=models.LEARNING_RATE,
+        fused=True,
+    )
+    return models.plain_step(model, optimizer, inputs)
+
+
+def run() -> Iterator[Row]:
+    dist.init()
+    with models.gloo():
+        for name in models.MODELS:
+            contenders = {
+                "distopt": _sharded(*models.build(name)),
+                "no exchange": models.unwrapped_step(*models.build(name)),
+            }
+            if name == "wide":
+                contenders |= models.ddp_variants("DDP", name, models.unwrapped_step)
+                contenders |= models.ddp_variants("DDP with ZeRO", name, _zero)
+            timings = interleave(contenders, _SECONDS)
+            yield timings.compare(name, "no exchange", 1.0)
+            if name == "wide":
+                yield timings.compare(name, "DDP", 2.0)
+                yield timings.compare(name, "DDP with ZeRO", 2.5)

@@ -1,0 +1,81 @@
+"""Gradients that were reduced only in the part that this rank answers for."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distopt.collectives.arguments import Sum
+from distopt.torch import norms
+from distopt.torch.clipping import WholeGradients
+from distopt.torch.holders import holders_of
+from distopt.torch.sharding.layout import Layout
+from distopt.torch.tensors import requests
+
+
+class ShardedGradients(WholeGradients):
+    """They are dense and on the CPU, or the exchange would have reduced them whole."""
+
+    def __init__(self, optimizer: Any, factor: float, layout: Layout) -> None:
+        super().__init__(optimizer, factor)
+        self._layout = layout
+        gradients = [holder.grad for holder in holders_of(optimizer)]
+        self._positions = [i for i, gradient in enumerate(gradients) if gradient is not None]
+
+    @functools.cached_property
+    def _tensors(self) -> list[Tensor]:
+        parts = (self._layout.own_part(position, whole) for position, whole in self._wholes())
+        return [part for part in parts if part is not None]
+
+    def unit_norms(self) -> list[tuple[Tensor, Tensor]]:
+        squares = []
+        for position, whole in self._wholes():
+            _clear_all_but(self._layout.own_part(position, whole), whole)
+            squares.append(norms.row_norms(whole).double().square())
+        requests.allreduce(squares, True, "unit norms", Sum, 1, 1, self._layout.process_set).run()
+        weight_norms = [norms.row_norms(param) for param, _, _ in self._found]
+        return [
+            (weights, (total.sqrt() * abs(self.factor)).to(weights.dtype))
+            for weights, total in zip(weight_norms, squares, strict=True)
+        ]
+
+    def scale_units(self, factors: Sequence[Tensor]) -> None:
+        for (_, whole), factor in zip(self._wholes(), factors, strict=True):
+            whole.mul_(factor.reshape(norms.unit_shape(whole)))
+        self._changed()
+
+    def leftover(self) -> Callable[[], None]:
+        """What makes the gradients fit to be added to and averaged again, should they be kept."""
+        layout, factor = self._layout, self.factor * self._layout.size
+        left = [(i, weakref.ref(whole), whole._version) for i, whole in self._wholes()]
+
+        @torch.no_grad()
+        def restore() -> None:
+            for position, reference, version in left:
+                if (whole := reference()) is not None and whole._version == version:
+                    part = layout.own_part(position, whole)
+                    _clear_all_but(part, whole)
+                    whole.mul_(factor)
+
+        return restore
+
+    def _wholes(self) -> list[tuple[int, Tensor]]:
+        return [(i, whole) for i, (_, _, whole) in zip(self._positions, self._found, strict=True)]
+
+    def _measure(self, norm_type: float) -> Tensor:
+        own = super()._measure(norm_type).reshape(1)
+        [(by_rank, _)] = requests.allgather([own], "gradient norm", self._layout.process_set).run()
+        return norms.combine(by_rank, norm_type)
+
+
+def _clear_all_but(part: Tensor | None, whole: Tensor) -> None:
+    if part is None:
+        whole.zero_()
+    elif part is not whole:
+        flat = whole.as_strided((whole.numel(),), (1,))
+        first = part.storage_offset() - whole.storage_offset()
+        flat[:first].zero_()
+        flat[first + len(part) :].zero_()

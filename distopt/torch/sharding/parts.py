@@ -1,0 +1,215 @@
+"""The layout in which every rank has 1/N of every tensor, and the core does the update.
+
+A part is a range of elements in memory order. `optimizer.state` holds it as a flat tensor, and the
+step count as a number.
+"""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distopt import _core
+from distopt.collectives.arguments import ALLREDUCE
+from distopt.torch.fused.companions import DTYPES
+from distopt.torch.gradients.snapshot import Gradients
+from distopt.torch.holders import note_writes, params_of
+from distopt.torch.sharding.kernels import Kernel, copies_and_averages
+from distopt.torch.sharding.layout import Layout, State
+from distopt.torch.tensors import axis_order, export, is_plain
+from distopt.world.process_sets import ProcessSet, group_of
+
+_ASPECTS = (Tensor.stride, attrgetter("dtype"), attrgetter("is_cpu"))
+
+
+@dataclass
+class Plan:
+    """One update. Nothing has changed until its request has run and it is committed."""
+
+    rows: list[Any] = field(default_factory=list)
+    states: list[tuple[Tensor, dict[str, Any], int]] = field(default_factory=list)
+    idle_averages: list[tuple[int, Any]] = field(default_factory=list)
+
+
+def can_cut(optimizer: Any, kernel: Kernel) -> bool:
+    params = params_of(optimizer)
+    return all(map(kernel.supports, optimizer.param_groups)) and all(
+        tensor.dtype in DTYPES
+        and tensor.layout is torch.strided
+        and is_plain(tensor)
+        and tensor.shape == param.shape
+        and axis_order(tensor) == axis_order(param) is not None
+        for param, extras in zip(params, copies_and_averages(optimizer), strict=True)
+        for tensor in (param, *extras)
+        if tensor is not None
+    )
+
+
+class Parts(Layout):
+    def __init__(self, optimizer: Any, process_set: ProcessSet, kernel: Kernel) -> None:
+        super().__init__(optimizer, process_set)
+        self._kernel = kernel
+        extras = [tensor for pair in self.extras for tensor in pair if tensor is not None]
+        self._written = [*self.params, *extras]
+        self._forms = self._present_forms()
+        self._shapes = [(param.shape, param.stride()) for param in self.params]
+        cut = {
+            param: {key: self._cut(position, key, value) for key, value in state.items()}
+            for position, param in enumerate(self.params)
+            if (state := optimizer.state.get(param))
+        }
+        optimizer.state.update(cut)
+
+    def fits(self, optimizer: Any) -> bool:
+        return (
+            super().fits(optimizer)
+            and all(map(self._kernel.supports, optimizer.param_groups))
+            and self._present_forms() == self._forms
+        )
+
+    def own_part(self, position: int, gradient: Tensor) -> Tensor:
+        count = gradient.numel()
+        first, end = (count * rank // self.size for rank in (self.rank, self.rank + 1))
+        return gradient.detach().as_strided((count,), (1,))[first:end]
+
+    def reduce_only(self, request: _core.Request, gradients: Gradients) -> None:
+        # Each rank's part of a gradient must be its part of the parameter.
+        for gradient, param in zip(gradients, self.params, strict=True):
+            if gradient is not None and not _is_laid_out_like(gradient, param):
+                raise _core.NeedsCopy
+        _core.shard_reduce(request, [])
+
+    def plan(self, optimizer: Any, gradients: Gradients, factor: float) -> Plan:
+        kernel, all_state, plan, end = self._kernel, optimizer.state, Plan(), 0
+        kernel.check(optimizer)
+        for group in optimizer.param_groups:
+            first, end = end, end + len(group["params"])
+            names = kernel.state_names(group)
+            settings = functools.cache(functools.partial(kernel.settings, group, factor=factor))
+            for position in range(first, end):
+                param, (copy, average) = self.params[position], self.extras[position]
+                if gradients[position] is None:
+                    if average is not None:
+                        plan.idle_averages.append((position, settings(1)))
+                    continue
+                state = all_state.get(param) or {}
+                tensors = list(map(state.get, names))
+                if names and tensors[0] is None:
+                    tensors = [torch.zeros_like(self.own_part(position, param)) for _ in names]
+                    state, step = dict(zip(names, tensors, strict=True)), 1
+                else:
+                    step = state.get("step", 1) + 1
+                plan.rows.append((settings(step), *export([param, copy, average, *tensors])))
+                plan.states.append((param, state, step))
+        return plan
+
+    def attach(self, plan: Plan, request: _core.Request, reduces: bool) -> None:
+        _core.shard_update(request, plan.rows, self.rank, self.size, reduces)
+
+    def update(self, optimizer: Any, factor: float) -> tuple[Plan, _core.Request]:
+        """Prepares one for gradients of which at least this rank's parts are reduced already."""
+        gradients = [
+            None if (gradient := holder.grad) is None else _laid_out_like(gradient, param)
+            for holder, param in zip(self._holders(), self.params, strict=True)
+        ]
+        try:
+            request = _core.Request(ALLREDUCE, export(gradients), None, "sharded update")
+        except _core.NeedsCopy:  # some share memory
+            gradients = [None if gradient is None else gradient.clone() for gradient in gradients]
+            request = _core.Request(ALLREDUCE, export(gradients), None, "sharded update")
+        plan = self.plan(optimizer, gradients, factor)
+        request.context = f"{len(self.params)} parameters"
+        self.attach(plan, request, reduces=False)
+        return plan, request
+
+    def commit(self, optimizer: Any, plan: Plan) -> None:
+        counts_steps = self._kernel.counts_steps
+        for param, state, step in plan.states:
+            if counts_steps:
+                state["step"] = step
+            if step == 1 and state:
+                optimizer.state[param] = state
+        for position, settings in plan.idle_averages:
+            pair = (self.params[position], self.extras[position][1])
+            param, average = (export([self.own_part(position, t)]) for t in pair if t is not None)
+            _core.adam_update(param, [None], [None], [None], [settings], averages=average)
+        self._kernel.end_step(optimizer)
+        note_writes(self._changed(plan))
+
+    def whole_state(self, optimizer: Any) -> State:
+        state: State = dict(optimizer.state)
+        for position, param in enumerate(self.params):
+            if param in state:
+                state[param] = dict(self._whole_entries(position, state[param]))
+        return state
+
+    def gather_averages(self) -> None:
+        for position, (_, average) in enumerate(self.extras):
+            if average is not None:
+                whole = self._empty(position, average.dtype).copy_(average.detach())
+                self._gather(whole)
+                average.detach().copy_(whole)
+
+    def _holders(self) -> list[Tensor]:
+        pairs = zip(self.params, self.extras, strict=True)
+        return [param if copy is None else copy for param, (copy, _) in pairs]
+
+    def _changed(self, plan: Plan) -> list[Tensor]:
+        if len(plan.states) == len(self.params):
+            return self._written
+        stepped = {id(param) for param, _, _ in plan.states}
+        pairs = zip(self.params, self._holders(), strict=True)
+        return [tensor for pair in pairs if id(pair[0]) in stepped for tensor in pair]
+
+    def _present_forms(self) -> tuple[list[Any], ...]:
+        return tuple(list(map(read, self._written)) for read in _ASPECTS)
+
+    def _empty(self, position: int, dtype: torch.dtype) -> Tensor:
+        """In the layout that the parameter had when it was cut."""
+        return torch.empty_strided(*self._shapes[position], dtype=dtype, device="cpu")
+
+    def _cut(self, position: int, key: str, value: Any) -> Any:
+        param = self.params[position]
+        if key == "step":
+            return int(value)
+        if not isinstance(value, Tensor):
+            return value
+        if value.shape != param.shape:
+            raise ValueError(
+                f"The optimizer's {key} for parameter {position} has shape {tuple(value.shape)}, "
+                f"but the parameter has {tuple(param.shape)}. Load the state of this model."
+            )
+        dense = value.to_dense() if value.is_sparse else value
+        return self.own_part(position, _laid_out_like(dense, param)).to(param.dtype, copy=True)
+
+    def _whole_entries(self, position: int, state: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+        if "step" in state:
+            yield "step", self._kernel.saved_step(state["step"])
+        for key, value in state.items():
+            if isinstance(value, Tensor):
+                whole = self._empty(position, value.dtype)
+                self.own_part(position, whole).copy_(value)
+                self._gather(whole)
+                yield key, _laid_out_like(whole, self.params[position])
+            elif key != "step":
+                yield key, value
+
+    def _gather(self, whole: Tensor) -> None:
+        request = _core.Request(ALLREDUCE, export([whole]), None, "sharded state")
+        _core.shard_gather(request)
+        group_of(self.process_set).engine.run(request)
+
+
+def _is_laid_out_like(tensor: Tensor, param: Tensor) -> bool:
+    return not tensor.is_sparse and axis_order(tensor) == axis_order(param)
+
+
+def _laid_out_like(tensor: Tensor, param: Tensor) -> Tensor:
+    if _is_laid_out_like(tensor, param) and tensor.device == param.device and not tensor.is_neg():
+        return tensor.detach()
+    dense = tensor.to_dense() if tensor.is_sparse else tensor
+    return torch.empty_like(param, dtype=tensor.dtype).copy_(dense.detach())

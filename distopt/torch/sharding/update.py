@@ -1,0 +1,245 @@
+"""The step of a sharded optimizer: reduce to the owners, update, gather."""
+
+import contextlib
+import functools
+import inspect
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.optim import LBFGS, Optimizer
+
+from distopt import _core
+from distopt.clipping import NoClip
+from distopt.collectives.calls import require_same
+from distopt.collectives.objects import allgather_object
+from distopt.errors import DistoptError, MismatchError
+from distopt.torch import handover
+from distopt.torch.clipping import WholeGradients
+from distopt.torch.compiling import untraced
+from distopt.torch.fused.settings import check_scalar
+from distopt.torch.gradients.exchange import Route
+from distopt.torch.gradients.snapshot import Gradients
+from distopt.torch.holders import holders_of, params_of
+from distopt.torch.options import Options
+from distopt.torch.sharding.gradients import ShardedGradients
+from distopt.torch.sharding.kernels import kernel_for
+from distopt.torch.sharding.layout import Layout
+from distopt.torch.sharding.owners import Owners
+from distopt.torch.sharding.parts import Parts, Plan, can_cut
+from distopt.torch.tensors import axis_order
+from distopt.torch.update import Update
+from distopt.world.process_sets import group_of
+
+_HALF_DONE = (
+    "A sharded step failed halfway, so some parameters may be updated and others not. Load a "
+    "checkpoint into the model and, with load_state_dict(), into the optimizer, on every rank."
+)
+
+
+def check_shardable(optimizer: Optimizer) -> None:
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    if isinstance(optimizer, LBFGS) or (closure and closure.default is closure.empty):
+        raise ValueError(
+            f"{type(optimizer).__name__} works on all parameters at once, so it cannot be sharded. "
+            "Wrap it with shard=False."
+        )
+
+
+class ShardedUpdate(Update):
+    """The state is whole until the first step, and again from a load until the next step."""
+
+    def __init__(
+        self, optimizer: Any, names: dict[int, str], options: Options, is_copy: bool
+    ) -> None:
+        super().__init__(optimizer, names, options, is_copy)
+        self.window.waits_for_step = True
+        self._process_set = options.rule.process_set
+        self._layout: Layout | None = None
+        self._is_half_done = False
+        self._loss: Any = None  # the closure's, during a step
+
+    @property
+    def is_whole(self) -> bool:
+        return self._layout is None
+
+    @untraced
+    def step(
+        self, optimizer: Any, plain_step: Any, closure: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._refuse_if_half_done()
+        self.begin()
+        if has_closure := callable(closure):
+            with torch.enable_grad():
+                self._loss, closure = closure(), None
+        args = (closure, *args) if closure is not None or args else ()
+        try:
+            layout = self._arrange(optimizer)
+            if isinstance(layout, Parts):
+                # The core takes the place of the optimizer's own step, which would run the hooks.
+                in_core = functools.partial(self._step_in_core, layout)
+                result = Optimizer.profile_hook_step(in_core)(optimizer, *args, **kwargs)
+            else:
+                assert isinstance(layout, Owners)
+                result = self._step_by_owners(
+                    layout, optimizer, lambda: plain_step(*args, **kwargs)
+                )
+            return self._loss if has_closure else result
+        finally:
+            self._loss = None
+
+    @contextlib.contextmanager
+    def whole_state(self, optimizer: Any) -> Iterator[None]:
+        """Inside, `optimizer.state` is that of an unsharded optimizer. All ranks enter."""
+        self._refuse_if_half_done()
+        own = optimizer.state
+        if self._layout:
+            self._meet("state_dict() of a sharded optimizer, which all ranks must call")
+            self._layout.gather_averages()
+            optimizer.state = defaultdict(dict, self._layout.whole_state(optimizer))
+        try:
+            yield
+        finally:
+            optimizer.state = own
+
+    def gather_averages(self) -> None:
+        self._refuse_if_half_done()
+        if self._layout:
+            self._meet("gather_averages(), which all ranks must call")
+            self._layout.gather_averages()
+
+    def after_load(self) -> None:
+        self._layout, self._is_half_done = None, False
+
+    def before_broadcast(self, optimizer: Any, root_rank: int) -> None:
+        are_whole = allgather_object(self.is_whole, "optimizer state", self._process_set)
+        if not any(are_whole):
+            self._make_whole(optimizer)
+        elif not are_whole[root_rank]:
+            raise DistoptError(
+                f"Rank {are_whole.index(True)} has loaded a state in place of its shard, so the "
+                f"state of rank {root_rank} cannot be completed. Broadcast from the rank that "
+                "loaded it."
+            )
+        elif self._layout:
+            optimizer.state.clear()
+            self.after_load()
+
+    def _step_in_core(
+        self, layout: Parts, optimizer: Any, closure: None = None, grad_clip_scale: Any = None
+    ) -> None:
+        factor = (
+            1.0 if grad_clip_scale is None else check_scalar("grad_clip_scale", grad_clip_scale)
+        )
+        window, plans = self.window, list[Plan]()
+
+        def in_one_pass(request: _core.Request, gradients: Gradients) -> None:
+            plans.append(layout.plan(optimizer, gradients, float(factor)))
+            layout.attach(plans[0], request, reduces=True)
+            self._is_half_done = True
+
+        must_look_first = (
+            self.options.clip != NoClip()
+            or (window.weighting and window.weighting.scale)
+            or not window.weights_compared
+        )
+        if must_look_first:
+            route = _route_to_owners(layout)
+        else:
+            route = Route("reduced and updated", in_one_pass, overwrites=False)
+        with self._reduced(optimizer, layout, route) as gradients:
+            if not self._is_fit(gradients):
+                return
+            if must_look_first or not window.took_route:
+                plan, request = layout.update(optimizer, float(factor) * gradients.factor)
+                with self._changing_parameters():
+                    group_of(self._process_set).engine.run(request)
+            else:
+                [plan] = plans
+            layout.commit(optimizer, plan)
+            self.finish()
+
+    def _step_by_owners(self, layout: Owners, optimizer: Any, step: Callable[[], Any]) -> Any:
+        with self._reduced(optimizer, layout, _route_to_owners(layout)) as gradients:
+            if not self._is_fit(gradients):
+                return None
+            applied = handover.factor_applied(optimizer, self.plain_class, gradients)
+            with applied, self._changing_parameters():
+                result = layout.update(optimizer, step)
+            self.finish()
+            return result
+
+    @contextlib.contextmanager
+    def _reduced(self, optimizer: Any, layout: Layout, route: Route) -> Iterator[WholeGradients]:
+        """Where the ranks' gradients differ in form, the exchange reduces them whole instead."""
+        window = self.window
+        window.route = route if len(window.params) == len(layout.params) else None
+        window.took_route = False
+        try:
+            gradients = self._exchange(optimizer)
+        except MismatchError:
+            self._is_half_done = False
+            raise
+        finally:
+            window.route = None
+        self._is_half_done = False
+        if window.took_route and route.overwrites:
+            gradients = ShardedGradients(optimizer, gradients.factor, layout)
+        updates = window.updates
+        try:
+            if self._loss is not None:
+                self._loss = self._reduce(self._loss)
+            yield gradients
+        finally:
+            if isinstance(gradients, ShardedGradients):
+                window.leave_parts(gradients.leftover(), is_over=window.updates > updates)
+            else:
+                gradients.settle()
+
+    @contextlib.contextmanager
+    def _changing_parameters(self) -> Iterator[None]:
+        self._is_half_done = True
+        yield
+        self._is_half_done = False
+
+    def _arrange(self, optimizer: Any) -> Layout:
+        if self._layout and self._layout.fits(optimizer):
+            return self._layout
+        self._meet("the first sharded step after a load or change, which all ranks must make")
+        self._make_whole(optimizer)
+        kernel = kernel_for(self.plain_class)
+        is_fit = kernel is not None and can_cut(optimizer, kernel)
+        forms = [(p.shape, p.dtype, h.requires_grad) for p, h in _pairs(optimizer)]
+        own = (repr(forms), is_fit and repr(list(map(axis_order, params_of(optimizer)))))
+        by_rank = allgather_object(own, "sharded layout", self._process_set)
+        if other := [rank for rank, each in enumerate(by_rank) if each[0] != by_rank[0][0]]:
+            raise MismatchError(
+                f"The optimizer's parameters on rank {other[0]} differ from those on rank 0, in "
+                "shape, dtype or requires_grad. Build the same model on every rank."
+            )
+        if kernel and is_fit and all(each == own for each in by_rank):
+            self._layout = Parts(optimizer, self._process_set, kernel)
+        else:
+            self._layout = Owners(optimizer, self._process_set)
+        return self._layout
+
+    def _make_whole(self, optimizer: Any) -> None:
+        with self.whole_state(optimizer):
+            whole = optimizer.state
+        optimizer.state, self._layout = whole, None
+
+    def _meet(self, purpose: str) -> None:
+        require_same(purpose, "", self._process_set)
+
+    def _refuse_if_half_done(self) -> None:
+        if self._is_half_done:
+            raise DistoptError(_HALF_DONE)
+
+
+def _pairs(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    return zip(params_of(optimizer), holders_of(optimizer), strict=True)
+
+
+def _route_to_owners(layout: Layout) -> Route:
+    return Route("reduced to their owners", layout.reduce_only, overwrites=True)

@@ -1,0 +1,92 @@
+"""`FusedAdamSWA` with loss scaling, clipping and sharding."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
+
+import distopt.torch as dist
+from twins import assert_same_on_all_ranks, batch, mean_loss, mlp
+
+
+class Subclass(dist.FusedAdamSWA):
+    """Takes the path that CUDA tensors would."""
+
+
+def wrap(model, kind=dist.FusedAdamSWA, dtype=None, eps=1e-8, **options):
+    masters = [param.detach().to(dtype or param.dtype, copy=True) for param in model.parameters()]
+    averages = [master.clone() for master in masters]
+    optimizer = kind(masters, model.parameters(), averages, 0.75, lr=0.01, eps=eps)
+    return (
+        dist.DistributedOptimizer(optimizer, model.named_parameters(), **options),
+        masters,
+        averages,
+    )
+
+
+@pytest.mark.ranks(1, 2, 3)
+@pytest.mark.parametrize("kind", [dist.FusedAdamSWA, Subclass])
+@pytest.mark.parametrize("clip", [None, dist.ClipNorm(0.2)])
+def test_sharded_equals_adam_with_an_averaged_model(kind, clip):
+    model = nn.ModuleList([mlp(0), mlp(1)])
+    reference = copy.deepcopy(model)
+    plain = torch.optim.Adam(reference.parameters(), lr=0.01)
+    averaged = AveragedModel(reference, multi_avg_fn=get_ema_multi_avg_fn(0.75))
+    optimizer, masters, averages = wrap(model, kind, shard=True, clip=clip)
+    for step in range(8):
+        if step == 5:
+            saved = copy.deepcopy(optimizer.state_dict())
+            model = nn.ModuleList([mlp(2), mlp(3)])
+            optimizer, masters, averages = wrap(model, kind, shard=True, clip=clip)
+            optimizer.load_state_dict(saved)
+        head, parts = step % 3 // 2, [batch(step, rank) for rank in range(dist.size())]
+        optimizer.zero_grad()
+        mean_loss(model[head], parts[dist.rank()]).backward()
+        optimizer.step(grad_clip_scale=0.5)
+        plain.zero_grad()
+        mean_loss(reference[head], torch.cat(parts)).backward()
+        nn.utils.clip_grad_norm_(reference.parameters(), 0.2 if clip else torch.inf)
+        torch._foreach_mul_([param.grad for param in reference[head].parameters()], 0.5)
+        plain.step()
+        averaged.update_parameters(reference)
+    optimizer.gather_averages()
+    expected = [*reference.parameters(), *reference.parameters(), *averaged.module.parameters()]
+    found = [*model.parameters(), *masters, *averages]
+    torch.testing.assert_close(found, expected, rtol=1e-9, atol=1e-12)
+    assert_same_on_all_ranks(found)
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_sharding_changes_no_bit_of_a_16_bit_model(dtype):
+    results = []
+    for shard in (False, True):
+        torch.manual_seed(0)
+        model = nn.ParameterList([torch.randn(100_003).to(dtype), torch.randn(3).to(dtype)])
+        optimizer, masters, averages = wrap(model, dtype=torch.float32, shard=shard)
+        for _ in range(4):
+            optimizer.zero_grad()
+            sum((param * (1 + dist.rank())).sin().sum() for param in model).backward()
+            optimizer.step()
+        results.append([*model, *masters, *averages, optimizer.state_dict()["state"]])
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("shard", [False, True])
+@pytest.mark.parametrize("clip", [None, dist.ClipNorm(1), dist.ClipValue(2.0**-29)])
+def test_gradients_too_small_for_float16_reach_the_master_weights(shard, clip):
+    model = nn.ParameterList([torch.zeros(4, dtype=torch.float16)])
+    options = {"loss_scale": "dynamic", "shard": shard, "clip": clip}
+    optimizer, _, _ = wrap(model, dtype=torch.float32, **options)
+    for _ in range(3):
+        optimizer.zero_grad()
+        optimizer.backward(model[0].float().sum() * 2.0**-28)
+        optimizer.step()
+    gradient = 2.0**-29 if isinstance(clip, dist.ClipValue) else 2.0**-28
+    expected = torch.full((4,), gradient * (1 - 0.9**3))
+    moment = optimizer.state_dict()["state"][0]["exp_avg"]
+    torch.testing.assert_close(moment, expected, rtol=1e-6, atol=0)
+    assert shard or not model[0].grad.any()
