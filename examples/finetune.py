@@ -79,8 +79,14 @@ def load_model(name: str, max_tokens: int) -> tuple[Any, Any]:
     import transformers  # takes seconds, so after the arguments and the file are checked
 
     transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"--model {name!r} must be a language model on Hugging Face, or a folder with one and "
+            f"its tokenizer. {error}"
+        ) from None
     longest = getattr(model.config, "max_position_embeddings", max_tokens)
     if max_tokens > longest:
         raise ValueError(f"--max-tokens is {max_tokens}, but {name} takes at most {longest}.")
