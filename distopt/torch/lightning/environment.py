@@ -1,8 +1,8 @@
 """Tells Lightning where the ranks are, and fits its devices to them."""
 
 import torch
+from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.pytorch.accelerators import Accelerator
-from lightning.pytorch.plugins.environments import ClusterEnvironment
 
 from distopt.errors import DistoptError
 from distopt.log import logger

@@ -4,7 +4,7 @@ import copy
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Trainer
@@ -75,7 +75,7 @@ class _BatchesWithoutLast:
     """Keeps the number of batches if it can, for steps that communicate."""
 
     def __init__(self, batches: BatchSampler) -> None:
-        self.sampler: Any = batches.sampler
+        self.sampler = cast(DistributedSampler[Any], batches.sampler)
         self.batch_size, self.drop_last = batches.batch_size, batches.drop_last
         self._padded = batches
         samples = len(self.sampler) - 1
