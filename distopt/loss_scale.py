@@ -123,6 +123,12 @@ class NoScale(FixedScale):
     initial: float = 1.0
     skips_overflows: ClassVar[bool] = False
 
+    def explain_exhaustion(self) -> str:
+        return (
+            f"The gradients were infinite or NaN in {_SKIPS_AT_A_FIXED_SCALE} updates in a row, at "
+            "the fixed loss scale of the optimizer that made them. Lower that scale."
+        )
+
 
 def check_loss_scale(loss_scale: Any) -> ScalePolicy:
     if loss_scale is None:

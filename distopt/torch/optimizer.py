@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, TypeVar, cast
 
 from torch import Tensor
 from torch.optim import Optimizer
@@ -25,6 +25,18 @@ from distopt.torch.sharding.update import ShardedUpdate, check_shardable
 from distopt.torch.state import broadcast_optimizer_state, broadcast_tensors
 from distopt.torch.update import Update
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
+
+T = TypeVar("T")
+
+
+class _Readable(Generic[T]):
+    """A property that gives way to an attribute of the same name, which the optimizer may set."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        return cast(T, self) if instance is None else self._read(instance)
 
 
 class DistributedOptimizer(Optimizer):
@@ -104,17 +116,17 @@ class DistributedOptimizer(Optimizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`__new__` has returned an optimizer that is complete."""
 
-    @property
+    @_Readable
     def stepped(self) -> bool:
         """Whether the last `step()` was applied. It is not after an overflow, or with no weight."""
         return self._distopt.stepped
 
-    @property
+    @_Readable
     def grad_norm(self) -> Tensor | None:
         """The gradient's norm in the last `step()`, before clipping, if the clip took it."""
         return self._distopt.grad_norm
 
-    @property
+    @_Readable
     def loss_scale(self) -> float:
         """What `backward()` scales the loss by at present."""
         return self._distopt.scaler.scale
@@ -211,6 +223,7 @@ class DistributedOptimizer(Optimizer):
         """Never communicates. Load on every rank, or call `broadcast_optimizer_state` next."""
         unit = self._distopt.window.unit
         scaler, saved_unit = self._distopt.scaler.load(state_dict, unit.wanted)
+        self._distopt.check_load(self, state_dict)
         super().load_state_dict({key: value for key, value in state_dict.items() if key != KEY})
         self._distopt.after_load()
         self._distopt.scaler = scaler
@@ -240,9 +253,7 @@ class DistributedOptimizer(Optimizer):
         That is too late for a clip, and before the exchange ranks would disagree on overflows.
         """
         window, options = self._distopt.window, self._distopt.options
-        is_ready = (
-            window.state is not State.LOCAL and options.clip == NoClip() and not options.shard
-        )
+        is_ready = window.state is State.REDUCED and options.clip == NoClip() and not options.shard
         inherited = getattr(super(), "_step_supports_amp_scaling", False)
         return is_ready and bool(self.__dict__.get("_step_supports_amp_scaling", inherited))
 
@@ -276,7 +287,14 @@ def _convert(
 
 @functools.cache
 def _distributed_class(plain_class: type) -> type:
-    return type(plain_class.__name__, (DistributedOptimizer, plain_class), {})
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        name = plain_class.__name__
+        raise TypeError(
+            f"This is the class of a wrapped {name}. Create a plain {name}, and wrap it with "
+            "DistributedOptimizer."
+        )
+
+    return type(plain_class.__name__, (DistributedOptimizer, plain_class), {"__new__": refuse})
 
 
 def _weights_of(optimizer: Optimizer) -> list[Tensor]:

@@ -203,14 +203,22 @@ def _outline(state: Any, slots: Slots) -> tuple[bytes | DistoptError, list[Tenso
 
 def _load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """`load_state_dict` casts state to its parameter's dtype, which would set this rank apart."""
-    groups = list(optimizer.param_groups)
+    groups, entries = optimizer.param_groups, optimizer.state
     optimizer.load_state_dict(state)
-    # The script may hold on to a group, to change its learning rate.
+    # The script may hold on to a group or a tensor in it, to change the learning rate, and an
+    # optimizer may share its groups and state with one inside it.
     for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-        if loaded is not group:
-            group.clear()
-            group.update(loaded)
+        kept = {key: _overwritten(group.get(key), value) for key, value in loaded.items()}
+        group.clear()
+        group.update(kept)
     optimizer.param_groups[:] = groups
+    if (loaded_entries := optimizer.state) is not entries:
+        entries.clear()
+        entries.update(loaded_entries)
+    # A class with its own way to load has already linked what it shares to the new objects.
+    plain_class = getattr(getattr(optimizer, "_distopt", None), "plain_class", type(optimizer))
+    if plain_class.load_state_dict is Optimizer.load_state_dict:
+        optimizer.param_groups, optimizer.state = groups, entries
 
     for group, saved in zip(groups, state["param_groups"], strict=True):
         for param, index in zip(group["params"], saved["params"], strict=True):
@@ -225,3 +233,10 @@ def _load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
                     )
                 elif kept.dtype != sent.dtype:
                     optimizer.state[param][key] = sent.to(kept.device)
+
+
+def _overwritten(own: Any, received: Any) -> Any:
+    if _is_dense(own) and _is_dense(received) and _form(own) == _form(received):
+        own.detach().copy_(received)
+        return own
+    return received

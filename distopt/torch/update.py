@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -21,8 +22,14 @@ from distopt.torch.scaler import Scaler
 from distopt.torch.tensors import export, row_major_copy
 from distopt.world.process_sets import group_of
 
+_OVERFLOW_IN_ANOTHER_UNIT = (
+    "The gradients are infinite or NaN. In float16 the cause can be a weight far above earlier "
+    "ones: wrap the optimizer with loss_scale='dynamic', which skips such an update. Otherwise, "
+    "look for a NaN in the loss or the data. No parameter was changed."
+)
 
-class _Skipped(Exception):
+
+class Skipped(Exception):
     """Leaves the optimizer's own `step` from within its closure."""
 
     def __init__(self, loss: Any) -> None:
@@ -59,7 +66,7 @@ class Update:
             return None
         try:
             result = plain_step(*args, **kwargs)
-        except _Skipped as skipped:
+        except Skipped as skipped:
             return skipped.loss
         finally:
             self._release()
@@ -68,13 +75,16 @@ class Update:
 
     @property
     def is_whole(self) -> bool:
-        """Whether this rank has all of the state. The next four matter only where it may not."""
+        """Whether this rank has all of the state. The next five matter only where it may not."""
         return True
 
     def whole_state(self, optimizer: Any) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def gather_averages(self) -> None:
+        pass
+
+    def check_load(self, optimizer: Any, state_dict: dict[str, Any]) -> None:
         pass
 
     def after_load(self) -> None:
@@ -119,12 +129,12 @@ class Update:
     @untraced
     def _after_closure(self, optimizer: Optimizer, loss: Any) -> Any:
         gradients = self._exchange(optimizer)
-        loss = None if loss is None else self._reduce(loss)
+        loss = self._reduce(loss)
         self._evaluations += 1
         if self._inspect(optimizer, gradients):
             return loss
         if self._evaluations == 1:
-            raise _Skipped(loss)
+            raise Skipped(loss)
         raise DistoptError(
             f"Call {self._evaluations} of the closure overflowed or had no weight, and the "
             "optimizer may have moved the parameters already, so the step cannot be skipped. "
@@ -154,11 +164,14 @@ class Update:
         if window.total_weight == 0:
             window.end_update()
             return False
-        if window.weighting and window.weighting.scale and not gradients.are_finite():
+        if (weighting := window.weighting) and self._may_overflow() and not gradients.are_finite():
             self.grad_norm = gradients.norm()
             gradients.settle()
+            source: Any = window.source_of_passes()
             window.end_update()
-            self.scaler = self.scaler.after_update(finite=False)
+            if not weighting.scale:
+                raise DistoptError(_OVERFLOW_IN_ANOTHER_UNIT)
+            self._note_overflow(source and source._distopt, weighting.scale)
             return False
         try:
             self.options.clip.apply(gradients)
@@ -168,8 +181,23 @@ class Update:
         self.grad_norm = gradients.first_norm
         return True
 
+    def _may_overflow(self) -> bool:
+        """Whether the passes were scaled up: by a loss scale, or by a unit that lagged."""
+        weighting, unit = self.window.weighting, self.window.unit
+        return bool(weighting and (weighting.scale or weighting.multiplier * unit.wanted > 1))
+
+    def _note_overflow(self, source: "Update | None", scale: float) -> None:
+        """The scale falls once, however many optimizers its passes have reached."""
+        if source and source.scaler.policy.is_dynamic:
+            if source.scaler.scale >= scale:
+                source.scaler = source.scaler.after_update(finite=False)
+        else:
+            self.scaler = self.scaler.after_update(finite=False)
+
     def _reduce(self, loss: Any) -> Any:
         """A line search branches on the loss, so all must see the one that fits the gradient."""
+        if not isinstance(loss, Tensor | numbers.Real):
+            return loss
         window, weighting = self.window, self.window.weighting
         given = loss if isinstance(loss, Tensor) else torch.tensor(float(loss), dtype=torch.float64)
         total = row_major_copy(given).double()

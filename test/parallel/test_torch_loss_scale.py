@@ -198,3 +198,40 @@ def test_an_optimizer_fed_by_another_skips_an_overflow_too():
     assert not first.stepped and not second.stepped
     torch.testing.assert_close(model.state_dict(), mlp().state_dict())
     assert_same_on_all_ranks(model.parameters())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("sizes", "skips"), [((0.1, 4), 2), ((4, 4), 2)])
+def test_the_scale_falls_once_whichever_optimizer_overflows(order, sizes, skips):
+    params = [nn.Parameter(torch.ones(2).half()) for _ in range(2)]
+    first = dist.DistributedOptimizer(torch.optim.SGD(params[:1]), loss_scale="dynamic")
+    second = dist.DistributedOptimizer(torch.optim.SGD(params[1:]))
+    for step in range(4):
+        first.backward(sum(size * p.float().sum() for size, p in zip(sizes, params, strict=True)))
+        for optimizer in (first, second)[::order]:
+            optimizer.step()
+        assert second.stepped == (step >= skips)
+    assert first.loss_scale == 2**13
+
+
+@pytest.mark.ranks(2)
+def test_a_light_update_after_heavy_ones_does_not_underflow():
+    param = nn.Parameter(torch.ones(4).half())
+    optimizer = dist.DistributedOptimizer(torch.optim.SGD([param]))
+    for weight in (8192, 2):
+        optimizer.backward(param.float().sum() * 2.0**-13, weight)
+        optimizer.step()
+        assert param.grad.tolist() == [2.0**-13] * 4
+
+
+@pytest.mark.ranks(2)
+def test_an_overflow_that_a_weight_causes_is_never_applied():
+    param = nn.Parameter(torch.ones(4).half())
+    optimizer = dist.DistributedOptimizer(torch.optim.SGD([param], lr=0.125))
+    optimizer.backward(dist.allreduce(param).float().sum() * 4, weight=32768)
+    with pytest.raises(dist.DistoptError, match="loss_scale='dynamic'"):
+        optimizer.step()
+    optimizer.backward(dist.allreduce(param).float().sum() * 4, weight=32768)
+    optimizer.step()
+    assert param.tolist() == [0.5] * 4

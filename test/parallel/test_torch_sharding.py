@@ -1,7 +1,6 @@
 """`shard=True` makes the update of one process, with 1/N of the state on each rank."""
 
 import copy
-import pickle
 import random
 
 import pytest
@@ -10,31 +9,10 @@ from torch import nn
 from torch.nn.utils import clip_grad_norm_
 
 import distopt.torch as dist
+from sharded import adamw, assert_equal_states, both_layouts, state_elements
 from test_torch_clipping import CLIPS
 from test_torch_optimizer import ALL_DENSE
-from twins import Twins, assert_same_on_all_ranks, batch, mean_loss, mlp, momentum_with_decay
-
-
-def adamw(params):
-    return torch.optim.AdamW(params, lr=0.01, weight_decay=0.1)
-
-
-def rmsprop(params):
-    return torch.optim.RMSprop(params, lr=0.01, momentum=0.5, weight_decay=0.1)
-
-
-both_layouts = pytest.mark.parametrize("make", [adamw, rmsprop], ids=["parts", "owners"])
-
-
-def state_elements(optimizer):
-    values = [value for state in optimizer.state.values() for value in state.values()]
-    return sum(value.numel() for value in values if torch.is_tensor(value) and value.dim())
-
-
-def assert_equal_states(twins):
-    saved, expected = twins.optimizer.state_dict(), twins.plain.state_dict()
-    torch.testing.assert_close(saved["state"], expected["state"], rtol=1e-9, atol=1e-12)
-    assert saved["param_groups"] == expected["param_groups"]
+from twins import Twins, assert_same_on_all_ranks, batch, mlp, momentum_with_decay
 
 
 @pytest.mark.ranks
@@ -271,114 +249,61 @@ def test_other_exchanges_equal_the_unsharded_step(make, options):
     twins.check()
 
 
-@pytest.mark.ranks(1, 2)
+@pytest.mark.ranks(2)
 @both_layouts
-@pytest.mark.parametrize("misuse", ["clip", "clip between passes", "GradScaler"])
-def test_editing_local_gradients_is_refused(make, misuse):
-    twins = Twins(make=make, shard=True)
-    twins.train(2)
-    twins.zero_grad()
-    with pytest.raises(dist.DistoptError, match=r"shard=True.*clip=.*loss_scale="):
-        if misuse == "GradScaler":
-            scaler = torch.amp.GradScaler("cpu")
-            scaler.scale(twins.loss(twins.model, dist.rank())).backward()
-            scaler.step(twins.optimizer)
-        else:
-            twins.backward()
-            clip_grad_norm_(twins.model.parameters(), 0.01)
-            if misuse == "clip between passes":
-                twins.backward()
-            twins.optimizer.step()
-    twins.train(1)
+def test_hooks_see_whole_updates_and_no_skipped_ones(make):
+    twins = Twins(make=make, shard=True, loss_scale="dynamic")
+    seen = []
+    twins.optimizer.register_step_post_hook(lambda *_: seen.append(copy.deepcopy(twins.model)))
+    twins.weighted_backward(lambda rank: [2])
+    twins.step()
+    twins.optimizer.backward(twins.loss(twins.model, 0) * torch.inf)
+    twins.optimizer.step()
+    [twins.model] = seen
+    twins.check()
 
 
 @pytest.mark.ranks(2)
 @both_layouts
-def test_synchronize_reduces_the_gradients_whole(make):
-    twins = Twins(make=make, shard=True)
+def test_parameters_that_are_joined_or_tied_through_data(make):
+    def build():
+        torch.manual_seed(0)
+        params = nn.ParameterList(torch.randn(6, 6).double() for _ in range(3))
+        params[2].data = params[0].data.t()
+        return params
+
+    def loss_of(params, rank):
+        return (batch(rank) @ torch.cat([params[0], params[1]], 1)).sin().sum() * params[2].sum()
+
+    twins = Twins(build(), make, shard=True)
+    twins.reference = build()
+    twins.plain = make(twins.reference.parameters())
     for _ in range(3):
         twins.zero_grad()
-        twins.backward()
-        twins.optimizer.synchronize()
-        twins.check_gradients()
-        for model in (twins.model, twins.reference):
-            clip_grad_norm_(model.parameters(), 0.1)
+        twins.backward(loss_of)
+        twins.backward(loss_of)
         twins.step()
     twins.check()
 
 
-@pytest.mark.ranks(2, 3)
-@both_layouts
-@pytest.mark.parametrize("loaded_on", ["all ranks", "one rank"])
-def test_checkpoints_pass_between_sharded_and_plain(make, loaded_on):
-    """The plain optimizer's is that of any other number of ranks, too."""
-    twins = Twins(make=make, shard=True)
-    twins.train()
-    sharded, plain = (copy.deepcopy(o.state_dict()) for o in (twins.optimizer, twins.plain))
-    weights = copy.deepcopy(twins.model.state_dict())
-    twins.train(2)
-    for model in (twins.model, twins.reference):
-        model.load_state_dict(weights)
-    twins.plain.load_state_dict(sharded)
-    if loaded_on == "all ranks" or dist.rank() == 1:
-        twins.optimizer.load_state_dict(plain)
-    if loaded_on == "one rank":
-        with pytest.raises(dist.DistoptError, match="Broadcast from the rank that loaded"):
-            dist.broadcast_optimizer_state(twins.optimizer, 0)
-        dist.broadcast_optimizer_state(twins.optimizer, 1)
-    twins.train(2)
-    dist.broadcast_optimizer_state(twins.optimizer, 0)
-    twins.train(2)
-    assert_equal_states(twins)
+@pytest.mark.ranks(2)
+def test_a_patched_step_is_called():
+    optimizer, calls = adamw(mlp().parameters()), []
+    optimizer.step = lambda: calls.append("patched")
+    dist.DistributedOptimizer(optimizer, shard=True).step()
+    assert calls == ["patched"]
 
 
 @pytest.mark.ranks(2)
-def test_a_part_of_the_state_is_never_saved_as_the_whole():
-    twins = Twins(make=adamw, shard=True)
-    twins.train(2)
-    with pytest.raises(dist.DistoptError, match=r"state_dict\(\) on all ranks"):
-        pickle.dumps(twins.optimizer)
-    with pytest.raises(dist.MismatchError, match="which all ranks must call"):
-        twins.optimizer.state_dict() if dist.rank() == 0 else twins.train(1)
-    twins.train(1)
-
-
-@pytest.mark.ranks(2)
-def test_a_failed_update_blocks_steps_until_a_reload():
-    class Fragile(torch.optim.Adam):
-        breaks = False
-
-        def step(self):
-            super().step()
-            if self.breaks:
-                raise OSError("injected")
-
-    twins = Twins(make=Fragile, shard=True)
-    twins.train(2)
-    saved = copy.deepcopy([twins.model.state_dict(), twins.optimizer.state_dict()])
-    twins.optimizer.breaks = dist.rank() == 1
-    with pytest.raises((OSError, dist.DistoptError), match="injected"):
-        twins.train(1)
-    twins.optimizer.breaks = False
-    for refused in (twins.optimizer.step, twins.optimizer.state_dict):
-        with pytest.raises(dist.DistoptError, match="failed halfway"):
-            refused()
-    twins.model.load_state_dict(saved[0])
-    twins.optimizer.load_state_dict(saved[1])
-    twins.train(2)
-
-
-@pytest.mark.ranks(2)
-def test_autograd_notices_the_update():
-    twins = Twins(make=adamw, shard=True)
-    twins.train(2)
-    stale = mean_loss(twins.model, batch(0))
-    twins.train(1)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        stale.backward()
-
-
-@pytest.mark.ranks(1)
-def test_lbfgs_is_refused():
-    with pytest.raises(ValueError, match=r"LBFGS .* shard=False"):
-        Twins(make=torch.optim.LBFGS, shard=True)
+def test_a_parameter_that_is_resized():
+    param = nn.Parameter(torch.ones(4, 3))
+    optimizer = dist.DistributedOptimizer(adamw([param]), shard=True)
+    for rows in (4, 6):
+        optimizer.zero_grad()
+        param.data = torch.ones(rows, 3)
+        optimizer.state.clear()
+        param.sum().backward()
+        optimizer.step()
+    torch.testing.assert_close(
+        optimizer.state_dict()["state"][0]["exp_avg"], torch.full((6, 3), 0.1)
+    )

@@ -298,3 +298,28 @@ def test_wrong_arguments_are_named_and_change_nothing():
     twins.check()
     with pytest.raises(dist.DistoptError, match="op is Sum"):
         Twins(op=dist.Sum).optimizer.backward(loss)
+
+
+@pytest.mark.ranks(2)
+def test_synchronize_keeps_an_update_with_no_items_skipped():
+    twins = Twins()
+    twins.train(1)
+    twins.zero_grad(set_to_none=False)
+    twins.optimizer.backward(mean_loss(twins.model, batch(0, rows=0)), weight=0)
+    twins.optimizer.synchronize()
+    twins.optimizer.step()
+    assert not twins.optimizer.stepped
+    twins.check()
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_whose_items_are_all_masked_still_feeds_a_collective():
+    twins = Twins()
+    own = twins.model(batch(dist.rank()))
+    errors = (own - dist.allreduce(own.mean(0))).square().sum(1)
+    mask = torch.full((4,), dist.rank() == 0)
+    twins.optimizer.backward((errors * mask).sum() / mask.sum(), weight=mask.sum())
+    whole = twins.reference(torch.cat([batch(0), batch(1)]))
+    (whole - whole.mean(0))[:4].square().sum(1).mean().backward()
+    twins.step()
+    twins.check()

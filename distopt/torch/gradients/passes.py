@@ -68,7 +68,7 @@ class Hooks:
         self._params = [param for param in params if _can_have_gradient(param)]
         self._handles: list[RemovableHandle] = []
         self._announces = False
-        self._register(Tensor.register_post_accumulate_grad_hook, self._make_hook(True))
+        self._register(_register_post_hook, self._make_hook(True))
         self.remove = weakref.finalize(self, _remove_all, self._handles)
 
     def announce_passes(self) -> None:
@@ -108,6 +108,13 @@ def _notice(listener: Listener, on_end: Callable[[list[Any]], None], accumulated
     elif listener not in current.announced:
         current.announced.add(listener)
         listener.before_pass()
+
+
+def _register_post_hook(param: Tensor, hook: Any) -> RemovableHandle:
+    handle: RemovableHandle = param.register_post_accumulate_grad_hook(hook)
+    # After swap_tensors, only this makes autograd look at the hooks again.
+    param._post_accumulate_grad_hooks = param._post_accumulate_grad_hooks
+    return handle
 
 
 def _can_have_gradient(param: Tensor) -> bool:

@@ -21,7 +21,8 @@ from distopt.collectives.arguments import check_name
 from distopt.collectives.objects import allgather_object
 from distopt.errors import DistoptError
 from distopt.torch.gradients.exchange import Rule
-from distopt.torch.gradients.weights import Unit, Weighting, is_worth_running
+from distopt.torch.gradients.snapshot import Identities
+from distopt.torch.gradients.weights import Unit, Weighting, run_pass
 from distopt.torch.gradients.window import MIXED, State, Window
 from distopt.torch.holders import holders_of
 from distopt.world.group import Group
@@ -59,7 +60,11 @@ class Member(Window):
             self.number()
         self._held: list[Tensor] = []
         self._held_ids: list[int] = []
-        self._has_lazy = False
+        self._has_lazy = self._has_float16 = False
+        self._inner_ids: list[int] = []
+        self._used: Identities | None = (
+            None  # the gradients of the last update, if others share any
+        )
         self._borrowed: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
         _live.append(weakref.ref(self, _forget))
         self.refresh()
@@ -71,13 +76,23 @@ class Member(Window):
             self.numbers[group] = next(_counters.setdefault(group, itertools.count()))
         return self.numbers[group]
 
+    def source_of_passes(self) -> Optimizer | None:
+        """The optimizer whose `backward` has made the gradients."""
+        group, source = group_of(self.rule.process_set), self.weighting and self.weighting.source
+        found = (each._optimizer() for each in _members() if each.numbers.get(group, -1) == source)
+        return next(found, None)
+
     def refresh(self) -> None:
         """Follows changes to the optimizer's parameter groups, however they were made."""
         if (optimizer := self._optimizer()) is None:
             return
         held = holders_of(optimizer)
-        if self._has_lazy or len(held) != len(self._held) or any(map(is_not, held, self._held)):
-            self._held, self._held_ids = held, list(map(id, held))
+        # torch.utils.swap_tensors keeps the objects, and gives them insides that have no hooks.
+        inner_ids = [tensor._cdata for tensor in held[:1] + held[-1:]]
+        is_same = len(held) == len(self._held) and not any(map(is_not, held, self._held))
+        if self._has_lazy or not is_same or inner_ids != self._inner_ids:
+            self._held, self._held_ids, self._inner_ids = held, list(map(id, held)), inner_ids
+            self._has_float16 = any(tensor.dtype is torch.float16 for tensor in held)
             self._has_lazy = any(map(torch.nn.parameter.is_lazy, held))
             _assign_parameters(changed=self)
 
@@ -94,7 +109,8 @@ class Member(Window):
                 member.notice_clearing()
         self.before_pass()
         is_alone = group_of(self.rule.process_set).place.size == 1
-        unit = self.unit.for_pass(loss, weight, is_alone)
+        may_shrink = self.weighting is None and (bool(scale) or self._has_float16)
+        unit = self.unit.for_pass(loss, weight, is_alone, may_shrink)
         weighting = Weighting(source, (scale or 1) / unit, scale)
         if refusal := self.conflict_with(weighting) or self.refuse_extra_pass():
             raise DistoptError(refusal)
@@ -104,9 +120,7 @@ class Member(Window):
         self.adopt(weighting)
         _weighted_pass = weighting, (reached := [self])
         try:
-            if is_worth_running(loss, weight):
-                with torch.enable_grad():
-                    (loss * (weight * weighting.multiplier)).backward(**options)
+            run_pass(loss, weight * weighting.multiplier, options)
         except BaseException:
             for member in reached:
                 member.fail_pass()
@@ -143,12 +157,15 @@ class Member(Window):
                     "gradient. Wrap both alike, or delete the one that is no longer used."
                 )
             # The owner may have stepped already, with gradients that this optimizer has yet to use.
-            if owner.state is not State.FRESH or owner.exchanges == exchanges_seen:
+            is_new = owner.state is not State.FRESH or owner.exchanges == exchanges_seen
+            if is_new or (owner._used and owner._used.replaced(owner.gradients())):
                 members.append(owner)
         _exchange(members, in_step)
 
     def end_update(self) -> None:
         super().end_update()
+        if any(self in member._borrowed for member in _members()):
+            self._used = Identities(self.gradients())
         for owner in self._borrowed:
             self._borrowed[owner] = owner.exchanges
 
@@ -157,6 +174,7 @@ class Member(Window):
         labels = {id(p): self._label(p, i) for i, p in reversed(list(enumerate(self._held)))}
         own = list({id(p): p for p in self._held if owners[id(p)] is self}.values())
         if force or list(map(id, own)) != list(map(id, self.params)):
+            self._used = None
             self.set_params(own, [labels[id(param)] for param in own])
         others = {owners[key] for key in self._held_ids} - {self}
         self._borrowed = weakref.WeakKeyDictionary(

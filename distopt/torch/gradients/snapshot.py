@@ -48,23 +48,24 @@ class Contents(Identities):
     """Also notices changes in place.
 
     Version counters show most of them. Those made through `.data`, or by `GradScaler.unscale_`,
-    leave the counters alone, so the size of one small gradient is kept as a witness too.
+    leave the counters alone, so the size of one small gradient is kept as a witness too. If
+    `thorough`, that of every gradient is, at the cost of reading them all.
     """
 
-    def __init__(self, gradients: Gradients, order: Sequence[int]) -> None:
+    def __init__(self, gradients: Gradients, order: Sequence[int], thorough: bool) -> None:
         super().__init__(gradients)
         self._versions = [None if tensor is None else tensor._version for tensor in gradients]
-        self._witness = first_nonzero(gradients, order)
-        self._magnitude = self._measure(gradients)
+        witness = first_nonzero(gradients, order)
+        witnesses = () if witness is None else order if thorough else [witness]
+        self._magnitudes = {position: _measure(gradients[position]) for position in witnesses}
 
     def was_all_zero(self) -> bool:
-        return self._witness is None
+        return not self._magnitudes
 
     def edited(self, gradients: Gradients) -> list[int]:
         """The positions whose gradient was there and has changed. Dropping one is no edit."""
         changed = set(self.replaced(gradients))
-        if self._witness is not None and self._measure(gradients) != self._magnitude:
-            changed.add(self._witness)
+        changed.update(i for i, size in self._magnitudes.items() if _measure(gradients[i]) != size)
         return [
             position
             for position, (version, now) in enumerate(zip(self._versions, gradients, strict=True))
@@ -85,15 +86,15 @@ class Contents(Identities):
     def rearrange(self, sources: Sequence[int | None]) -> None:
         super().rearrange(sources)
         self._versions = [None if source is None else self._versions[source] for source in sources]
-        is_kept = self._witness is not None and self._witness in sources
-        self._witness = sources.index(self._witness) if is_kept else None
+        known = self._magnitudes
+        self._magnitudes = {i: known[at] for i, at in enumerate(sources) if at in known}
 
-    def _measure(self, gradients: Gradients) -> str:
-        """As text, so that NaN equals NaN."""
-        gradient = None if self._witness is None else gradients[self._witness]
-        if gradient is None or _values(gradient).numel() == 0:
-            return ""
-        return repr(torch.linalg.vector_norm(_values(gradient), float("inf")).item())
+
+def _measure(gradient: Tensor | None) -> str:
+    """As text, so that NaN equals NaN."""
+    if gradient is None or (values := _values(gradient)).numel() == 0:
+        return ""
+    return repr(torch.linalg.vector_norm(values, float("inf")).item())
 
 
 def _values(gradient: Tensor) -> Tensor:

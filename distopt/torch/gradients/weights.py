@@ -6,6 +6,7 @@ float16 as the mean loss is, and changes no other bit. The exchange divides by t
 the total weight.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from torch import Tensor
 from distopt.collectives.arguments import check_real
 
 _LIGHTEST, _HEAVIEST = 1e-12, 1e15
+_SLACK = 64  # every change of unit costs a slower exchange
 
 
 @dataclass(frozen=True)
@@ -27,13 +29,14 @@ class Weighting:
 
 
 class Unit:
-    """It only grows. A rank may raise it alone, and the others follow at the next exchange."""
+    """A rank may change it alone. At the next exchange, all take the largest."""
 
     def __init__(self) -> None:
         self.wanted = self.agreed = 0.0
 
-    def for_pass(self, loss: Tensor, weight: float, is_alone: bool) -> float:
-        if weight > self.wanted:
+    def for_pass(self, loss: Tensor, weight: float, is_alone: bool, may_shrink: bool) -> float:
+        is_far_too_large = may_shrink and 0 < weight < self.wanted / _SLACK
+        if weight > self.wanted or (is_far_too_large and not any(_custom_functions(loss))):
             self.wanted = 2.0 ** math.ceil(math.log2(weight))
         # A collective in the graph adds up the ranks' gradients, so they must be in one unit.
         if self.wanted != self.agreed and not is_alone and any(_custom_functions(loss)):
@@ -68,25 +71,40 @@ def check_loss(loss: Any, weight: float) -> None:
         )
 
 
-def is_worth_running(loss: Tensor, weight: float) -> bool:
+def run_pass(loss: Tensor, factor: float, options: dict[str, Any]) -> None:
     """A mean over no items is NaN, and so may its gradient be, even when multiplied by zero.
 
     Such a pass runs only where other ranks could be waiting in a collective of its graph.
     """
-    if weight:
-        return True
-    modules = {function.__module__.split(".")[0] for function in _custom_functions(loss)}
-    return "distopt" in modules or (bool(modules) and bool(loss.isfinite()))
+    with torch.enable_grad(), contextlib.ExitStack() as hooks:
+        if not factor:
+            modules = {function.__module__.split(".")[0] for function in _custom_functions(loss)}
+            if "distopt" not in modules and not (modules and loss.isfinite()):
+                return
+            for node in _nodes(loss):
+                hooks.enter_context(node.register_hook(_without_nans))
+        (loss * factor).backward(**options)
+
+
+def _without_nans(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:
+    return tuple(
+        each if each is None or each.is_sparse else each.masked_fill(each.isnan(), 0)
+        for each in gradients
+    )
 
 
 def _custom_functions(loss: Tensor) -> Iterator[type]:
     """The graph's operations that are written in Python, which are those that may communicate."""
+    for node in _nodes(loss):
+        if isinstance(node, torch.autograd.function.BackwardCFunction):
+            yield node._forward_cls  # type: ignore[attr-defined]
+
+
+def _nodes(loss: Tensor) -> Iterator[Any]:
     waiting, seen = [loss.grad_fn], set()
     while waiting:
         node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if isinstance(node, torch.autograd.function.BackwardCFunction):
-            yield node._forward_cls
-        waiting.extend(following for following, _ in node.next_functions)
+        if node is not None and node not in seen:
+            seen.add(node)
+            yield node
+            waiting.extend(following for following, _ in node.next_functions)

@@ -26,6 +26,7 @@ class State(enum.Enum):
     REDUCED = enum.auto()  # the same on every rank
 
 
+_WATCHED_UPDATES = 10
 _gradient_of = operator.attrgetter("grad")
 
 MIXED = (
@@ -114,7 +115,7 @@ class Window:
         is_last &= not self.waits_for_step
         if is_last and not (self._would_count_twice or self.weighting or self.fault):
             return True
-        self._snapshot = Contents(self.gradients(), self._smallest_first)
+        self._snapshot = self._contents()
         return False
 
     def conflict_with(self, weighting: Weighting) -> str | None:
@@ -153,7 +154,7 @@ class Window:
 
     def fail_pass(self) -> None:
         self.fault = _CUT_SHORT
-        self._snapshot = Contents(self.gradients(), self._smallest_first)
+        self._snapshot = self._contents()
 
     def notice_clearing(self) -> None:
         if self._snapshot is not None and self._were_cleared(self.gradients()):
@@ -212,23 +213,22 @@ class Window:
         self.state, self._holds_reduced = State.REDUCED, True
         self.exchanges += 1
         self._others_have_stepped = others_have_stepped
-        gradients = self.gradients()
-        self._snapshot = (
-            Contents(gradients, self._smallest_first)
-            if self._others_have_stepped
-            else Identities(gradients)
-        )
+        self._snapshot = self._contents() if others_have_stepped else Identities(self.gradients())
 
     def end_update(self) -> None:
         self.updates += 1
         self._begin()
         can_forget = self.rule.can_repeat
-        self._snapshot = None if can_forget else Contents(self.gradients(), self._smallest_first)
+        self._snapshot = None if can_forget else self._contents()
 
     def clear(self) -> None:
         self._begin()
         self._snapshot = self._restore_parts = None
         self._holds_reduced = self._would_count_twice = False
+
+    def _contents(self) -> Contents:
+        """A script that edits gradients nearly always does so from its first updates on."""
+        return Contents(self.gradients(), self._smallest_first, self.updates < _WATCHED_UPDATES)
 
     def _scale_to_keep(self) -> float:
         return (self.weighting.scale or 1.0) if self.weighting and self.keeps_scale else 1.0
@@ -261,7 +261,9 @@ class Window:
         if isinstance(self._snapshot, Contents):
             gradients = self.gradients()
             edited = self._snapshot.edited(gradients)
-            if sum(first_nonzero(gradients, [position]) is not None for position in edited) > 1:
+            # Slices of one tensor, as torch.cat gives, have one version counter.
+            tensors = (gradients[i] for i in edited if first_nonzero(gradients, [i]) is not None)
+            if len({_memory_of(tensor) for tensor in tensors if tensor is not None}) > 1:
                 self.fault = self._explain_edit(self.labels[edited[0]])
 
     def _were_cleared(self, gradients: Gradients) -> bool:
@@ -271,7 +273,7 @@ class Window:
         if isinstance(before, Contents) and before.was_all_zero() and self.state is State.LOCAL:
             # A pass can give zeros, as when every token is masked, and still counts.
             return bool(before.edited(gradients)) or before.dropped(gradients)
-        return not self._others_have_stepped
+        return not self._others_have_stepped and self.total_weight != 0
 
     def _is_stale(self, gradients: Gradients, required: bool) -> bool:
         """Whether reduced gradients are about to be sent as if they were this rank's own."""
@@ -299,3 +301,7 @@ class Window:
             f"The gradient of {label!r} was changed {cause}. Call optimizer.synchronize() on every "
             "rank before you clip, unscale or otherwise edit gradients."
         )
+
+
+def _memory_of(gradient: Tensor) -> int:
+    return id(gradient) if gradient.is_sparse else gradient.untyped_storage().data_ptr()

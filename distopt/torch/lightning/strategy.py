@@ -224,7 +224,7 @@ class DistoptStrategy(ParallelStrategy):
         def run_and_reduce() -> Any:
             loss = closure()
             # Lightning unscales and clips next, and the last pass may have left the exchange open.
-            if isinstance(optimizer, dist.DistributedOptimizer):
+            if isinstance(optimizer, dist.DistributedOptimizer) and self._needs_whole_gradients():
                 optimizer.synchronize()
             return loss
 
@@ -285,6 +285,18 @@ class DistoptStrategy(ParallelStrategy):
     def _wrapped(self) -> list[dist.DistributedOptimizer]:
         optimizers = map(_unwrap, self.optimizers)
         return [each for each in optimizers if isinstance(each, dist.DistributedOptimizer)]
+
+    def _needs_whole_gradients(self) -> bool:
+        """A sharded step is faster if nothing looks at the gradients before it."""
+        if not self._options.get("shard"):
+            return True
+        module, hook = self._module, "on_before_optimizer_step"
+        return bool(
+            module.trainer.gradient_clip_val
+            or getattr(self.precision_plugin, "scaler", None)
+            or is_overridden("configure_gradient_clipping", module)
+            or any(is_overridden(hook, each) for each in (module, *module.trainer.callbacks))  # type: ignore[attr-defined]
+        )
 
     def _check_training(self) -> None:
         if self._layer_sync is not None and self.world_size > 1:

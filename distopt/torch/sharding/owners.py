@@ -93,9 +93,13 @@ def _balance(params: list[Tensor], holders: list[Tensor], size: int) -> list[int
     order = sorted(
         range(len(params)), key=lambda i: (not holders[i].requires_grad, -params[i].nbytes)
     )
+    by_address: dict[int, int] = {}  # parameters that are tied through .data stay together
     for position in order:
-        load, owners[position] = loads[0]
-        heapq.heapreplace(loads, (load + params[position].nbytes, owners[position]))
+        address = params[position].data_ptr()
+        if address not in by_address:
+            load, by_address[address] = loads[0]
+            heapq.heapreplace(loads, (load + params[position].nbytes, by_address[address]))
+        owners[position] = by_address[address]
     return owners
 
 

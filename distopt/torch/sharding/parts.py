@@ -23,7 +23,7 @@ from distopt.torch.sharding.layout import Layout, State
 from distopt.torch.tensors import axis_order, export, is_plain
 from distopt.world.process_sets import ProcessSet, group_of
 
-_ASPECTS = (Tensor.stride, attrgetter("dtype"), attrgetter("is_cpu"))
+_ASPECTS = (Tensor.stride, Tensor.numel, attrgetter("dtype"), attrgetter("is_cpu"))
 
 
 @dataclass
@@ -47,6 +47,15 @@ def can_cut(optimizer: Any, kernel: Kernel) -> bool:
         for tensor in (param, *extras)
         if tensor is not None
     )
+
+
+def check_shapes(state: dict[str, Any], position: int, param: Tensor) -> None:
+    for key, value in state.items():
+        if key != "step" and isinstance(value, Tensor) and value.shape != param.shape:
+            raise ValueError(
+                f"The {key} for parameter {position} has shape {tuple(value.shape)}, but the "
+                f"parameter has {tuple(param.shape)}. Load the state of this model."
+            )
 
 
 class Parts(Layout):
@@ -149,7 +158,7 @@ class Parts(Layout):
 
     def gather_averages(self) -> None:
         for position, (_, average) in enumerate(self.extras):
-            if average is not None:
+            if average is not None and average.shape == self._shapes[position][0]:
                 whole = self._empty(position, average.dtype).copy_(average.detach())
                 self._gather(whole)
                 average.detach().copy_(whole)
@@ -178,11 +187,7 @@ class Parts(Layout):
             return int(value)
         if not isinstance(value, Tensor):
             return value
-        if value.shape != param.shape:
-            raise ValueError(
-                f"The optimizer's {key} for parameter {position} has shape {tuple(value.shape)}, "
-                f"but the parameter has {tuple(param.shape)}. Load the state of this model."
-            )
+        check_shapes({key: value}, position, param)
         dense = value.to_dense() if value.is_sparse else value
         return self.own_part(position, _laid_out_like(dense, param)).to(param.dtype, copy=True)
 

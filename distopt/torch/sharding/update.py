@@ -4,11 +4,12 @@ import contextlib
 import functools
 import inspect
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.optim import LBFGS, Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from distopt import _core
 from distopt.clipping import NoClip
@@ -27,9 +28,9 @@ from distopt.torch.sharding.gradients import ShardedGradients
 from distopt.torch.sharding.kernels import kernel_for
 from distopt.torch.sharding.layout import Layout
 from distopt.torch.sharding.owners import Owners
-from distopt.torch.sharding.parts import Parts, Plan, can_cut
+from distopt.torch.sharding.parts import Parts, Plan, can_cut, check_shapes
 from distopt.torch.tensors import axis_order
-from distopt.torch.update import Update
+from distopt.torch.update import Skipped, Update
 from distopt.world.process_sets import group_of
 
 _HALF_DONE = (
@@ -58,6 +59,7 @@ class ShardedUpdate(Update):
         self._process_set = options.rule.process_set
         self._layout: Layout | None = None
         self._is_half_done = False
+        self._in_one_pass: _core.Request | None = None
         self._loss: Any = None  # the closure's, during a step
 
     @property
@@ -77,15 +79,14 @@ class ShardedUpdate(Update):
         try:
             layout = self._arrange(optimizer)
             if isinstance(layout, Parts):
-                # The core takes the place of the optimizer's own step, which would run the hooks.
-                in_core = functools.partial(self._step_in_core, layout)
-                result = Optimizer.profile_hook_step(in_core)(optimizer, *args, **kwargs)
+                run = functools.partial(self._step_in_core, layout)
             else:
-                assert isinstance(layout, Owners)
-                result = self._step_by_owners(
-                    layout, optimizer, lambda: plain_step(*args, **kwargs)
-                )
+                run = functools.partial(self._step_by_owners, layout, plain_step)
+            # Hooks see the step as a whole: all the groups before it, and all updates after it.
+            result = Optimizer.profile_hook_step(run)(optimizer, *args, **kwargs)
             return self._loss if has_closure else result
+        except Skipped:
+            return self._loss
         finally:
             self._loss = None
 
@@ -108,6 +109,12 @@ class ShardedUpdate(Update):
         if self._layout:
             self._meet("gather_averages(), which all ranks must call")
             self._layout.gather_averages()
+
+    def check_load(self, optimizer: Any, state_dict: dict[str, Any]) -> None:
+        if kernel_for(self.plain_class):
+            keys = [key for group in state_dict["param_groups"] for key in group["params"]]
+            for position, (key, param) in enumerate(zip(keys, params_of(optimizer), strict=False)):
+                check_shapes(state_dict["state"].get(key, {}), position, param)
 
     def after_load(self) -> None:
         self._layout, self._is_half_done = None, False
@@ -137,12 +144,10 @@ class ShardedUpdate(Update):
         def in_one_pass(request: _core.Request, gradients: Gradients) -> None:
             plans.append(layout.plan(optimizer, gradients, float(factor)))
             layout.attach(plans[0], request, reduces=True)
-            self._is_half_done = True
+            self._in_one_pass = request
 
         must_look_first = (
-            self.options.clip != NoClip()
-            or (window.weighting and window.weighting.scale)
-            or not window.weights_compared
+            self.options.clip != NoClip() or self._may_overflow() or not window.weights_compared
         )
         if must_look_first:
             route = _route_to_owners(layout)
@@ -150,7 +155,7 @@ class ShardedUpdate(Update):
             route = Route("reduced and updated", in_one_pass, overwrites=False)
         with self._reduced(optimizer, layout, route) as gradients:
             if not self._is_fit(gradients):
-                return
+                raise Skipped(None)
             if must_look_first or not window.took_route:
                 plan, request = layout.update(optimizer, float(factor) * gradients.factor)
                 with self._changing_parameters():
@@ -160,13 +165,15 @@ class ShardedUpdate(Update):
             layout.commit(optimizer, plan)
             self.finish()
 
-    def _step_by_owners(self, layout: Owners, optimizer: Any, step: Callable[[], Any]) -> Any:
+    def _step_by_owners(
+        self, layout: Any, plain_step: Any, optimizer: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
         with self._reduced(optimizer, layout, _route_to_owners(layout)) as gradients:
             if not self._is_fit(gradients):
-                return None
+                raise Skipped(None)
             applied = handover.factor_applied(optimizer, self.plain_class, gradients)
-            with applied, self._changing_parameters():
-                result = layout.update(optimizer, step)
+            with _hooks_set_aside(optimizer), applied, self._changing_parameters():
+                result = layout.update(optimizer, lambda: plain_step(*args, **kwargs))
             self.finish()
             return result
 
@@ -178,18 +185,17 @@ class ShardedUpdate(Update):
         window.took_route = False
         try:
             gradients = self._exchange(optimizer)
-        except MismatchError:
-            self._is_half_done = False
+        except BaseException as error:
+            was_running = self._in_one_pass is not None and not self._in_one_pass.declined
+            self._is_half_done = was_running and not isinstance(error, MismatchError)
             raise
         finally:
-            window.route = None
-        self._is_half_done = False
+            window.route = self._in_one_pass = None
         if window.took_route and route.overwrites:
             gradients = ShardedGradients(optimizer, gradients.factor, layout)
         updates = window.updates
         try:
-            if self._loss is not None:
-                self._loss = self._reduce(self._loss)
+            self._loss = self._reduce(self._loss)
             yield gradients
         finally:
             if isinstance(gradients, ShardedGradients):
@@ -208,7 +214,9 @@ class ShardedUpdate(Update):
             return self._layout
         self._meet("the first sharded step after a load or change, which all ranks must make")
         self._make_whole(optimizer)
-        kernel = kernel_for(self.plain_class)
+        # A scheduler's patch only notes the call. Any other may do anything.
+        is_patched = self.patched_step and not hasattr(self.patched_step, "_wrapped_by_lr_sched")
+        kernel = None if is_patched else kernel_for(self.plain_class)
         is_fit = kernel is not None and can_cut(optimizer, kernel)
         forms = [(p.shape, p.dtype, h.requires_grad) for p, h in _pairs(optimizer)]
         own = (repr(forms), is_fit and repr(list(map(axis_order, params_of(optimizer)))))
@@ -243,3 +251,17 @@ def _pairs(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
 
 def _route_to_owners(layout: Layout) -> Route:
     return Route("reduced to their owners", layout.reduce_only, overwrites=True)
+
+
+@contextlib.contextmanager
+def _hooks_set_aside(optimizer: Any) -> Iterator[None]:
+    tables = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    tables += _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    kept = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, kept, strict=True):
+            table.update(hooks)
