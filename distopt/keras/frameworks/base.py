@@ -124,6 +124,16 @@ class Framework(ABC):
     def moment(self, weights: Sequence[Variable], gradients: Sequence[Tensor]) -> Moment:
         return Moment.AFTER_BACKWARD
 
+    def after(self, gradients: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+        """Holds back what is traced inside until the gradients have arrived."""
+        return contextlib.nullcontext()
+
+    def reduce_gradients(
+        self, tensors: list[Tensor], variables: Sequence[Variable], *how: Any, **words: Any
+    ) -> list[Tensor]:
+        """`collectives.allreduce`, where the first tensors are the gradients of `variables`."""
+        return list(self.collectives.allreduce(tensors, *how, **words))
+
     def outside_graph(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext()
 

@@ -122,6 +122,11 @@ class TensorFlow(Framework):
                 return Moment.BEFORE_FORWARD
         return Moment.UNKNOWN
 
+    def after(self, gradients: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+        # Weight decay needs no gradient, and would run even in a step whose exchange fails.
+        scope: contextlib.AbstractContextManager[Any] = tf.control_dependencies(gradients[:1])
+        return scope
+
     def outside_graph(self) -> contextlib.AbstractContextManager[Any]:
         scope: contextlib.AbstractContextManager[Any] = tf.init_scope()
         return scope

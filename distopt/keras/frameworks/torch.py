@@ -6,8 +6,12 @@ from typing import Any
 import keras
 import torch
 
+from distopt import graph_calls
+from distopt.collectives.arguments import ALLREDUCE, Average
 from distopt.keras.backends import torch as collectives
 from distopt.keras.frameworks.base import Framework, Function, Tensor, Variable
+from distopt.torch.tensors import requests
+from distopt.world.process_sets import global_process_set
 
 
 class _Cell:
@@ -73,6 +77,25 @@ class Torch(Framework):
         if values.is_sparse:
             values = values.to_dense()
         return values.detach() if values.requires_grad else values, None
+
+    def reduce_gradients(
+        self, tensors: list[Tensor], variables: Sequence[Variable], *how: Any, **words: Any
+    ) -> list[Tensor]:
+        """Averages in place what `backward()` has left in `.grad`, as PyTorch's users expect."""
+        call = graph_calls.reduction(ALLREDUCE, *how, **words)
+        gradients = tensors[: len(variables)]
+        if (
+            call.op is Average
+            and all(g is v.value.grad for g, v in zip(gradients, variables, strict=True))
+            and all(gradient.is_cpu and gradient.is_contiguous() for gradient in gradients)
+            and len({g.untyped_storage().data_ptr() for g in gradients}) == len(gradients)
+        ):
+            sent = gradients + [tensor.clone() for tensor in tensors[len(variables) :]]
+            details = (call.name, call.op, call.prescale, call.postscale, global_process_set)
+            in_place = requests.allreduce(sent, True, *details)
+            in_place.request.context, in_place.request.labels = call.context, call.labels
+            return in_place.run()
+        return call.run(requests, tensors)
 
     def untraced(self, function: Function) -> Function:
         disabled: Function = torch.compiler.disable(function)

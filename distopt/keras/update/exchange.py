@@ -96,8 +96,9 @@ class Exchange:
                 gradient.values = framework.zeros(variable.shape, framework.dtype(variable))
         packed = [compression.compress(gradient.values) for gradient in dense]
         factor = self._settings.gradient_predivide_factor
-        results = framework.collectives.allreduce(
+        results = framework.reduce_gradients(
             [*(sent for sent, _ in packed), *extras.values()],
+            [gradient.variable for gradient in dense],
             _NAME,
             self._settings.op,
             1 / factor,

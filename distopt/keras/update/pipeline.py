@@ -257,9 +257,10 @@ class Pipeline:
             for exists, variable, value in before:
                 variable.assign(framework.where(exists, framework.peek(variable), value))
 
+        arrived = [g.values for g in gradients if g.values is not None and not g.is_local]
         self.is_updating = True
         try:
-            with self.family.updating(undo if before else None):
+            with framework.after(arrived), self.family.updating(undo if before else None):
                 self._update(list(map(self._native, gradients)), [g.variable for g in gradients])
         finally:
             self.is_updating = False

@@ -1,0 +1,57 @@
+"""The models of the Keras suites, and the step that `fit` repeats."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+import distopt.keras as dist
+from benchmarks.measure import interleave
+from benchmarks.rows import Row
+
+BATCH = 16
+WIDTHS = {"wide": 1024, "deep": 64}
+DEPTH = 25  # TensorFlow takes a minute to trace and optimise a step of 100
+NO_EXCHANGE = "no exchange"
+
+
+def create(keras: Any, shape: str, wrap: Callable[[Any], Any] = lambda plain: plain) -> Any:
+    """Wide is 4 x (Dense 1024, ReLU), and deep is 25 x (Dense 64, LayerNormalization)."""
+    width, layers = WIDTHS[shape], keras.layers
+    if shape == "wide":
+        stack = [layers.Dense(width, "relu") for _ in range(4)]
+    else:
+        pairs = [(layers.Dense(width), layers.LayerNormalization()) for _ in range(DEPTH)]
+        stack = list(itertools.chain(*pairs))
+    inputs = outputs = keras.Input((width,))
+    for layer in stack:
+        outputs = layer(outputs)
+    model = keras.Model(inputs, outputs)
+    model.compile(wrap(keras.optimizers.Adam(1e-4)), "mse")
+    return model
+
+
+def batch_for(shape: str, samples: int = BATCH) -> tuple[Any, Any]:
+    x, y = np.random.default_rng(dist.rank()).normal(size=(2, samples, WIDTHS[shape]))
+    return x.astype("float32"), y.astype("float32")
+
+
+def against_no_exchange(
+    keras: Any, family: str, step_of: Callable[[Any, str], Callable[[], object]]
+) -> Iterator[Row]:
+    for shape in WIDTHS:
+        steps = {
+            "distopt": step_of(create(keras, shape, dist.DistributedOptimizer), shape),
+            NO_EXCHANGE: step_of(create(keras, shape), shape),
+        }
+        yield interleave(steps, seconds=4).compare(f"{family}, {shape}", NO_EXCHANGE, 0.85)
+
+
+def tensorflow_step(model: Any, shape: str) -> Callable[[], object]:
+    import tensorflow as tf
+
+    dataset = tf.data.Dataset.from_tensors(batch_for(shape)).repeat()
+    model.fit(dataset, steps_per_epoch=1, shuffle=False, verbose=0)
+    batches = iter(dataset)
+    return lambda: model.train_function(batches)["loss"].numpy()
