@@ -37,14 +37,15 @@ def test_only_the_framework_in_use_is_imported(jobs):
 
         frameworks = {"keras", "tf_keras", "tensorflow", "torch", "jax"}
         assert not frameworks & set(sys.modules)
-        sys.modules.update(tensorflow=None, tf_keras=None, torch=None)
         import keras
 
+        loaded_by_keras = frameworks & set(sys.modules)
         dist.init()
         variable = keras.Variable([1.0])
         optimizer = dist.DistributedOptimizer(keras.optimizers.SGD(1.0), accumulate=2)
         for gradient in (1.0, 3.0):
             optimizer.apply([keras.ops.array([gradient])], [variable])
+        assert frameworks & set(sys.modules) == loaded_by_keras
         print("weights:", variable.numpy())
     """
     assert "weights: [-1.]" in jobs.run(program, None, env={"KERAS_BACKEND": "jax"}).output

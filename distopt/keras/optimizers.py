@@ -232,7 +232,8 @@ def _convert(optimizer: Any, mixin: type, pipeline: Pipeline) -> None:
         for name, member in vars(Distributed).items():
             if isinstance(member, Reading) and hasattr(plain, name):
                 members[name] = inspect.getattr_static(plain, name)
-    distributed = type(plain)(plain.__name__, (mixin, plain), members)
+    metaclass: Any = type(plain)
+    distributed = metaclass(plain.__name__, (mixin, plain), members)
     saving = importlib.import_module(pipeline.family.library).saving
     package, registered, name = saving.get_registered_name(plain).partition(">")
     if registered:  # the second registration makes the name load as the plain class again

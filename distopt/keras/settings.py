@@ -149,7 +149,8 @@ def _store_rule(rule: Any) -> dict[str, Any]:
 def _restore_rule(argument: str, stored: Mapping[str, Any], classes: Mapping[str, Any]) -> Any:
     name, fields = stored["class"], stored["fields"]
     if stored["built_in"]:
-        return _RULES[name](**{k: math.inf if v == "inf" else v for k, v in fields.items()})
+        arguments: Any = {k: math.inf if v == "inf" else v for k, v in fields.items()}
+        return _RULES[name](**arguments)
     kind = classes.get(name)
     if fields is None or not (isinstance(kind, type) and issubclass(kind, Clip | ScalePolicy)):
         other_way = "" if fields is None else ", or put the class into custom_objects"

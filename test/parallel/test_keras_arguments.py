@@ -44,9 +44,9 @@ def test_other_optimizers_are_refused(family):
     for other in ("adam", kit.optimizers.Adam, kit.tf.compat.v1.train.AdamOptimizer(), kit.model()):
         with pytest.raises(TypeError, match="an optimizer of Keras 3 or tf_keras"):
             dist.DistributedOptimizer(other)
-    with kit.tf.distribute.OneDeviceStrategy("CPU").scope():
-        with pytest.raises(dist.DistoptError, match="strategy is active"):
-            dist.DistributedOptimizer(kit.adam())
+    strategy = kit.tf.distribute.OneDeviceStrategy("CPU")
+    with strategy.scope(), pytest.raises(dist.DistoptError, match="strategy is active"):
+        dist.DistributedOptimizer(kit.adam())
     patched = kit.adam()
     patched.apply = lambda *arguments: None
     with pytest.raises(dist.DistoptError, match="replaced on the instance"):

@@ -28,7 +28,7 @@ class Family(ABC):
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
-        self.plain_class = type(optimizer)
+        self.plain_class: Any = type(optimizer)
 
     @abstractmethod
     def prepare(self, variables: Sequence[Variable]) -> None:
@@ -115,7 +115,7 @@ class Distributed:
     """The base of every distributed optimizer, before its own class."""
 
     _distopt: Pipeline
-    _distopt_plain_class: ClassVar[type]
+    _distopt_plain_class: ClassVar[Any]
 
     def flush(self) -> None:
         """Updates the weights from the passes of a window that is not yet full.

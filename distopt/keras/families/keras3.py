@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, cast
 
 import keras
 
@@ -39,16 +39,16 @@ class _Optimizer(Distributed):
         return plain + self._distopt.cells() if _FRAMEWORK.is_functional and self.built else plain
 
     def build(self, variables: Sequence[Variable]) -> None:
-        self._distopt.family.check(variables)
+        self._distopt_family().check(variables)
         self._distopt_plain_class.build(self, variables)
-        self._distopt.adopt(self._distopt.family.known_variables())
+        self._distopt.adopt(self._distopt_family().known_variables())
 
     @_FRAMEWORK.untraced
     def apply(
         self, grads: Any, trainable_variables: Any = None, *args: Any, weight: Any = None, **kw: Any
     ) -> Any:
         """`weight=n` says that the loss is a mean over n items, so that each counts once."""
-        family = self._distopt.family
+        family = self._distopt_family()
         plain = functools.partial(_FRAMEWORK.traced(family.plain_class.apply), family.optimizer)
         if self._distopt.is_updating:
             return plain(grads, trainable_variables, *args, **kw)
@@ -67,12 +67,12 @@ class _Optimizer(Distributed):
             plain(self, list(zip(gradients, variables, strict=True)), *args, **kw)
 
         self._distopt_add([g for g, _ in pairs], [v for _, v in pairs], update, weight)
-        return self._distopt.family.counters()[0]
+        return self._distopt_family().counters()[0]
 
     def stateless_apply(
         self, optimizer_variables: Any, grads: Any, trainable_variables: Any, *, weight: Any = None
     ) -> Any:
-        family = self._distopt.family
+        family = self._distopt_family()
         if self._distopt.is_updating or keras.backend.backend() == "tensorflow":  # which refuses
             arguments = (optimizer_variables, grads, trainable_variables)
             return family.plain_class.stateless_apply(family.optimizer, *arguments)
@@ -103,6 +103,9 @@ class _Optimizer(Distributed):
         variables = self._distopt_plain_class.variables.fget(self)
         return [variable for variable in variables if id(variable) not in cells]
 
+    def _distopt_family(self) -> Keras3:
+        return cast(Keras3, self._distopt.family)
+
     def _distopt_scaler(self) -> Scaler | None:
         return self._distopt.own_scaler
 
@@ -112,7 +115,7 @@ class _Optimizer(Distributed):
         if variables is None and not self.built:
             raise ValueError("Pass the variables too, or call optimizer.build(variables) first.")
         variables = list(self._trainable_variables if variables is None else variables)
-        if not self.built and self is not self._distopt.family.optimizer:
+        if not self.built and self is not self._distopt_family().optimizer:
             self.build(variables)
         self._distopt.use_scaler(self._distopt_scaler())
         self._distopt.add_pass(list(grads), variables, update, weight)

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import tensorflow as tf
 import tf_keras
@@ -30,7 +30,7 @@ class _Optimizer(Distributed):
         self, grads_and_vars: Any, *args: Any, weight: Any = None, **kw: Any
     ) -> Any:
         """`weight=n` says that the loss is a mean over n items, so that each counts once."""
-        pipeline, family = self._distopt, self._distopt.family
+        pipeline, family = self._distopt, self._distopt_family()
         plain = _FRAMEWORK.traced(family.plain_class.apply_gradients)
         if pipeline.is_updating:
             return plain(family.optimizer, grads_and_vars, *args, **kw)
@@ -70,7 +70,7 @@ class _Optimizer(Distributed):
         """The loss, or a function that returns one, multiplied by the loss scale."""
         if not (scaler := self._distopt_scaler()):
             return loss
-        self._distopt.family.has_scaled = True
+        self._distopt_family().has_scaled = True
         if callable(loss):
             return lambda: self.get_scaled_loss(loss())
         return _FRAMEWORK.times([loss], scaler.value())[0]
@@ -80,7 +80,7 @@ class _Optimizer(Distributed):
         """The gradients of a scaled loss, divided by the loss scale."""
         if not (scaler := self._distopt_scaler()):
             return list(grads)
-        self._distopt.family.has_unscaled = True
+        self._distopt_family().has_unscaled = True
         factor = 1 / scaler.value()
 
         def unscale(gradient: Any) -> Any:
@@ -91,12 +91,15 @@ class _Optimizer(Distributed):
 
         return list(map(unscale, grads))
 
+    def _distopt_family(self) -> _TfKeras:
+        return cast(_TfKeras, self._distopt.family)
+
     def _distopt_scaler(self) -> Scaler | None:
         return self._distopt.own_scaler
 
     @_FRAMEWORK.untraced
     def _distopt_differentiate(self, method: str, loss: Any, *args: Any, tape: Any) -> _Pairs:
-        family = self._distopt.family
+        family = self._distopt_family()
         plain = _FRAMEWORK.traced(getattr(family.plain_class, method))
         if not self._distopt_scaler() or (tape is None and not callable(loss)):  # which it refuses
             return list(plain(family.optimizer, loss, *args, tape=tape))
@@ -109,7 +112,7 @@ class _Optimizer(Distributed):
 
     @_FRAMEWORK.untraced
     def _distopt_aggregate(self, method: str, grads_and_vars: Any) -> Any:
-        pipeline, family = self._distopt, self._distopt.family
+        pipeline, family = self._distopt, self._distopt_family()
         if pipeline.is_updating:
             return getattr(family.plain_class, method)(family.optimizer, grads_and_vars)
         pairs = list(grads_and_vars)
@@ -119,7 +122,7 @@ class _Optimizer(Distributed):
 
 class _NewOptimizer(_Optimizer):
     def build(self, var_list: Sequence[Variable]) -> None:
-        was_built = self._distopt.family.is_built()
+        was_built = self._distopt_family().is_built()
         self._distopt_plain_class.build(self, var_list)
         if not was_built:
             self._distopt.adopt(var_list)

@@ -26,7 +26,7 @@ class Jax(Framework):
     abs = staticmethod(jnp.abs)
     any = staticmethod(jnp.any)
     stack = staticmethod(jnp.stack)
-    where = staticmethod(jnp.where)
+    where = staticmethod(jnp.where)  # type: ignore[assignment]
 
     def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
         return keras.Variable(jnp.full(shape, fill, dtype), trainable=False, name=name)

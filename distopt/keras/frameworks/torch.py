@@ -29,7 +29,7 @@ class Torch(Framework):
     abs = staticmethod(torch.abs)
     any = staticmethod(torch.any)
     stack = staticmethod(torch.stack)  # type: ignore[assignment]
-    where = staticmethod(torch.where)
+    where = staticmethod(torch.where)  # type: ignore[assignment]
 
     def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
         return _Cell(self.zeros(shape, dtype).fill_(fill))
