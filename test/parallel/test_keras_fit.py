@@ -218,7 +218,7 @@ def test_all_ranks_decide_alike_when_callbacks_see_different_metrics(family):
 @families("torch", "tf_keras")
 def test_different_numbers_of_batches_are_an_error_that_says_so(family):
     kit, model = kit_of(family), kit_of(family).model()
-    model.compile(dist.DistributedOptimizer(kit.adam()), "mse")
+    model.compile(dist.DistributedOptimizer(kit.adam()), "mse", run_eagerly=True)
     with pytest.raises(Exception, match="every rank needs the same number of batches"):
         fit(model, *data(2 + 2 * dist.rank()), 2)
     assert_same_on_all_ranks(model.weights)
