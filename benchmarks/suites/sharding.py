@@ -11,7 +11,9 @@ from benchmarks import torch_models as models
 from benchmarks.measure import interleave
 from benchmarks.rows import Row
 
-_SECONDS = 8
+# glibc keeps freed memory, or page faults would fall on whichever contender has its turn.
+ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "1073741824", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
+_SECONDS = 12
 
 
 def _sharded(model: nn.Module, inputs: Tensor) -> models.Step:

@@ -247,6 +247,24 @@ def test_resuming_continues_as_one_process_that_never_stopped(tmp_path):
         models.assert_same(resumed, first)
 
 
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("clip", [None, 0.2])
+def test_a_sharded_optimizer_trains_saves_and_resumes(tmp_path, clip):
+    models = load()
+    path, options = (
+        tmp_path / "sharded.ckpt",
+        {"accumulate_grad_batches": 2, "gradient_clip_val": clip},
+    )
+    expected = models.fit(models.Regression, **options)
+    saved = models.fit(
+        models.Regression, models.DistoptStrategy(shard=True), max_epochs=1, **options
+    )
+    assert saved.trainer.optimizers[0].state[saved.net[0].weight]["momentum_buffer"].numel() <= 16
+    saved.trainer.save_checkpoint(path)
+    for strategy in (models.DistoptStrategy(shard=True), None):
+        models.assert_same(models.fit(models.Regression, strategy, path, **options), expected)
+
+
 @pytest.mark.ranks(2)
 def test_fitting_twice_and_a_backward_pass_on_one_rank_in_between():
     models = load()

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -145,3 +146,9 @@ def test_the_state_of_another_model_is_refused():
     with pytest.raises(ValueError, match=r"exp_avg for parameter 2 has shape \(8, 3\)"):
         twins.optimizer.load_state_dict(state)
     twins.train(1)
+
+
+def test_the_manuals_example(jobs, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "sharding.md").read_text()
+    assert jobs.run(page.split("```python")[1].split("```")[0]).status == 0
+    assert torch.load(tmp_path / "checkpoint.pt")["optimizer"]["state"][0]["step"] == 10
