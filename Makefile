@@ -4,6 +4,9 @@ BIN := $(CURDIR)/.venv/bin
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 CMAKE := $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja -DDISTOPT_WERROR=ON
 CXX_FILES := $(shell find csrc test -name '*.cpp' -o -name '*.h')
+# What depends on the MPI library. The adapters reach it only through the core.
+MPI_TESTS := $(patsubst %,test/parallel/test_%.py,world launch faults agreement moves reductions \
+	torch_optimizer)
 
 .PHONY: demo test test-full test-openmpi test-sanitizers bench lint format core clean
 
@@ -17,7 +20,7 @@ test-full: .venv/developer core
 	$(BIN)/pytest --full $(ARGS)
 
 test-openmpi: .venv/developer core
-	$(BIN)/pytest --mpi=openmpi $(ARGS)
+	$(BIN)/pytest --mpi=openmpi $(or $(ARGS),$(MPI_TESTS))
 
 test-sanitizers: .venv/installed
 	$(call run_sanitized,address,address$(COMMA)undefined)

@@ -1,4 +1,4 @@
-// What the TensorFlow op and the XLA handler share. distopt/_core_graphs.pyi documents the names.
+// What the TensorFlow op and the XLA handler share. distopt/_core.pyi documents the names.
 #include "bindings/graphs.h"
 
 #include <nanobind/stl/string.h>

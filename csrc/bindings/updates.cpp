@@ -1,4 +1,4 @@
-// Binds the norm and optimizer kernels. distopt/_core_updates.pyi describes the calls.
+// Binds the norm and optimizer kernels. distopt/_core.pyi describes the calls.
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
