@@ -113,8 +113,8 @@ def shared_segment_bytes(size: int, /) -> int: ...
 def instruction_sets() -> list[str]: ...
 def use_instruction_set(name: str, /) -> None: ...
 
-# Norms and updates. Tensors are dense and on the CPU, or `NeedsCopy` is raised. No result depends on
-# `threads` or on the instruction set. csrc/kernels/updates.h has the arithmetic.
+# Norms and updates. Tensors are dense and on the CPU, or `NeedsCopy` is raised. No result depends
+# on `threads` or on the instruction set. csrc/kernels/updates.h has the arithmetic.
 
 def norms(tensors: list[Any], power: float, threads: int = 1) -> list[float]:
     """For each float or complex tensor, the sum of |x|**power in float64. No root is taken.
