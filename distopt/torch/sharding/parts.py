@@ -144,8 +144,8 @@ class Parts(Layout):
                 optimizer.state[param] = state
         for position, settings in plan.idle_averages:
             pair = (self.params[position], self.extras[position][1])
-            param, average = (export([self.own_part(position, t)]) for t in pair if t is not None)
-            _core.adam_update(param, [None], [None], [None], [settings], averages=average)
+            parts = export([self.own_part(position, each) for each in pair if each is not None])
+            _core.adam_update(parts[:1], [None], [None], [None], [settings], averages=parts[1:])
         self._kernel.end_step(optimizer)
         note_writes(self._changed(plan))
 
