@@ -5,6 +5,7 @@ from pathlib import Path
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from benchmarks.rows import Row
 
@@ -39,6 +40,8 @@ def plot(title: str, rows: list[Row], path: Path) -> None:
             axes.plot(row.target, position, "|", color="tab:red", markersize=14, markeredgewidth=2)
     axes.set_yticks(range(len(rows)), [f"{row.case}, against {row.peer}" for row in rows])
     axes.set_xscale("log", base=2)
+    low, high = axes.get_xlim()
+    axes.xaxis.set_major_locator(LogLocator(2, (1,) if high > 8 * low else (1, 1.25, 1.5, 1.75)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()

@@ -11,13 +11,13 @@ from benchmarks.measure import interleave
 from benchmarks.rows import Row
 
 BATCH = 16
-WIDTHS = {"wide": 1024, "deep": 64}
+WIDTHS = {"wide": 2048, "deep": 64}
 DEPTH = 25  # TensorFlow takes a minute to trace and optimise a step of 100
 NO_EXCHANGE = "no exchange"
 
 
 def create(keras: Any, shape: str, wrap: Callable[[Any], Any] = lambda plain: plain) -> Any:
-    """Wide is 4 x (Dense 1024, ReLU), and deep is 25 x (Dense 64, LayerNormalization)."""
+    """Wide is 4 x (Dense 2048, ReLU), and deep is 25 x (Dense 64, LayerNormalization)."""
     width, layers = WIDTHS[shape], keras.layers
     if shape == "wide":
         stack = [layers.Dense(width, "relu") for _ in range(4)]

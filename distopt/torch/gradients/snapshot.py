@@ -1,5 +1,6 @@
 """Tells later what a script has done to the gradients, without copying them."""
 
+import operator
 import weakref
 from collections.abc import Sequence
 
@@ -33,6 +34,10 @@ class Identities:
 
     def replaced(self, gradients: Gradients) -> list[int]:
         """The positions that now hold another tensor, or hold one for the first time."""
+        if all(self._tensors):  # the usual case, with no loop in Python
+            before = map(weakref.ref.__call__, self._tensors)  # type: ignore[arg-type]
+            if all(map(operator.is_, before, gradients)):
+                return []
         return [
             position
             for position, (before, now) in enumerate(zip(self._tensors, gradients, strict=True))
@@ -54,7 +59,7 @@ class Contents(Identities):
 
     def __init__(self, gradients: Gradients, order: Sequence[int], thorough: bool) -> None:
         super().__init__(gradients)
-        self._versions = [None if tensor is None else tensor._version for tensor in gradients]
+        self._versions = _versions_of(gradients)
         witness = first_nonzero(gradients, order)
         witnesses = () if witness is None else order if thorough else [witness]
         self._magnitudes = {position: _measure(gradients[position]) for position in witnesses}
@@ -66,6 +71,8 @@ class Contents(Identities):
         """The positions whose gradient was there and has changed. Dropping one is no edit."""
         changed = set(self.replaced(gradients))
         changed.update(i for i, size in self._magnitudes.items() if _measure(gradients[i]) != size)
+        if not changed and _versions_of(gradients) == self._versions:
+            return []
         return [
             position
             for position, (version, now) in enumerate(zip(self._versions, gradients, strict=True))
@@ -88,6 +95,10 @@ class Contents(Identities):
         self._versions = [None if source is None else self._versions[source] for source in sources]
         known = self._magnitudes
         self._magnitudes = {i: known[at] for i, at in enumerate(sources) if at in known}
+
+
+def _versions_of(gradients: Gradients) -> list[int | None]:
+    return [None if tensor is None else tensor._version for tensor in gradients]
 
 
 def _measure(gradient: Tensor | None) -> str:
