@@ -292,6 +292,17 @@ def test_compression_rounds_what_travels(family):
     twins.check()
 
 
+@families("tensorflow", "torch", "jax")
+@pytest.mark.parametrize("passes", [1, 2])
+def test_weights_of_many_tokens_do_not_overflow_float16_on_the_way(family, passes):
+    kit, options = kit_of(family), {"compression": dist.Compression.fp16, "accumulate": passes}
+    twins = Twins(kit, lambda: kit.optimizers.SGD(1.0), "graph", **options)
+    for _ in range(passes):
+        twins.step(by_rank(0)[dist.rank()], weight=1e5 * (1 + dist.rank()))
+    twins.plain_step(mean(by_rank(0), [1, 2]))
+    assert_in_step(twins.variables, twins.expected, 2e-3)
+
+
 @families()
 def test_local_variables_stay_each_ranks_own(family):
     kit, rank = kit_of(family), dist.rank()

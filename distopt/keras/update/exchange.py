@@ -12,6 +12,7 @@ import numpy as np
 
 import distopt
 from distopt.collectives.arguments import Average, Max, Sum
+from distopt.collectives.compression import NoCompression
 from distopt.keras.frameworks.base import Framework, Tensor, Truth
 from distopt.keras.settings import Settings
 from distopt.keras.update.gradients import Gradient, are_finite, label_of, multiply
@@ -47,6 +48,16 @@ class Exchange:
         framework = self._framework
         [total] = framework.collectives.allreduce([weight], "batch sizes", Sum)
         return framework.where(total > 0, weight * size() / total, 1.0)
+
+    def shrink(self, gradients: Sequence[Gradient], weight: Tensor) -> Tensor:
+        """Divides weighted sums and their weight alike, so that float16 can hold what travels."""
+        if weight is None or size() == 1 or self._settings.compression is NoCompression:
+            return weight
+        framework = self._framework
+        [total] = framework.collectives.allreduce([weight], "batch sizes", Sum)
+        factor = size() / framework.where(total > 0, total, 1.0)
+        multiply(framework, gradients, factor)
+        return weight * factor
 
     def run(
         self, gradients: Sequence[Gradient], weight: Tensor, checks_overflow: bool, note: str = ""

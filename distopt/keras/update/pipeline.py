@@ -211,6 +211,8 @@ class Pipeline:
         if scaler and not scaler.policy.skips_overflows:
             scaler = None
         if not is_reduced:
+            if self.window.takes_weights:
+                weight = self.exchange.shrink(gradients, weight)
             weight, finite = self.exchange.run(gradients, weight, scaler is not None, note)
         if weight is not None:
             is_valid = both(is_valid, weight > 0)
