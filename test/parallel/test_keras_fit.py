@@ -98,6 +98,35 @@ def test_each_unmasked_token_counts_once(family):
         assert_in_step(model.weights, expected.weights)
 
 
+@families("torch", "jax", "tf_keras")
+def test_each_token_counts_once_where_unpadded_batches_differ_in_length(family):
+    kit, (x, y) = kit_of(family), data(8)
+
+    def create():
+        return kit.seeded(kit.keras.Sequential([kit.keras.Input((None, 4)), kit.layers.Dense(2)]))
+
+    model, part = create(), [slice(2), slice(2, 8)][dist.rank()]
+    model.compile(dist.DistributedOptimizer(kit.optimizers.SGD(0.5)), "mse")
+    fit(model, x[None, part], y[None, part], 1)
+    expected = plain_fit(kit, create(), x[None], y[None], 1, kit.optimizers.SGD(0.5))
+    assert_in_step(model.weights, expected.weights)
+
+
+@families("torch")
+def test_keras_adds_no_ddp_where_torch_distributed_is_set_up(family, tmp_path):
+    kit, (x, y), group = kit_of(family), data(7), importlib.import_module("torch.distributed")
+    expected, model = plain_fit(kit, kit.model(), x, y, 7), kit.model()
+    model.compile(dist.DistributedOptimizer(kit.adam(), accumulate=2), "mse")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        group.init_process_group("gloo", f"file://{tmp_path}/store", world_size=2, rank=dist.rank())
+    try:
+        fit(model, *own(x, y), 2)
+    finally:
+        group.destroy_process_group()
+    assert_in_step(model.weights, expected.weights)
+
+
 @families("torch")
 def test_torch_compile_leaves_the_update_between_its_graphs(family):
     kit, (x, y), torch = kit_of(family), data(8), importlib.import_module("torch")

@@ -14,7 +14,8 @@ from distopt.log import logger
 from distopt.world.queries import rank, size
 
 # Ranks that are still exchanging gradients see this name in the error.
-_END_OF_EPOCH = "the end of an epoch (every rank needs the same number of batches)"
+_END_OF_EPOCH = "the end of an epoch (every rank needs the same number of batches, none cut short)"
+_RESUMING = "the epoch at which fit resumes"
 
 # The models that each optimizer has begun to train.
 _begun: weakref.WeakKeyDictionary[Pipeline, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
@@ -43,6 +44,21 @@ def begin_fit(callbacks: Any) -> None:
         _begin(model, pipelines)
         if model.train_function is None:
             model.make_train_function()
+        if hasattr(model, "_initial_epoch") and _broadcasting(model):  # Keras 3
+            [[epoch], *_] = _of_all_ranks([model._initial_epoch or 0], _RESUMING)
+            model._initial_epoch = int(epoch) or None
+
+
+def around_resuming(original: Any) -> Callable[..., Any]:
+    """tf_keras asks for the epoch and the step of a backup, which only rank 0 may have."""
+
+    def counters(self: Any, *args: Any, **kwargs: Any) -> Any:
+        own = original(self, *args, **kwargs)
+        if not _broadcasting(self):
+            return own
+        return tuple(map(int, _of_all_ranks(list(own), _RESUMING)[0]))
+
+    return counters
 
 
 def begin_batch(model: Any) -> None:
@@ -97,19 +113,46 @@ def _share(model: Any, pipelines: list[Pipeline], has_begun: bool) -> None:
     """What some rank has not built yet is left to the first pass."""
     framework = pipelines[0].framework
     has_weights = has_begun or not framework.builds_in_first_step or _is_built(model)
+    adapted = [layer for layer in model._flatten_layers() if hasattr(layer, "adapt_mean")]
     own = [has_weights, has_begun, *(bool(pipeline.variables.all) for pipeline in pipelines)]
-    has_weights, has_begun, *are_built = _of_all_ranks(own, "the start of fit").all(axis=0)
+    everyone = _of_all_ranks([len(adapted), *own], "the start of fit")
+    has_weights, has_begun, *are_built = everyone[:, 1:].all(axis=0)
+    if adapted and (everyone[:, 0] == len(adapted)).all():
+        _share_normalizations(model, adapted, pipelines, has_begun)
     if not has_weights:
         for pipeline in pipelines:
             pipeline.start.postpone(model)
         return
     trainable = _shared(pipelines, model.trainable_weights)
     differed = broadcast(framework, trainable, "initial weights", compare=has_begun)
-    if differed or not has_begun:  # otherwise each rank keeps its statistics and recurrent states
-        broadcast(framework, _shared(pipelines, model.non_trainable_weights), "initial weights")
+    # While training merely goes on, each rank keeps its statistics and recurrent states.
+    others = model.non_trainable_weights if differed or not has_begun else _frozen(model)
+    if others := _shared(pipelines, others):
+        broadcast(framework, others, "initial weights")
     for pipeline, is_built in zip(pipelines, are_built, strict=True):
         if is_built:
             pipeline.start.share_state()
+
+
+def _share_normalizations(
+    model: Any, layers: list[Any], pipelines: list[Pipeline], has_begun: bool
+) -> None:
+    """A `Normalization` computes with constants that it has made from its weights."""
+    weights = _shared(pipelines, [weight for layer in layers for weight in layer.weights])
+    differed = broadcast(pipelines[0].framework, weights, "adapted statistics", compare=True)
+    if differed or not has_begun:
+        for layer in layers:
+            layer.finalize_state()
+        model.train_function = model.test_function = model.predict_function = None
+
+
+def _frozen(model: Any) -> list[Any]:
+    """The weights of frozen layers, but not of those that carry a state from batch to batch."""
+    layers = list(model._flatten_layers())
+    stateful = [layer for layer in layers if vars(layer).get("stateful")]
+    chosen = {id(w) for layer in layers if not layer.trainable for w in layer.weights}
+    chosen -= {id(w) for layer in stateful for w in layer.weights}
+    return [weight for weight in model.non_trainable_weights if id(weight) in chosen]
 
 
 def _is_built(model: Any) -> bool:

@@ -13,7 +13,7 @@ from distopt.keras import saving
 from distopt.keras.families.base import Distributed, Family
 from distopt.keras.fit import agreement, weighing
 from distopt.keras.frameworks.base import Framework
-from distopt.keras.optimizers import explain_missing_hook, join_inner
+from distopt.keras.optimizers import explain_missing_hook, join_inner, pipelines_of
 
 # Takes the original function, and returns the one to put in its place.
 Hook = Callable[[Any], Callable[..., Any]]
@@ -49,12 +49,15 @@ def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
         "src.saving.serialization_lib:get_build_and_compile_config": saving.extend_config,
     }
     if library == "keras":
+        if hasattr(importlib.import_module(library).Model, "_initialize_ddp"):
+            hooks["models:Model._initialize_ddp"] = _without_ddp
         return hooks | {
             "optimizers:LossScaleOptimizer.__init__": _after(_join),
             "optimizers:LossScaleOptimizer.check_finite": _before(_refuse_local_verdict),
             "src.legacy.saving.saving_utils:model_metadata": saving.extend_metadata,
         }
     return hooks | {
+        "models:Model._maybe_load_initial_counters_from_ckpt": agreement.around_resuming,
         "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizer.__init__": _after(_join),
         "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizerV3.__init__": _after(_join),
         "src.saving.legacy.saving_utils:model_metadata": saving.extend_metadata,
@@ -95,6 +98,18 @@ def _after(action: Callable[[Any], None]) -> Hook:
         return method
 
     return hook
+
+
+def _without_ddp(original: Any) -> Callable[[Any], None]:
+    """Keras adds DDP if `torch.distributed` is set up, and that would exchange every pass too."""
+
+    def initialize(self: Any) -> None:
+        if pipelines_of(self):
+            object.__setattr__(self, "ddp_model", None)
+        else:
+            original(self)
+
+    return initialize
 
 
 def _join(scaling: Any) -> None:

@@ -12,6 +12,8 @@ from distopt.keras.families.base import Distributed
 from distopt.keras.frameworks.base import Framework, Tensor
 
 _MEANS = ("auto", "mean", "sum_over_batch_size", "mean_with_sample_weight")
+# Like the cross-entropies, these have a value for each token. Others, as CTC, have one per sample.
+_ERRORS = ("mse", "mae", "mean_squared_error", "mean_absolute_error")
 
 # By id, the models whose train_step is running and has not weighed its batch yet.
 _unweighed: set[int] = set()
@@ -117,11 +119,21 @@ def _tokens(framework: Framework, model: Any, y: Any, y_pred: Any, sample_weight
         factors += _leaves(sample_weight)
     factors = [framework.tensor(factor, "float32") for factor in factors if factor is not None]
     if not factors:
-        return None
+        return _positions(framework, loss, outputs)
     dimensions, product = max(len(factor.shape) for factor in factors), 1
     for factor in factors:
         product = product * factor[(..., *[None] * (dimensions - len(factor.shape)))]
     return framework.sum(product)
+
+
+def _positions(framework: Framework, loss: Any, outputs: Tensor) -> Any:
+    """Batches without padding may differ in their length, and images in their size."""
+    name = loss if isinstance(loss, str) else getattr(getattr(loss, "fn", loss), "__name__", "")
+    is_per_token = "crossentropy" in name.lower() or name.lower() in _ERRORS
+    if not is_per_token or (getattr(outputs, "ndim", None) or 0) < 3:
+        return None
+    axis = getattr(loss, "_fn_kwargs", {}).get("axis", -1)
+    return framework.size_of(outputs) // (outputs.shape[axis] or 1)
 
 
 def _mask_of(outputs: Tensor) -> Tensor:

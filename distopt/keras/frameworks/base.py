@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -76,6 +77,9 @@ class Framework(ABC):
 
     def dtype(self, value: Any) -> str:
         return str(getattr(value.dtype, "name", value.dtype)).removeprefix("torch.")
+
+    def size_of(self, values: Tensor) -> Any:
+        return math.prod(values.shape)
 
     def is_compatible(self, shape: Any, other: Any) -> bool:
         return bool(shape == other)

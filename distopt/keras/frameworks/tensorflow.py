@@ -76,6 +76,9 @@ class TensorFlow(Framework):
             return values.nrows()
         return tf.shape(values)[0] if values.shape.rank != 0 else 1
 
+    def size_of(self, values: Tensor) -> Any:
+        return tf.size(values, tf.int64)
+
     def is_traced(self, value: Any) -> bool:
         return not tf.executing_eagerly() and tf.is_tensor(value)
 
