@@ -1,6 +1,8 @@
 """Custom loops: accumulation, loss scaling and clipping, alone and together."""
 
+import importlib
 import math
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -265,3 +267,24 @@ def test_16_bit_variables_accumulate_in_float32(family):
         for gradient in (4096, 1, 1, -4096):
             step([np.float32([gradient])])
         assert float(variable.numpy()[0]) == -0.5
+
+
+@families("torch", "jax")
+def test_a_stateless_window_is_closed_and_flushed(family):
+    kit = kit_of(family)
+    twins = Twins(kit, accumulate=2)
+    optimizer = twins.optimizer
+    optimizer.build(twins.variables)
+    groups = (twins.variables, optimizer.variables)
+    weights, state = ([variable.value for variable in group] for group in groups)
+    with importlib.import_module("torch").no_grad() if family == "torch" else nullcontext():
+        for micro_batch in range(3):
+            gradients = kit.tensors(by_rank(micro_batch)[dist.rank()])
+            weights, state = optimizer.stateless_apply(state, gradients, weights)
+        results = optimizer.stateless_flush(state, weights)
+    for group, values in zip(groups, results, strict=True):
+        for variable, value in zip(group, values, strict=True):
+            variable.assign(value)
+    twins.plain_step(mean(by_rank(0) + by_rank(1)))
+    twins.plain_step(mean(by_rank(2)))
+    twins.check()
