@@ -40,28 +40,30 @@ format: .venv/developer
 	$(BIN)/ruff format
 	$(BIN)/clang-format -i $(CXX_FILES)
 
-# Rebuilds what has changed, straight into the package.
-core: .venv/installed build/module/build.ninja
-	@$(BIN)/ninja -C build/module --quiet
+# Installing has built the core. Later changes are rebuilt straight into the package.
+core: .venv/core
 
-build/module/build.ninja: .venv/installed
-	$(CMAKE) -S . -B build/module --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
-		-DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/distopt
+.venv/core: CMakeLists.txt $(filter csrc/%,$(CXX_FILES)) | .venv/installed
+	@if [ ! -e $@ ] || [ -n "$$(find $^ -newer $@)" ]; then \
+		$(CMAKE) -S . -B build/module --log-level=WARNING -DPython_EXECUTABLE=$(BIN)/python \
+			-DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/distopt && \
+		$(BIN)/ninja -C build/module --quiet && touch $@; \
+	fi
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(PIP_INSTALL) cmake ninja nanobind 'scikit-build-core[setuptools]' 'setuptools>=77'
-	PATH="$(BIN):$$PATH" $(PIP_INSTALL) --no-build-isolation --editable '.[mpich,torch]' \
-		scikit-learn tqdm
-	touch $@
+	PATH="$(BIN):$$PATH" SKBUILD_CMAKE_DEFINE=DISTOPT_WERROR=ON \
+		$(PIP_INSTALL) --no-build-isolation --editable '.[mpich,torch]' scikit-learn tqdm
+	touch $@ .venv/core
 
-# The other frameworks and the tools, which the demo does not need.
+# The other frameworks and the tools, which the demo does not need. pip finds distopt installed.
 .venv/developer: .venv/installed
-	PATH="$(BIN):$$PATH" $(PIP_INSTALL) --no-build-isolation --editable '.[dev]'
+	$(PIP_INSTALL) 'distopt[dev]'
 	touch $@
 
 clean:
-	rm -rf build distopt/*.so
+	rm -rf build distopt/*.so .venv/core
 
 COMMA := ,
 define run_sanitized
