@@ -5,8 +5,7 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 CMAKE := $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja -DDISTOPT_WERROR=ON
 CXX_FILES := $(shell find csrc test -name '*.cpp' -o -name '*.h')
 # What depends on the MPI library. The adapters reach it only through the core.
-MPI_TESTS := $(patsubst %,test/parallel/test_%.py,world launch faults agreement moves reductions \
-	torch_optimizer)
+MPI_TESTS := $(patsubst %,test/parallel/test_%.py,world launch faults agreement moves torch_optimizer)
 
 .PHONY: demo test test-full test-openmpi test-sanitizers bench lint format core clean
 

@@ -2,6 +2,7 @@
 
 import ast
 import faulthandler
+import gc
 import importlib
 import importlib.machinery
 import os
@@ -65,7 +66,13 @@ def main():
     }
     connection = Client(sys.argv[1], "AF_UNIX")
     connection.send(world.rank)
+    modules = 0
     while True:
+        if len(sys.modules) > modules + 100:
+            # Frameworks leave millions of objects, which every full collection would visit.
+            modules = len(sys.modules)
+            gc.collect()
+            gc.freeze()
         try:
             where, arguments, size, transport, timeout = connection.recv()
         except EOFError:

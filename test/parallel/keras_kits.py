@@ -88,14 +88,17 @@ def own(*wholes):
 def collectives_in(kit):
     """Lists the names of the reductions that eager steps make."""
     backend = importlib.import_module(f"distopt.keras.backends.{BACKENDS[kit.family]}")
-    names, allreduce = [], backend.allreduce
+    # On torch the optimizer also reduces in place, past the backend. Both ways describe a call.
+    is_torch = kit.family == "torch"
+    owner, function = (backend.graph_calls, "reduction") if is_torch else (backend, "allreduce")
+    names, original = [], getattr(owner, function)
 
-    def spy(tensors, name, *args, **kwargs):
+    def spy(first, name, *args, **kwargs):
         names.append(name)
-        return allreduce(tensors, name, *args, **kwargs)
+        return original(first, name, *args, **kwargs)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(backend, "allreduce", spy)
+        patch.setattr(owner, function, spy)
         yield names
 
 
