@@ -106,7 +106,7 @@ def test_under_a_real_address_space_limit(jobs):
         import resource, psutil, torch
         import distopt.torch as dist
 
-        SAMPLE = 2**25  # bytes; large enough for malloc to map and unmap each tensor
+        SAMPLE = 2**25  # bytes
 
         def try_batch(size):
             # The first half is already held when the second does not fit.
@@ -121,5 +121,6 @@ def test_under_a_real_address_space_limit(jobs):
         try_batch(found[0])
         assert found == (21, 16), found
     """
-    # After a failure, malloc would reserve address space for more arenas.
-    assert jobs.run(script, env={"MALLOC_ARENA_MAX": "1"}).status == 0
+    # malloc would keep freed tensors in its heap, and reserve more arenas after a failure.
+    malloc = {"MALLOC_MMAP_THRESHOLD_": "1048576", "MALLOC_ARENA_MAX": "1"}
+    assert jobs.run(script, env=malloc).status == 0
