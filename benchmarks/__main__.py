@@ -51,6 +51,8 @@ def main() -> None:
     mpi, launcher, mpi_environment = _MPIS[args.mpi]
     for suite in args.suites or _SUITES:
         source = ast.parse(_SUITES[suite].read_text())
+        if not args.suites and _constant(source, "ONLY_ON_REQUEST", False):
+            continue
         title = (ast.get_docstring(source) or suite).splitlines()[0].rstrip(".")
         environment = {"OMP_NUM_THREADS": "1", **_constant(source, "ENVIRONMENT", {})}
         with tempfile.NamedTemporaryFile("r") as output:

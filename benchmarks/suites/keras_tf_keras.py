@@ -17,7 +17,7 @@ from benchmarks.suites._keras_steps import NO_EXCHANGE, WIDTHS, batch_for, creat
 ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "2", "TF_NUM_INTEROP_THREADS": "2"}
 
 STRATEGY = "MultiWorkerMirroredStrategy"
-WIDTHS["wide"] = 1024  # at 2048, this suite takes over four minutes
+ONLY_ON_REQUEST = True  # it can stall, with the strategy and distopt in one process
 
 
 def strategy_on_loopback() -> Any:
