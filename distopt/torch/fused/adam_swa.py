@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
+from distopt.torch.compiling import untraced
 from distopt.torch.fused import checkpoint, companions, devices
 from distopt.torch.fused.companions import Weights
 from distopt.torch.fused.rows import Row
@@ -257,7 +258,7 @@ class FusedAdamSWA(Optimizer):
                 "average. Use add_param_group."
             ) from None
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @untraced
     @torch.no_grad()
     def _adam_swa_step(self, scale: float | Tensor) -> None:
         rows: list[Row] = []

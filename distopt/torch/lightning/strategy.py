@@ -22,6 +22,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import distopt.torch as dist
 from distopt.collectives.calls import require_same
+from distopt.torch.holders import params_of
 from distopt.torch.lightning import collectives, metrics
 from distopt.torch.lightning.environment import Environment, fit_devices
 from distopt.torch.lightning.loaders import check_same_updates, without_padding
@@ -140,7 +141,7 @@ class DistoptStrategy(ParallelStrategy):
         super().setup(trainer)
         # Wrapping has covered the parameters that optimizers hold.
         wrapped = self._wrapped if trainer.state.fn == "fit" else []
-        covered = {id(param) for optimizer in wrapped for param in _params_of(optimizer)}
+        covered = {id(param) for optimizer in wrapped for param in params_of(optimizer)}
         named = [*self._module.named_parameters(), *self._module.named_buffers()]
         if self._options.get("broadcast", True):
             self._broadcast("model", [pair for pair in named if id(pair[1]) not in covered])
@@ -318,7 +319,7 @@ class DistoptStrategy(ParallelStrategy):
 
     def _names_for(self, optimizer: Optimizer) -> list[tuple[str, Tensor]]:
         names = {id(param): name for name, param in self._module.named_parameters()}
-        params = {id(param): param for param in _params_of(optimizer)}
+        params = {id(param): param for param in params_of(optimizer)}
         return [
             (names.get(key, f"parameter {position}"), param)
             for position, (key, param) in enumerate(params.items())
@@ -378,7 +379,3 @@ def _check_options(options: Mapping[str, Any]) -> None:
 
 def _unwrap(optimizer: Any) -> Any:
     return optimizer.optimizer if isinstance(optimizer, LightningOptimizer) else optimizer
-
-
-def _params_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
