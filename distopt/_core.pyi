@@ -22,6 +22,8 @@ class Request:
     tally: Sequence[float]
     weighted: bool
     tentative: bool
+    over_active: bool
+    wire: str | None
     def __init__(
         self,
         kind: int,
@@ -35,6 +37,10 @@ class Request:
     ) -> None: ...
     @property
     def declined(self) -> bool: ...
+    @property
+    def joined(self) -> int: ...
+    @property
+    def turn(self) -> int: ...
     def results(self) -> list[tuple[NDArray[np.uint8], list[int]]]:
         """For each tensor whose result the core allocated: its bytes, and the rows by rank."""
 
@@ -59,18 +65,17 @@ class Alarm:
     def __init__(self, awaited: str, limits: Limits, /) -> None: ...
     def stop(self) -> None: ...
 
-class Engine:
-    """Runs requests through the shared segment `segment_fd`, or through MPI if that is -1."""
+class Wiring:
+    """How a rank reaches the others: the shared segment `segment_fd`, or MPI if that is -1."""
 
     def __init__(
-        self,
-        rank: int,
-        hosts: Sequence[str],
-        mpi: MpiHandles | None,
-        segment_fd: int,
-        crowded: bool,
-        limits: Limits,
+        self, rank: int, size: int, mpi: MpiHandles | None, segment_fd: int, crowded: bool
     ) -> None: ...
+
+class Engine:
+    """Runs the requests of one group of ranks."""
+
+    def __init__(self, wiring: Wiring, hosts: Sequence[str], limits: Limits) -> None: ...
     def run(self, request: Request, /) -> None: ...
     def submit(self, request: Request, /) -> None: ...
     def poll(self, request: Request, /) -> bool: ...

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from distopt.errors import DistoptError
 
 LONGEST_WAIT_SECONDS = 1e7
+LARGEST_BUCKET_BYTES = 1 << 40
 
-_TRANSPORTS = ("auto", "mpi")
+_TRANSPORTS = ("auto", "mpi", "torch")
+_OVERLAPS = {"": None, "auto": None, "on": True, "off": False}
 _LOG_LEVELS = {
     "trace": logging.DEBUG,
     "debug": logging.DEBUG,
@@ -22,6 +24,8 @@ _HOROVOD_FALLBACKS = {
     "STALL_WARNING_SECONDS": "HOROVOD_STALL_CHECK_TIME_SECONDS",
     "TIMEOUT_SECONDS": "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
     "LOG_LEVEL": "HOROVOD_LOG_LEVEL",
+    "TIMELINE": "HOROVOD_TIMELINE",
+    "FUSION_THRESHOLD": "HOROVOD_FUSION_THRESHOLD",
 }
 
 
@@ -31,6 +35,9 @@ class Settings:
     stall_warning_seconds: float
     timeout_seconds: float | None
     log_level: int
+    timeline: str | None = None
+    fusion_threshold: int | None = None  # bytes in a bucket
+    overlap: bool | None = None  # None: where it pays
 
 
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
@@ -39,6 +46,9 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         stall_warning_seconds=_seconds(environment, "STALL_WARNING_SECONDS") or 60.0,
         timeout_seconds=_seconds(environment, "TIMEOUT_SECONDS"),
         log_level=_LOG_LEVELS[_choice(environment, "LOG_LEVEL", _LOG_LEVELS) or "warning"],
+        timeline=_look_up(environment, "TIMELINE")[1] or None,
+        fusion_threshold=_bytes(environment, "FUSION_THRESHOLD"),
+        overlap=_OVERLAPS[_choice(environment, "OVERLAP", ("auto", "on", "off"))],
     )
 
 
@@ -70,3 +80,13 @@ def _seconds(environment: Mapping[str, str], setting: str) -> float | None:
             f"such as 60 or 0.5, not {value!r}."
         )
     return seconds or None
+
+
+def _bytes(environment: Mapping[str, str], setting: str) -> int | None:
+    variable, value = _look_up(environment, setting)
+    if value and not (value.isdecimal() and len(value) < 20 and int(value) <= LARGEST_BUCKET_BYTES):
+        raise DistoptError(
+            f"{variable} must be a whole number of bytes from 0 to {LARGEST_BUCKET_BYTES}, "
+            f"such as 4194304, not {value!r}."
+        )
+    return int(value) if value else None

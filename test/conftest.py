@@ -27,6 +27,8 @@ _POOL = pytest.StashKey[Pool]()
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every size on every transport")
+    parser.addoption("--transport", help="the transport for tests that name none")
+    parser.addoption("--env", action="append", default=[], help="NAME=VALUE for the pool's ranks")
     parser.addoption("--mpi", choices=LAUNCHERS, default="mpich", help="the MPI to run ranks on")
 
 
@@ -38,7 +40,8 @@ def pytest_configure(config):
 def pytest_generate_tests(metafunc):
     if not (mark := metafunc.definition.get_closest_marker("ranks")):
         return
-    named = mark.kwargs.get("transports")
+    chosen = metafunc.config.option.transport
+    named = mark.kwargs.get("transports", chosen and [chosen])
     worlds = []
     for size in mark.args or range(1, SIZE + 1):
         by_turns = _TRANSPORTS if metafunc.config.option.full else [_TRANSPORTS[size % 2]]
@@ -87,7 +90,8 @@ def jobs(request, tmp_path):
 
 def _environment_of(item):
     mark = item.get_closest_marker("ranks")
-    return mark.kwargs.get("env", {}) if mark else {}
+    given = dict(pair.split("=", 1) for pair in item.config.option.env)
+    return {**given, **mark.kwargs.get("env", {})} if mark else {}
 
 
 def _pool_for(item):

@@ -9,9 +9,11 @@
 
 namespace distopt::python {
 
+void bind_descriptions(nanobind::module_& module);
 void bind_graphs(nanobind::module_& module);
 void bind_shards(nanobind::module_& module);
 void bind_updates(nanobind::module_& module);
+void bind_wiring(nanobind::module_& module);
 
 // The engine inside a `_core.Engine`.
 std::shared_ptr<Engine> engine_of(nanobind::handle object);

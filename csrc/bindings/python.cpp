@@ -15,8 +15,7 @@
 #include "bindings/tensors.h"
 #include "engine/engine.h"
 #include "errors.h"
-#include "transport/messages.h"
-#include "transport/shared_memory.h"
+#include "transport/wiring.h"
 
 namespace distopt::python {
 namespace {
@@ -24,7 +23,7 @@ namespace {
 using namespace nb::literals;
 
 ReduceOp op_numbered(int op) {
-  if (op < 0 || op > int(ReduceOp::Product)) throw std::invalid_argument("unknown op");
+  if (op < 0 || op > int(ReduceOp::Adasum)) throw std::invalid_argument("unknown op");
   return ReduceOp(op);
 }
 
@@ -79,6 +78,18 @@ struct PyRequest {
     if (std::exchange(started, true)) throw std::logic_error("a request runs only once");
   }
 
+  std::optional<std::string> wire() const {
+    if (!request->wire) return std::nullopt;
+    return name_of(*request->wire);
+  }
+
+  void set_wire(const std::optional<std::string>& name) {
+    if (started) throw std::logic_error("the request has started");
+    if (!name) return request->wire.reset();
+    if (name != "float16" && name != "bfloat16") throw std::invalid_argument("unknown wire type");
+    request->wire = name == "float16" ? DType::Float16 : DType::BFloat16;
+  }
+
   nb::list results() const {
     nb::list list;
     for (const Rows& rows : request->results) {
@@ -101,16 +112,9 @@ void check_signals() {
 
 class PyEngine {
  public:
-  PyEngine(int rank, std::vector<std::string> hosts, const MpiHandles* mpi, int segment_fd,
-           bool crowded, const Limits& limits) {
-    const int size = static_cast<int>(hosts.size());
-    const std::shared_ptr<Network> network = mpi ? make_mpi_network(*mpi) : nullptr;
-    auto transport = size > 1 && segment_fd < 0
-                         ? make_message_transport(network, rank, size, crowded)
-                         : make_shared_memory_transport(map_shared_segment(segment_fd, size), rank,
-                                                        size, crowded);
-    engine_ = std::make_shared<Engine>(std::move(transport), network, std::move(hosts), limits);
-  }
+  PyEngine(const Wiring& wiring, std::vector<std::string> hosts, const Limits& limits)
+      : engine_(std::make_shared<Engine>(make_transport(wiring), wiring.network, std::move(hosts),
+                                         limits)) {}
 
   ~PyEngine() {
     // A forked child has no progress thread to stop, and must not speak for its parent.
@@ -210,14 +214,14 @@ void bind_request(nb::module_& module) {
   add_field<&Request::tally>(cls, "tally");
   add_field<&Request::weighted>(cls, "weighted");
   add_field<&Request::tentative>(cls, "tentative");
+  add_field<&Request::over_active>(cls, "over_active");
+  cls.def_prop_rw("wire", &PyRequest::wire, &PyRequest::set_wire, nb::for_setter(nb::arg().none()));
+  cls.def_prop_ro("joined", [](const PyRequest& self) { return self.request->joined; });
+  cls.def_prop_ro("turn", [](const PyRequest& self) { return self.request->turn; });
   cls.def_prop_ro("declined", [](const PyRequest& self) { return self.request->declined; });
 }
 
 void bind_engine(nb::module_& module) {
-  nb::class_<MpiHandles>(module, "MpiHandles")
-      .def(nb::init<std::string, std::size_t, std::uintptr_t, std::uintptr_t, int>(),
-           "module_path"_a, "handle_bytes"_a, "communicator"_a, "byte_type"_a, "any_source"_a);
-
   nb::class_<Limits>(module, "Limits")
       .def(
           "__init__",
@@ -236,8 +240,8 @@ void bind_engine(nb::module_& module) {
       .def("stop", &Alarm::stop);
 
   nb::class_<PyEngine>(module, "Engine")
-      .def(nb::init<int, std::vector<std::string>, const MpiHandles*, int, bool, const Limits&>(),
-           "rank"_a, "hosts"_a, "mpi"_a.none(), "segment_fd"_a, "crowded"_a, "limits"_a)
+      .def(nb::init<const Wiring&, std::vector<std::string>, const Limits&>(), "wiring"_a,
+           "hosts"_a, "limits"_a)
       .def("submit", &PyEngine::submit)
       .def("run", &PyEngine::run)
       .def("wait", &PyEngine::wait)
@@ -274,11 +278,12 @@ NB_MODULE(_core, module) {
     error_types = {failure.inc_ref(), mismatch.inc_ref(), stall.inc_ref()};
   });
   bind_request(module);
+  bind_wiring(module);
   bind_engine(module);
+  bind_descriptions(module);
   bind_graphs(module);
   bind_updates(module);
   bind_shards(module);
-  module.def("shared_segment_bytes", shared_segment_bytes);
   module.def("instruction_sets", instruction_sets);
   module.def("use_instruction_set", use_instruction_set);
 }

@@ -86,6 +86,7 @@ class Engine {
   std::vector<std::size_t> greeting_sizes_;
   const Interrupt* interrupt_ = nullptr;
   Clock::time_point last_check_, last_completion_;
+  std::uint64_t turns_ = 0;
   bool transferring_ = false;
   bool paused_ = false;
   std::size_t pending_when_paused_ = 0;

@@ -5,6 +5,7 @@
 #include <cstdlib>
 #include <numeric>
 
+#include "collectives/adasum.h"
 #include "errors.h"
 
 namespace distopt {
@@ -49,6 +50,7 @@ Rows receive_rows(const Tensor& tensor, std::vector<std::int64_t> counts,
 Execution::Execution(Transport& transport, Request& request)
     : transport_(transport), request_(request) {
   if (request.kind != Kind::Allreduce || request.shards) return;
+  if (request.reduction.op == ReduceOp::Adasum) return;
   for (const Tensor& tensor : request.tensors) {
     entry_for(allreduced_, tensor.dtype).append(tensor.in, tensor.out, tensor.bytes());
   }
@@ -74,6 +76,7 @@ void Execution::finish(Inbox greetings, std::size_t offset) {
         const bool has_no_items = request_.weighted && request_.tally[0] == 0;
         return has_no_items ? void() : run_sharded(transport_, *request_.shards, reduction());
       }
+      if (request_.reduction.op == ReduceOp::Adasum) return run_adasum();
       for (const auto& [dtype, stream] : allreduced_) {
         allreduce(transport_, stream, dtype, reduction());
       }
@@ -94,10 +97,19 @@ void Execution::finish(Inbox greetings, std::size_t offset) {
 Reduction Execution::reduction() const {
   Reduction reduction = request_.reduction;
   if (reduction.op == ReduceOp::Average) {
-    const double total = request_.weighted ? request_.tally[0] : transport_.size;
+    const int ranks = transport_.size - (request_.over_active ? request_.joined : 0);
+    const double total = request_.weighted ? request_.tally[0] : ranks;
     reduction.divisor = total > 0 ? total : 1;
   }
   return reduction;
+}
+
+void Execution::run_adasum() {
+  std::vector<AdasumTensor> tensors;
+  for (const Tensor& tensor : request_.tensors) {
+    tensors.push_back({tensor.in, tensor.out, tensor.bytes(), tensor.dtype});
+  }
+  adasum(transport_, tensors, reduction());
 }
 
 void Execution::run_broadcast() {

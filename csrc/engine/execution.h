@@ -22,6 +22,7 @@ class Execution {
 
  private:
   Reduction reduction() const;
+  void run_adasum();
   void run_broadcast();
   void run_allgather();
   void run_reducescatter();

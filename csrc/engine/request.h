@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -32,6 +33,7 @@ struct Tensor {
   std::vector<int>
       axis_order;            // from the slowest axis in memory to the fastest; empty if row-major
   std::size_t position = 0;  // in the requester's list, which may have gaps
+  bool elsewhere = false;    // another library moves it, so to the core its rows are empty
 
   std::size_t rows() const { return shape.empty() ? 1 : shape[0]; }
   std::size_t row_bytes() const;
@@ -57,8 +59,10 @@ struct Request {
   std::vector<Tensor> tensors;
   Reduction reduction;
   int root = 0;
-  bool weighted = false;  // Average divides by the sum of tally[0], not by the number of ranks
-  std::string context;    // anything else, in words that suit an error message
+  bool weighted = false;      // Average divides by the sum of tally[0], not by the number of ranks
+  bool over_active = false;   // Average divides by the number of ranks that are not in join()
+  std::optional<DType> wire;  // allreduce: wider floats travel as this 16-bit type
+  std::string context;        // anything else, in words that suit an error message
 
   // Makes an allreduce one of a sharded optimizer. `context` must then say which stage it is.
   std::shared_ptr<const Shards> shards;
@@ -72,6 +76,8 @@ struct Request {
   // The outcome.
   std::vector<Rows> results;
   bool declined = false;
+  int joined = 0;          // the ranks that were in join()
+  std::uint64_t turn = 0;  // counts the agreed requests whose tensors are elsewhere, from 1
   std::exception_ptr error;
 
   // The engine's own, under its lock.

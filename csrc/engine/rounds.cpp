@@ -50,6 +50,7 @@ void Engine::run_round() {
     transferring_ = true;
     execution->finish(inbox, sizeof own);
     transferring_ = false;
+    if (!request->tensors.empty() && request->tensors[0].elsewhere) request->turn = ++turns_;
   } else if (std::ranges::all_of(greetings_, &Greeting::tentative)) {
     request->declined = true;
   } else {

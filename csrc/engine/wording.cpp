@@ -106,12 +106,14 @@ std::string describe(const Request& request) {
   add("op", std::string(request.weighted ? "weighted " : "") + name_of(request.reduction.op));
   add("prescale_factor", shortest(request.reduction.prescale));
   add("postscale_factor", shortest(request.reduction.postscale));
+  add("compression", request.wire ? name_of(*request.wire) : "none");
   add("root_rank", std::to_string(request.root));
   add("the number of tensors", std::to_string(request.tensors.size()));
   for (const Tensor& tensor : request.tensors) {
     const std::string label = label_of(request, tensor);
     add("the position of " + label, std::to_string(tensor.position));
     add("the dtype of " + label, name_of(tensor.dtype));
+    add("what carries " + label, tensor.elsewhere ? "torch.distributed" : "the host");
     const bool gathers_scalar = request.has_own_rows() && tensor.shape.empty();
     add("the shape of " + label,
         gathers_scalar ? "(any,)" : tuple_of(tensor.shape, request.has_own_rows()));

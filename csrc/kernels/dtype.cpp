@@ -33,7 +33,7 @@ std::size_t size_of(DType dtype) { return kTraits[static_cast<int>(dtype)].bytes
 const char* name_of(DType dtype) { return kTraits[static_cast<int>(dtype)].name; }
 
 const char* name_of(ReduceOp op) {
-  constexpr const char* names[] = {"Average", "Sum", "Min", "Max", "Product"};
+  constexpr const char* names[] = {"Average", "Sum", "Min", "Max", "Product", "Adasum"};
   return names[static_cast<int>(op)];
 }
 

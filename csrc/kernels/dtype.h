@@ -34,7 +34,7 @@ enum class DType : std::uint8_t {
 };
 inline constexpr int kDTypeCount = static_cast<int>(DType::Float8E8M0FNU) + 1;
 
-enum class ReduceOp : std::uint8_t { Average, Sum, Min, Max, Product };
+enum class ReduceOp : std::uint8_t { Average, Sum, Min, Max, Product, Adasum };
 
 std::size_t size_of(DType dtype);
 const char* name_of(DType dtype);

@@ -20,6 +20,7 @@ class ReduceOp(enum.IntEnum):
     Min = 2
     Max = 3
     Product = 4
+    Adasum = 5
 
 
 Average: Final = ReduceOp.Average
@@ -27,6 +28,7 @@ Sum: Final = ReduceOp.Sum
 Min: Final = ReduceOp.Min
 Max: Final = ReduceOp.Max
 Product: Final = ReduceOp.Product
+Adasum: Final = ReduceOp.Adasum
 
 
 def check_op(op: object, average: object = None) -> ReduceOp:

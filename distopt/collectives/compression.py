@@ -25,6 +25,8 @@ class NoCompression:
 
 
 class _ArrayToFloat16:
+    wire = "float16"
+
     @staticmethod
     def compress(array: Any) -> tuple[Any, Any]:
         array = np.asarray(array)

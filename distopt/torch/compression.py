@@ -12,6 +12,10 @@ from distopt.torch.tensors import check_tensor
 class Cast:
     dtype: torch.dtype
 
+    @property
+    def wire(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
     def compress(self, tensor: torch.Tensor) -> tuple[torch.Tensor, torch.dtype]:
         is_float = check_tensor(tensor).is_floating_point()
         return tensor.to(self.dtype) if is_float else tensor, tensor.dtype

@@ -22,12 +22,14 @@ class Group:
     engine: _core.Engine
     transport: str
     comm: Intracomm | None
+    settings: Settings
 
     @staticmethod
     def alone(settings: Settings) -> Group:
         place, hosts = topology.place_alone()
-        engine = _core.Engine(0, hosts, None, NO_SEGMENT, False, mpi.limits_of(settings, True))
-        return Group(place, engine, "none", None)
+        wiring = _core.Wiring(0, 1, None, NO_SEGMENT, False)
+        engine = _core.Engine(wiring, hosts, mpi.limits_of(settings, True))
+        return Group(place, engine, "none", None, settings)
 
     @staticmethod
     def connect(members: Intracomm, settings: Settings) -> Group:
@@ -44,13 +46,14 @@ class Group:
                 f"rank {other}. Have the launcher pass the same value to every rank."
             )
         place, hosts = topology.discover(comm)
-        shares_memory = settings.transport == "auto" and place.local_size == place.size
+        shares_memory = settings.transport != "mpi" and place.local_size == place.size
         limits = mpi.limits_of(settings, mpi.allows_concurrent_calls())
         with open_segment(comm) if shares_memory else contextlib.nullcontext(NO_SEGMENT) as segment:
-            engine = _core.Engine(
-                place.rank, hosts, mpi.handles_of(comm), segment, place.cores < 1, limits
-            )
-        return Group(place, engine, "mpi" if segment == NO_SEGMENT else "shared memory", comm)
+            handles = mpi.handles_of(comm)
+            wiring = _core.Wiring(place.rank, place.size, handles, segment, place.cores < 1)
+            engine = _core.Engine(wiring, hosts, limits)
+        transport = "mpi" if segment == NO_SEGMENT else "shared memory"
+        return Group(place, engine, transport, comm, settings)
 
     def close(self) -> None:
         """Waits until the others know that this rank has left, and frees the communicator."""

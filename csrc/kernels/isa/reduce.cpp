@@ -149,6 +149,7 @@ void reduce_with(const ReduceArgs args) {
 template <class Format>
 void reduce_real(const ReduceArgs& args) {
   switch (args.reduction.op) {
+    case ReduceOp::Adasum:  // which collectives/adasum.cpp combines by itself
     case ReduceOp::Average:
     case ReduceOp::Sum:
       return reduce_with<Format, Add>(args);
