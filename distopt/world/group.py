@@ -55,6 +55,10 @@ class Group:
         transport = "mpi" if segment == NO_SEGMENT else "shared memory"
         return Group(place, engine, transport, comm, settings)
 
+    @property
+    def spans_hosts(self) -> bool:
+        return self.place.local_size < self.place.size
+
     def close(self) -> None:
         """Waits until the others know that this rank has left, and frees the communicator."""
         self.engine.wait_until_closed()
