@@ -35,7 +35,7 @@ class Jobs:
         with open(stem.with_suffix(".log"), "wb") as log:
             process = (launcher or self.launcher).start(
                 size,
-                ["-u", program, *args],
+                [program, *args],
                 env,
                 stdout=log,
                 stderr=subprocess.STDOUT,

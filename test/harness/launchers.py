@@ -47,7 +47,7 @@ LAUNCHERS = {launcher.name: launcher for launcher in (MPICH, OPEN_MPI)}
 
 def base_environment():
     """The ranks import the same distopt as pytest, and get none of the developer's settings."""
-    paths = [Path(distopt.__file__).parents[1], TESTS, TESTS / "parallel"]
+    paths = [Path(distopt.__file__).parents[1], TESTS, TESTS / "parallel", TESTS / "harness/site"]
     return {
         **{name: value for name, value in os.environ.items() if not name.startswith(_FROM_OUTSIDE)},
         "PYTHONPATH": os.pathsep.join(map(str, paths)),

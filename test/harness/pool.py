@@ -33,7 +33,7 @@ class Pool:
             server.settimeout(_START_SECONDS)
             self._process = launcher.start(
                 SIZE,
-                ["-u", "-m", "harness.rank", address],
+                ["-m", "harness.rank", address],
                 env,
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
