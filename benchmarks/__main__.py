@@ -2,6 +2,7 @@
 
 import argparse
 import ast
+import contextlib
 import json
 import os
 import platform
@@ -13,17 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.rows import Row
+from benchmarks.rows import LINK_BITS_PER_SECOND, Row
+
+_TESTS = str(Path(__file__).parents[1] / "test")
+sys.path.insert(0, _TESTS)
+
+from harness.launchers import LAUNCHERS, Launcher  # noqa: E402
+from hosts.namespaces import Hosts, why_unavailable  # noqa: E402
 
 _SUITES = {path.stem: path for path in sorted(Path(__file__).parent.glob("suites/[!_]*.py"))}
-_MPIS = {
-    "mpich": ("MPICH", [str(Path(sys.executable).with_name("mpirun"))], {}),
-    "openmpi": (
-        "Open MPI",
-        ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"],
-        {"MPI4PY_LIBMPI": "libmpi.so.40"},
-    ),
-}
+_MPI_NAMES = {"mpich": "MPICH", "openmpi": "Open MPI"}
 
 
 def _constant(source: ast.Module, name: str, default: Any) -> Any:
@@ -39,34 +39,46 @@ def _hardware(mpi: str) -> str:
     return f"Measured on {cores} cores of {model[1] if model else platform.machine()}, with {mpi}."
 
 
+def _run(suite: str, source: ast.Module, launcher: Launcher) -> list[Row]:
+    size = _constant(source, "RANKS", 2)
+    with tempfile.NamedTemporaryFile("r") as output, contextlib.ExitStack() as cleanup:
+        if ranks := _constant(source, "HOSTS", None):
+            hosts = cleanup.enter_context(Hosts(len(ranks), LINK_BITS_PER_SECOND))
+            launcher, size = hosts.launcher(launcher, ranks), sum(ranks)
+        # With `-m mpi4py`, an exception on one rank ends all.
+        program = [sys.executable, "-m", "mpi4py", "-m", "benchmarks.rank", suite, output.name]
+        environment = {
+            **os.environ,
+            **launcher.environment,
+            "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _TESTS])),
+            "OMP_NUM_THREADS": "1",
+            **_constant(source, "ENVIRONMENT", {}),
+        }
+        subprocess.run([*launcher.command, "-n", str(size), *program], env=environment, check=True)
+        return [Row(**fields) for fields in json.load(output)]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(_SUITES)}; by default all")
-    parser.add_argument("--mpi", choices=_MPIS, default="mpich")
+    parser.add_argument("--mpi", choices=LAUNCHERS, default="mpich")
     parser.add_argument("--publish", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(_SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}; choose from {', '.join(_SUITES)}")
 
-    mpi, launcher, mpi_environment = _MPIS[args.mpi]
     for suite in args.suites or _SUITES:
         source = ast.parse(_SUITES[suite].read_text())
         if not args.suites and _constant(source, "ONLY_ON_REQUEST", False):
             continue
         title = (ast.get_docstring(source) or suite).splitlines()[0].rstrip(".")
-        environment = {"OMP_NUM_THREADS": "1", **_constant(source, "ENVIRONMENT", {})}
-        with tempfile.NamedTemporaryFile("r") as output:
-            # With `-m mpi4py`, an exception on one rank ends all.
-            program = [sys.executable, "-m", "mpi4py", "-m", "benchmarks.rank", suite, output.name]
-            subprocess.run(
-                [*launcher, "-n", str(_constant(source, "RANKS", 2)), *program],
-                env={**os.environ, **mpi_environment, **environment},
-                check=True,
-            )
-            rows = [Row(**fields) for fields in json.load(output)]
+        if _constant(source, "HOSTS", None) and (reason := why_unavailable()):
+            print(f"\n{title}\n\nSkipped: {reason}.", flush=True)
+            continue
+        rows = _run(suite, source, LAUNCHERS[args.mpi])
         print(f"\n{title}\n\n{report.table(rows)}", flush=True)
         if args.publish:
-            report.publish(suite, title, rows, _hardware(mpi))
+            report.publish(suite, title, rows, _hardware(_MPI_NAMES[args.mpi]))
 
 
 if __name__ == "__main__":

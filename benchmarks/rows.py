@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+LINK_BITS_PER_SECOND = 1e9  # between the hosts of a suite that sets HOSTS
+
 
 @dataclass
 class Row:

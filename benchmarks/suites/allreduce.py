@@ -14,6 +14,7 @@ from mpi4py import MPI
 
 import distopt
 import distopt.torch
+from benchmarks.gloo import gloo
 from benchmarks.measure import Contender, interleave
 from benchmarks.rows import Row
 
@@ -25,36 +26,29 @@ _CASES = {
     "16 MiB": (16 << 20, 1.7),
     "64 MiB": (64 << 20, 3.0),
 }
-ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo"}
 _SECONDS_PER_CASE = 3
-
-
-def _start_gloo() -> None:
-    world = MPI.COMM_WORLD
-    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True) if world.rank == 0 else None
-    port = world.bcast(store and store.port)
-    store = store or torch.distributed.TCPStore("127.0.0.1", port)
-    torch.distributed.init_process_group(
-        "gloo", store=store, rank=world.rank, world_size=world.size
-    )
 
 
 def run() -> Iterator[Row]:
     distopt.torch.init()
-    _start_gloo()
+    with gloo():
+        yield from _compare()
+
+
+def _compare() -> Iterator[Row]:
     allreduce = MPI.COMM_WORLD.Allreduce
     for case, (size, target) in _CASES.items():
         # Zeros stay finite however often they are summed. Writing them gives them real pages.
         tensor, array = torch.empty(size // 4).fill_(0), np.full(size // 4, 0, np.float32)
-        gloo = partial(torch.distributed.all_reduce, tensor)
+        on_gloo = partial(torch.distributed.all_reduce, tensor)
         timings = interleave(
             {
                 "torch": partial(distopt.torch.allreduce_, tensor, op=distopt.Sum),
                 "numpy": partial(distopt.allreduce_, array, op=distopt.Sum),
                 "mpi torch": partial(allreduce, MPI.IN_PLACE, tensor),
                 "mpi numpy": partial(allreduce, MPI.IN_PLACE, array),
-                "Gloo: pinned": gloo,
-                "Gloo: free": Contender(gloo, pinned=False),
+                "Gloo: pinned": on_gloo,
+                "Gloo: free": Contender(on_gloo, pinned=False),
                 "a local copy": partial(np.copyto, tensor.clone().numpy(), tensor.numpy()),
             },
             _SECONDS_PER_CASE,
@@ -65,4 +59,3 @@ def run() -> Iterator[Row]:
             yield row
         for peer in ("Gloo", "a local copy"):
             yield timings.compare(f"{case}, PyTorch", peer, ours="torch")
-    torch.distributed.destroy_process_group()
