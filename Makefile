@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+# Much of a test is waiting, so two run at a time.
+PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 CMAKE := $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja -DDISTOPT_WERROR=ON
 CXX_FILES := $(shell find csrc test -name '*.cpp' -o -name '*.h')
 # What depends on the MPI library. The adapters reach it only through the core.
@@ -13,13 +15,13 @@ demo: core
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/digits.py
 
 test: .venv/developer core
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-full: .venv/developer core
-	$(BIN)/pytest --full $(ARGS)
+	$(PYTEST) --full $(ARGS)
 
 test-openmpi: .venv/developer core
-	$(BIN)/pytest --mpi=openmpi $(or $(ARGS),$(MPI_TESTS))
+	$(PYTEST) --mpi=openmpi $(or $(ARGS),$(MPI_TESTS))
 
 test-sanitizers: .venv/installed
 	$(call run_sanitized,address,address$(COMMA)undefined)

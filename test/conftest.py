@@ -13,6 +13,7 @@ A test that needs a job of its own uses the `jobs` fixture.
 """
 
 import inspect
+import re
 
 import pytest
 
@@ -50,9 +51,14 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("_world", worlds, ids=ids, indirect=True)
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
-    """Tests that need the same processes run together."""
+    """Tests that need the same processes run together, and under xdist on one worker."""
+    for item in items:
+        if item.get_closest_marker("ranks"):
+            pool = "-".join(["pool", *_environment_of(item).values()])
+            item.add_marker(pytest.mark.xdist_group(re.sub(r"\W", "-", pool)))
+    yield
     items.sort(key=lambda item: sorted(_environment_of(item).items()))
 
 

@@ -12,7 +12,7 @@ import psutil
 import distopt
 
 TESTS = Path(__file__).parents[1]
-_FROM_OUTSIDE = ("DISTOPT_", "_DISTOPT_", "HOROVOD_")
+_FROM_OUTSIDE = ("DISTOPT_", "_DISTOPT_", "HOROVOD_", "PYTHONDONTWRITEBYTECODE")
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,8 @@ def base_environment():
         **{name: value for name, value in os.environ.items() if not name.startswith(_FROM_OUTSIDE)},
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "OMP_NUM_THREADS": "1",
+        # LLVM's work on machine code for tiny tensors. XLA's own passes still run.
+        "XLA_FLAGS": "--xla_backend_optimization_level=0",
     }
 
 
