@@ -43,7 +43,9 @@ void check_reducible(DType dtype, ReduceOp op, bool scaled) {
                                 remedy);
   };
   const auto op_text = [&] { return std::string("op=") + name_of(op); };
-  if (dtype >= DType::Float8E4M3FN) {
+  if (op == ReduceOp::Adasum && (dtype < DType::Float16 || dtype > DType::Float64)) {
+    refuse(op_text(), "convert them to float16, bfloat16, float32 or float64 first");
+  } else if (dtype >= DType::Float8E4M3FN) {
     refuse(op_text(), "convert them to float32 first");
   } else if (dtype >= DType::Complex32 && (op == ReduceOp::Min || op == ReduceOp::Max)) {
     refuse(op_text(), "reduce the absolute value, or the real and imaginary parts");

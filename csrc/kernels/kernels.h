@@ -31,12 +31,32 @@ struct ReduceArgs {
   std::byte* copy;  // a second place for the result, which may be a source too, or null
 };
 
+// The sum of weights[i] * x_i in float64, where x_i lies `stride` bytes after x_(i-1), except that
+// x_own lies at `own_data`.
+struct Blend {
+  const std::byte* data;
+  std::size_t stride;
+  int own;
+  const std::byte* own_data;
+  const double* weights;
+  DType dtype;  // a 16-, 32- or 64-bit float
+  std::size_t count;
+};
+
+struct Products {
+  double aa = 0, ab = 0, bb = 0;
+};
+
 struct Kernels {
   const char* instruction_set;
   void (*reduce)(const ReduceArgs&);
   double (*norm)(const NormArgs&);
   void (*adam)(const UpdateRange&, const AdamSettings&);
   void (*sgd)(const UpdateRange&, const SgdSettings&);
+  // The dot products of a, the blend of [first, middle), and b, that of [middle, last).
+  Products (*blend_products)(const Blend&, int first, int middle, int last);
+  // Stores the blend of [0, last). `out` may be one of the sources.
+  void (*blend)(const Blend&, int last, std::byte* out);
 };
 
 // The kernels in use: at first, those of the widest instruction set that this processor has.

@@ -1,3 +1,4 @@
+#include "kernels/isa/blend.h"
 #include "kernels/isa/isa.h"
 
 #define DISTOPT_QUOTE(text) #text
@@ -9,6 +10,8 @@ extern const Kernels table{.instruction_set = DISTOPT_NAME_OF(DISTOPT_ISA),
                            .reduce = reduce,
                            .norm = norm,
                            .adam = adam,
-                           .sgd = sgd};
+                           .sgd = sgd,
+                           .blend_products = blend_products,
+                           .blend = blend};
 
 }  // namespace distopt::DISTOPT_ISA
