@@ -4,11 +4,24 @@ from distopt.batches.evaluation import WeightedMean, evaluation_split
 from distopt.batches.plan import BatchPlan, plan_batches
 from distopt.batches.sampler import BatchSampler
 from distopt.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue
-from distopt.collectives.arguments import Average, Max, Min, Product, ReduceOp, Sum
+from distopt.collectives.arguments import Adasum, Average, Max, Min, Product, ReduceOp, Sum
 from distopt.collectives.calls import barrier, poll, synchronize
 from distopt.collectives.objects import allgather_object, broadcast_object
-from distopt.errors import DistoptError, MismatchError, StallError
+from distopt.errors import DistoptError, HorovodInternalError, MismatchError, StallError
 from distopt.loss_scale import LossScale
+from distopt.not_offered import elastic
+from distopt.world.capabilities import (
+    ccl_built,
+    cuda_built,
+    ddl_built,
+    gloo_built,
+    gloo_enabled,
+    mpi_built,
+    mpi_enabled,
+    mpi_threads_supported,
+    nccl_built,
+    rocm_built,
+)
 from distopt.world.lifecycle import init, is_initialized, shutdown
 from distopt.world.process_sets import ProcessSet, global_process_set
 from distopt.world.queries import (
@@ -22,6 +35,7 @@ from distopt.world.queries import (
 )
 
 __all__ = [
+    "Adasum",
     "Average",
     "BatchPlan",
     "BatchSampler",
@@ -30,6 +44,7 @@ __all__ = [
     "ClipNorm",
     "ClipValue",
     "DistoptError",
+    "HorovodInternalError",
     "LossScale",
     "Max",
     "Min",
@@ -43,18 +58,29 @@ __all__ = [
     "allgather_object",
     "barrier",
     "broadcast_object",
+    "ccl_built",
     "cross_rank",
     "cross_size",
+    "cuda_built",
+    "ddl_built",
+    "elastic",
     "evaluation_split",
     "global_process_set",
+    "gloo_built",
+    "gloo_enabled",
     "init",
     "is_homogeneous",
     "is_initialized",
     "local_rank",
     "local_size",
+    "mpi_built",
+    "mpi_enabled",
+    "mpi_threads_supported",
+    "nccl_built",
     "plan_batches",
     "poll",
     "rank",
+    "rocm_built",
     "shutdown",
     "size",
     "synchronize",

@@ -21,4 +21,7 @@ class StallError(DistoptError):
     """
 
 
+# Horovod's name for a collective that failed.
+HorovodInternalError = DistoptError
+
 _core.set_error_types(DistoptError, MismatchError, StallError)
