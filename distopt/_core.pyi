@@ -207,6 +207,9 @@ def write_call(
     root: int,
     context: str,
     labels: Sequence[str],
+    members: str,
+    wire: str,
+    over_active: bool,
     /,
 ) -> bytes:
     """All of a request but its tensors, as the TensorFlow ops and the XLA handler read it."""
@@ -219,3 +222,27 @@ def register_handler_with_tensorflow(target: str, /) -> bool:
 
 def xla_handler() -> object:
     """The handler, in a capsule for `jax.ffi.register_ffi_target`."""
+
+# Tensors that travel by another way, and are only described to the core.
+
+def describe(request: Request, tensors: Sequence[tuple[str, Sequence[int], int] | None]) -> None:
+    """Gives a request tensors by dtype, shape and, if they must not overlap, address (else 0)."""
+
+def follow_up(request: Request) -> None:
+    """Marks a request that distopt's own thread makes, to carry out a described one."""
+
+def watch_elsewhere(engine: Engine, request: Request, waited: Stopwatch) -> None:
+    """Probes, warns and enforces the deadlines while a request's bytes move. Raises once broken."""
+
+def give_up(engine: Engine, reason: str) -> None:
+    """Breaks the engine, and tells the other ranks why."""
+
+class Stopwatch:
+    """Remembers when it was made."""
+
+class Completions:
+    """The tickets of requests that are done, in the order in which the engine finished them."""
+
+    def expect(self, request: Request, ticket: int) -> None: ...
+    def put(self, ticket: int) -> None: ...
+    def take(self, seconds: float | None) -> int | None: ...

@@ -21,4 +21,7 @@ std::shared_ptr<Engine> engine_of(nanobind::handle object);
 // The request inside a `_core.Request` that has not started.
 Request& request_of(nanobind::handle object);
 
+// The same, whether or not it has started.
+std::shared_ptr<Request> shared_request_of(nanobind::handle object);
+
 }  // namespace distopt::python

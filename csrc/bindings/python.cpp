@@ -269,6 +269,10 @@ Request& request_of(nb::handle object) {
   return *call.request;
 }
 
+std::shared_ptr<Request> shared_request_of(nb::handle object) {
+  return nb::cast<PyRequest&>(object).request;
+}
+
 NB_MODULE(_core, module) {
   // Requests that were never awaited, and engines in forked children, are kept on purpose.
   nb::set_leak_warnings(false);

@@ -4,6 +4,8 @@
 #include <pthread.h>
 #include <signal.h>
 
+#include <utility>
+
 #include "engine/wording.h"
 #include "errors.h"
 
@@ -80,6 +82,24 @@ void Engine::wait(Request& request, const Interrupt& interrupt) {
   await(lock, request, interrupt);
 }
 
+void Engine::watch_elsewhere(const Request& request, Clock::time_point since) {
+  const auto watch = [&](Engine*) {
+    watchdog_->serve();
+    watchdog_->watch(&request, since);
+  };
+  Lock lock(mutex_);
+  if (driver_ == std::thread::id{} && !ended_) drive(lock, watch, nullptr);
+  if (broken_) std::rethrow_exception(ended_(request));
+}
+
+void Engine::give_up(std::string reason) {
+  {
+    const Lock lock(mutex_);
+    if (!std::exchange(abandoned_, true)) reason_ = std::move(reason);
+  }
+  work_arrived_.notify_one();
+}
+
 void Engine::leave() {
   {
     const Lock lock(mutex_);
@@ -114,8 +134,10 @@ void Engine::enqueue(std::shared_ptr<Request> request) {
   if (ended_) std::rethrow_exception(ended_(*request));
   if (leaving_)
     throw Error(title_of(*request) + " was called after shutdown(); call init() first.");
-  many_requesters_ |= requester_ != std::thread::id{} && requester_ != self;
-  requester_ = self;
+  if (!request->follows_up) {
+    many_requesters_ |= requester_ != std::thread::id{} && requester_ != self;
+    requester_ = self;
+  }
   request->submitted = Clock::now();
   pending_.push_back(std::move(request));
 }
@@ -163,13 +185,14 @@ void Engine::drive_until(Lock& lock, const std::function<bool()>& finished,
   if (interruption) std::rethrow_exception(interruption);
 }
 
-void Engine::drive(Lock& lock, void (Engine::*task)(), const Interrupt* interrupt) {
+template <class Task>
+void Engine::drive(Lock& lock, Task task, const Interrupt* interrupt) {
   driver_ = std::this_thread::get_id();
   interrupt_ = interrupt;
   transport_->waiter.may_spin = interrupt != nullptr;
   lock.unlock();
   try {
-    (this->*task)();
+    std::invoke(task, this);
   } catch (const std::exception& cause) {
     break_down(cause);
   }
@@ -207,6 +230,7 @@ void Engine::complete(Request& request, std::exception_ptr error) {
   request.error = std::move(error);
   request.done = true;
   std::erase_if(waits_, [&](const Wait& wait) { return wait.request == &request; });
+  if (request.on_done) request.on_done();
 }
 
 void Engine::end_with(std::function<std::exception_ptr(const Request&)> error_for) {

@@ -39,6 +39,13 @@ class Engine {
   void wait(Request& request, const Interrupt& interrupt = {});
   void run(std::shared_ptr<Request> request, const Interrupt& interrupt = {});
 
+  // For a thread that waits while an agreed request's bytes move elsewhere, to call every few
+  // milliseconds. Probes, warns and enforces the deadlines as a wait does, and throws once broken.
+  void watch_elsewhere(const Request& request, Clock::time_point since);
+
+  // Breaks the engine as Ctrl-C does, without waiting. The other ranks are told the reason.
+  void give_up(std::string reason);
+
   // Tells the others, in the background, that this rank makes no more requests.
   void leave();
 
@@ -61,7 +68,8 @@ class Engine {
   void enqueue(std::shared_ptr<Request> request);
   void await(Lock& lock, Request& request, const Interrupt& interrupt);
   void drive_until(Lock& lock, const std::function<bool()>& finished, const Interrupt& interrupt);
-  void drive(Lock& lock, void (Engine::*task)(), const Interrupt* interrupt);
+  template <class Task>
+  void drive(Lock& lock, Task task, const Interrupt* interrupt);
   bool has_work() const { return !ended_ && (leaving_ || abandoned_ || !pending_.empty()); }
   bool blocked() const;
   void complete(Request& request, std::exception_ptr error);
@@ -100,6 +108,7 @@ class Engine {
   bool many_requesters_ = false;
   bool leaving_ = false;
   bool abandoned_ = false;
+  std::string reason_ = "a wait for a collective was interrupted";
   bool broken_ = false;
   std::function<std::exception_ptr(const Request&)> ended_;  // set once no request can run any more
   std::thread progress_thread_;

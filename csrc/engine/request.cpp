@@ -4,6 +4,8 @@
 #include <cmath>
 #include <stdexcept>
 
+#include "errors.h"
+
 namespace distopt {
 namespace {
 
@@ -92,6 +94,9 @@ std::size_t Tensor::row_bytes() const {
 }
 
 void Request::prepare(int size) {
+  if (kind == Kind::Reducescatter && reduction.op == ReduceOp::Adasum) {
+    throw Error("op=Adasum is not defined for reducescatter; use allreduce.");
+  }
   if (reduces()) check_reduction(*this);
   if (root < 0 || root >= size) {
     throw std::invalid_argument("root_rank must be from 0 to " + std::to_string(size - 1) +

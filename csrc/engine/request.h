@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <exception>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -54,6 +55,7 @@ struct Request {
   // Requests of one kind and name match across ranks in the order in which they were made.
   Kind kind{};
   std::string name;
+  bool joins = false;  // a barrier until which this rank stands in for the others' requests
 
   // What ranks must agree on.
   std::vector<Tensor> tensors;
@@ -72,11 +74,14 @@ struct Request {
   Tally tally{};                     // replaced by the sum over ranks
   std::vector<std::string> labels;   // by position, for error messages
   bool tentative = false;            // a mismatch is expected at times, and sets `declined`
+  bool follows_up = false;           // made by distopt's own thread, to finish a described request
+  std::function<void()> on_done;     // called under the engine's lock, in the order of completion
 
   // The outcome.
   std::vector<Rows> results;
   bool declined = false;
   int joined = 0;          // the ranks that were in join()
+  int last_to_join = 0;    // of a join, as a rank of the whole job
   std::uint64_t turn = 0;  // counts the agreed requests whose tensors are elsewhere, from 1
   std::exception_ptr error;
 

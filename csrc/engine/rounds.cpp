@@ -8,7 +8,6 @@ namespace distopt {
 namespace {
 
 constexpr std::chrono::milliseconds kCheckInterval{10};
-constexpr const char* kInterrupted = "a wait for a collective was interrupted";
 
 }  // namespace
 
@@ -20,7 +19,7 @@ void Engine::run_round() {
   Greeting own{.presence = Presence::Left};
   {
     const Lock lock(mutex_);
-    if (abandoned_) throw Error(kInterrupted);
+    if (abandoned_) throw Error(reason_);
     if (!pending_.empty()) {
       request = pending_.front().get();
       own = {Presence::Active,   request->tentative, request->key,
@@ -170,7 +169,7 @@ void Engine::on_long_wait(Clock::time_point start) {
   const Request* awaited = nullptr;
   {
     const Lock lock(mutex_);
-    if (abandoned_) throw Error(kInterrupted);
+    if (abandoned_) throw Error(reason_);
     if (!pending_.empty()) awaited = pending_.front().get();
     if (!waits_.empty() && !transferring_) awaited = waits_.front().request;
   }

@@ -106,7 +106,7 @@ void Watchdog::report(const Request* awaited, Clock::time_point now) {
       silent.push_back(rank);
       const Seconds quiet = now - std::max(since_, peer.heard);
       silent_too_long |= quiet >= limits_.timeout.value_or(limits_.silence);
-    } else if (peer.asked || !peer.has_request) {
+    } else if ((peer.asked || !peer.has_request) && !(awaited && awaited->done)) {
       absent.push_back(rank);
     } else if (rank < rank_) {
       first_to_wait = false;
