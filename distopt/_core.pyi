@@ -225,8 +225,11 @@ def xla_handler() -> object:
 
 # Tensors that travel by another way, and are only described to the core.
 
-def describe(request: Request, tensors: Sequence[tuple[str, Sequence[int], int] | None]) -> None:
-    """Gives a request tensors by dtype, shape and, if they must not overlap, address (else 0)."""
+def describe(request: Request, tensors: list[object], apart: bool) -> None:
+    """Gives a request the dtypes and shapes of dense tensors on any device; they may have gaps.
+
+    With `apart`, raises `NeedsCopy` if two share memory.
+    """
 
 def follow_up(request: Request) -> None:
     """Marks a request that distopt's own thread makes, to carry out a described one."""

@@ -2,13 +2,22 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from distopt import _core
 from distopt.collectives.arguments import BARRIER
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 Result = TypeVar("Result")
+
+
+class Runner(Protocol):
+    """An engine, or what stands before one for the tensors that it does not move itself."""
+
+    def run(self, request: _core.Request, /) -> None: ...
+    def submit(self, request: _core.Request, /) -> None: ...
+    def poll(self, request: _core.Request, /) -> bool: ...
+    def wait(self, request: _core.Request, /) -> None: ...
 
 
 class Call(Generic[Result]):
@@ -24,7 +33,7 @@ class Call(Generic[Result]):
         request: _core.Request,
         finish: Callable[[], Result],
     ) -> None:
-        self.engine = engine
+        self.engine: Runner = engine
         self.key = (engine, kind, name) if name else None
         self.request = request
         self.finish = finish

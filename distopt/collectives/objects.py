@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from distopt.collectives.arguments import check_integer, check_name
+from distopt.collectives.arguments import check_name
 from distopt.collectives.arrays import Array, ArrayRequests
 from distopt.errors import DistoptError
-from distopt.world.process_sets import ProcessSet, global_process_set, group_of
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
 
 _requests = ArrayRequests()
 
@@ -21,11 +21,9 @@ def broadcast_object(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Returns the object of `root_rank` on every rank. What the others pass is ignored."""
-    place = group_of(process_set).place
-    root_rank = check_integer("root_rank", root_rank, 0, place.size - 1)
+    is_root = group_of(process_set).place.rank == root_in(process_set, root_rank)
     name = check_name(name) or "broadcast_object"
-    is_root = place.rank == root_rank
-    payload = _encode(obj, place.rank) if is_root else np.empty(0, np.uint8)
+    payload = _encode(obj) if is_root else np.empty(0, np.uint8)
     length = np.array(payload.size, np.int64)
     _requests.broadcast([length], True, root_rank, name, process_set).run()
     if not is_root:
@@ -41,7 +39,7 @@ def allgather_object(
 ) -> list[Any]:
     """Returns a list of every rank's object, by rank."""
     name = check_name(name) or "allgather_object"
-    payload = _encode(obj, group_of(process_set).place.rank)
+    payload = _encode(obj)
     [(joined, lengths)] = _requests.allgather([payload], name, process_set).run()
     return [_decode(part) for part in np.split(joined, np.cumsum(lengths)[:-1])]
 
@@ -50,7 +48,8 @@ def allgather_object(
 _PICKLED, _FAILED = 0, 1
 
 
-def _encode(obj: Any, rank: int) -> Array:
+def _encode(obj: Any) -> Array:
+    rank = global_process_set.rank()
     try:
         status, data = _PICKLED, _dump(obj)
     except Exception as error:

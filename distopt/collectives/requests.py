@@ -11,7 +11,7 @@ from distopt import _core
 from distopt.collectives import arguments
 from distopt.collectives.arguments import ALLREDUCE, ReduceOp, check_name, check_real
 from distopt.collectives.calls import Call, check_name_is_free
-from distopt.world.process_sets import ProcessSet, group_of
+from distopt.world.process_sets import ProcessSet, group_of, root_in
 
 T = TypeVar("T")
 
@@ -87,8 +87,7 @@ class Requests(ABC, Generic[T]):
     def broadcast(
         self, tensors: list[T], in_place: bool, root: int, name: str | None, process_set: ProcessSet
     ) -> Call[list[T]]:
-        root = arguments.check_integer("root_rank", root, 0, group_of(process_set).place.size - 1)
-        details = (arguments.Sum, 1.0, 1.0, root)
+        details = (arguments.Sum, 1.0, 1.0, root_in(process_set, root))
         return self._same_shape(arguments.BROADCAST, tensors, in_place, name, details, process_set)
 
     def allgather(

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 from distopt import _core
@@ -23,7 +23,9 @@ from distopt.world.launcher import (
 )
 
 if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
+    from mpi4py.MPI import Comm, Intracomm
+
+_CREATION_TAG = 32001  # Open MPI lets it meet the program's own messages on MPI.COMM_WORLD
 
 _started_here = False
 _finalize_is_watched = False
@@ -102,6 +104,67 @@ def allows_concurrent_calls() -> bool:
     from mpi4py import MPI
 
     return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+
+def is_communicator(value: object) -> bool:
+    if not is_imported():
+        return False
+    from mpi4py import MPI
+
+    return isinstance(value, MPI.Comm)
+
+
+def ranks_of(comm: Comm, whole: Comm | None) -> list[int]:
+    """The numbers in `whole` of the members of `comm`, and -1 for those that it lacks.
+
+    Without `whole`, this process is alone.
+    """
+    from mpi4py import MPI
+
+    if comm == MPI.COMM_NULL:
+        return []
+    if comm.Is_inter():
+        return [-1]
+    part, everyone = comm.Get_group(), (whole or MPI.COMM_SELF).Get_group()
+    ranks = part.Translate_ranks(None, everyone)
+    part.Free()
+    everyone.Free()
+    return [-1 if rank == MPI.UNDEFINED else rank for rank in ranks]
+
+
+@contextlib.contextmanager
+def split(comm: Intracomm, part: int | None) -> Iterator[Intracomm]:
+    """All of `comm` call this. Yields a communicator of those that pass the same `part`."""
+    from mpi4py import MPI
+
+    members = MPI.Intracomm(comm.Split(MPI.UNDEFINED if part is None else part, comm.rank))
+    try:
+        yield members
+    finally:
+        members.free()
+
+
+@contextlib.contextmanager
+def communicator_of(ranks: list[int], settings: Settings) -> Iterator[Intracomm]:
+    """These ranks of MPI.COMM_WORLD call this, and the others need not."""
+    from mpi4py import MPI
+
+    if ranks == list(range(MPI.COMM_WORLD.size)):
+        yield MPI.COMM_WORLD
+        return
+    everyone = MPI.COMM_WORLD.Get_group()
+    part = everyone.Incl(ranks)
+    alarm = _core.Alarm("all ranks in comm to call init() with it", limits_of(settings, False))
+    try:
+        members = MPI.COMM_WORLD.Create_group(part, _CREATION_TAG)
+    finally:
+        alarm.stop()
+        part.Free()
+        everyone.Free()
+    try:
+        yield members
+    finally:
+        members.Free()
 
 
 def check_communicator(comm: object) -> Intracomm:

@@ -1,17 +1,44 @@
 """The ranks that a collective runs over."""
 
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+from distopt.collectives.arguments import check_integer
+from distopt.world import companions, lifecycle, membership, registry
 from distopt.world.group import Group
 from distopt.world.lifecycle import current_place, current_world
+from distopt.world.membership import ProcessSet
+
+__all__ = [
+    "ProcessSet",
+    "add_process_set",
+    "global_process_set",
+    "group_of",
+    "is_member",
+    "registered",
+    "remove_process_set",
+    "root_in",
+    "with_ranks",
+]
 
 
-class ProcessSet:
-    """The type of `global_process_set`, which holds every rank."""
-
-    process_set_id = 0
+class _AllRanks(ProcessSet):
+    def __init__(self) -> None:
+        self._registration = None
 
     @property
-    def ranks(self) -> list[int]:
-        return list(range(self.size()))
+    def mpi_comm(self) -> Any:
+        return lifecycle.given_communicator()
+
+    @property
+    def process_set_id(self) -> int:
+        return 0
+
+    @property
+    def ranks(self) -> Any:
+        return list(range(self.size())) if lifecycle.is_initialized() else None
 
     def size(self) -> int:
         return current_place().size
@@ -26,13 +53,93 @@ class ProcessSet:
         return "global_process_set"
 
 
-global_process_set = ProcessSet()
+global_process_set: ProcessSet = _AllRanks()
+
+
+def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
+    """Makes a process set usable, and returns it. Every rank of the job calls this, member or not.
+
+    No other set may have the same ranks. An error is raised on all ranks, and adds nothing.
+    """
+    added = process_set if isinstance(process_set, ProcessSet) else ProcessSet(process_set)
+    lifecycle.add_sets([added], may_exist=False)
+    return added
+
+
+def remove_process_set(process_set: ProcessSet) -> bool:
+    """Frees a process set, after its pending collectives. Every rank of the job calls this.
+
+    Returns False, and does nothing, for the global set and for one that is not in use.
+    """
+    if (registration := _check_type(process_set).registration) is None:
+        return False
+    if not lifecycle.is_worker():
+        lifecycle.run_leaving_hooks()
+        if registration.group:
+            companions.settle(registration.group)
+        wanted = lifecycle.exchange("remove_process_set", registration.batch[0])
+        registry.require_alike(wanted, "the process_set_id to remove")
+    for group in registry.end(registration.batch):
+        registry.close(group)
+    return True
+
+
+def registered() -> dict[int, ProcessSet]:
+    """All sets of the job by `process_set_id`, also those that this rank is not in."""
+    current_place()
+    return {0: global_process_set, **dict(sorted(membership.added.items()))}
+
+
+def with_ranks(ranks: Iterable[int]) -> ProcessSet:
+    """The set that has exactly these ranks."""
+    wanted = sorted(ranks)
+    is_global = wanted == list(range(current_place().size))
+    return global_process_set if is_global else membership.find_by_ranks(wanted)
+
+
+def is_member(process_set: ProcessSet) -> bool:
+    """`process_set.included()`, which refuses anything but a set that is in use."""
+    _check_type(process_set)
+    current_place()
+    if process_set.process_set_id is None:
+        raise ValueError(
+            f"{process_set} was never added, or has been removed. Pass it to add_process_set() or "
+            "to init(process_sets=[...]) on every rank."
+        )
+    return bool(process_set.included())
 
 
 def group_of(process_set: ProcessSet) -> Group:
-    if process_set is not global_process_set:
-        raise TypeError(
-            f"process_set must be global_process_set, not {process_set!r}. "
-            "To work with fewer ranks, pass their communicator to init()."
+    if process_set is global_process_set:
+        return current_world()
+    if not is_member(process_set):
+        raise ValueError(
+            f"Rank {current_place().rank} is not in {process_set}, so it cannot take part in that "
+            "set's collectives. Make the call only where process_set.included() is True."
         )
-    return current_world()
+    current_world()  # a worker is a member, but cannot communicate
+    assert process_set.registration and process_set.registration.group
+    return process_set.registration.group
+
+
+def root_in(process_set: ProcessSet, root_rank: Any) -> int:
+    """The position in the set of `root_rank`, which is a rank of the whole job."""
+    is_member(process_set)
+    root = check_integer("root_rank", root_rank, 0, current_place().size - 1)
+    if (registration := process_set.registration) is None:
+        return root
+    if root not in registration.ranks:
+        raise ValueError(
+            f"root_rank must be in {process_set}, but is {root}. It is a rank of the whole job, "
+            "as rank() gives it, and not a position in the set."
+        )
+    return registration.ranks.index(root)
+
+
+def _check_type(process_set: object) -> ProcessSet:
+    if not isinstance(process_set, ProcessSet):
+        raise TypeError(
+            f"process_set must be a ProcessSet, not {process_set!r:.80}; add_process_set() makes "
+            "one from a list of ranks."
+        )
+    return process_set

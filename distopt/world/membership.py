@@ -1,0 +1,133 @@
+"""`ProcessSet`, and what it stands for once the ranks have agreed on it."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from distopt.world import mpi
+from distopt.world.group import Group
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Comm
+
+MOST_RANKS = 1 << 20
+
+
+@dataclass(eq=False)
+class Registration:
+    number: int
+    ranks: tuple[int, ...]
+    own_rank: int | None  # None outside the set
+    batch: tuple[int, ...]  # the numbers of all parts of one split communicator
+    group: Group | None = None  # None outside the set, in a worker, and once it has ended
+    has_ended: bool = False
+
+
+class ProcessSet:
+    """Some of the job's ranks, given as a list or as an mpi4py communicator.
+
+    Pass it to `init(process_sets=[...])` or `add_process_set` on every rank, and then as the
+    `process_set` of collectives and optimizers. Until then, and after its removal,
+    `process_set_id`, `size()`, `rank()` and `included()` are None.
+    """
+
+    def __init__(self, ranks_or_comm: Iterable[int] | Comm) -> None:
+        self.mpi_comm: Any = ranks_or_comm if mpi.is_communicator(ranks_or_comm) else None
+        self._ranks = sorted(check_ranks(ranks_or_comm)) if self.mpi_comm is None else None
+        self._registration: Registration | None = None
+
+    @property
+    def registration(self) -> Registration | None:
+        known = self._registration
+        return None if known is None or known.has_ended else known
+
+    def bind(self, registration: Registration) -> None:
+        self._registration, self._ranks = registration, list(registration.ranks)
+
+    @property
+    def process_set_id(self) -> int | None:
+        return None if self.registration is None else self.registration.number
+
+    @property
+    def ranks(self) -> Any:
+        """The members, ascending. For a communicator, None until the set has been added."""
+        return None if self._ranks is None else list(self._ranks)
+
+    def size(self) -> Any:
+        """The number of members."""
+        return None if self.registration is None else len(self.registration.ranks)
+
+    def rank(self) -> Any:
+        """This rank's position in `ranks`. A `root_rank` is not such a position, but a rank."""
+        if self.registration is None:
+            return None
+        if self.registration.own_rank is None:
+            raise ValueError(f"This rank is not in {self}; test process_set.included() first.")
+        return self.registration.own_rank
+
+    def included(self) -> Any:
+        """Whether this rank is a member."""
+        return None if self.registration is None else self.registration.own_rank is not None
+
+    def __repr__(self) -> str:
+        ranks = self.ranks
+        if ranks and len(ranks) > 32:
+            ranks = f"[{', '.join(map(str, ranks[:31]))}, ..., {ranks[-1]}]"
+        return (
+            f"ProcessSet(process_set_id={self.process_set_id}, ranks={ranks}, "
+            f"mpi_comm={self.mpi_comm})"
+        )
+
+    def __copy__(self) -> ProcessSet:
+        return self
+
+    def __deepcopy__(self, memo: object) -> ProcessSet:
+        return self
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        if self.registration is not None:
+            return find_by_ranks, (self.ranks,)
+        return ProcessSet, (self.mpi_comm if self._ranks is None else self._ranks,)
+
+
+# The sets of the present world by number, without the global one.
+added: dict[int, ProcessSet] = {}
+
+
+def find_by_ranks(ranks: Iterable[int]) -> ProcessSet:
+    wanted = sorted(ranks)
+    for process_set in added.values():
+        if process_set.ranks == wanted:
+            return process_set
+    raise ValueError(
+        f"This job has no process set of the ranks {wanted}. Call init() and add_process_set() "
+        "before you load or run what was made with that set."
+    )
+
+
+def check_ranks(ranks: Any) -> list[int]:
+    try:
+        if not isinstance(ranks, str | bytes):
+            numbers = list(map(operator.index, itertools.islice(ranks, MOST_RANKS + 1)))
+            if len(numbers) <= MOST_RANKS:
+                return numbers
+    except TypeError:
+        pass
+    raise ValueError(
+        f"Ranks must be given as a list of up to {MOST_RANKS} integers or as an mpi4py "
+        f"communicator, not as {ranks!r:.80}."
+    )
+
+
+def check_members(ranks: list[int], size: int, what: str) -> None:
+    if not ranks:
+        raise ValueError(f"There must be at least one rank in {what}.")
+    if outside := [rank for rank in ranks if not 0 <= rank < size]:
+        raise ValueError(f"The ranks of {what} must be from 0 to {size - 1}, not {outside[0]}.")
+    if len(set(ranks)) < len(ranks):
+        repeated = next(a for a, b in itertools.pairwise(sorted(ranks)) if a == b)
+        raise ValueError(f"Rank {repeated} is listed twice in {what}.")

@@ -1,0 +1,146 @@
+"""Adds and removes process sets.
+
+Ranks first show each other what they were given, and then all judge the same reports, so that a
+wrong set is an error on every rank.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from distopt.errors import MismatchError
+from distopt.world import companions, membership, mpi
+from distopt.world.group import Group
+from distopt.world.membership import ProcessSet, Registration
+
+Ranks = tuple[int, ...]
+Report = tuple[bool, list[int]]  # whether it is a communicator, and its ranks
+
+
+def check_sets(process_sets: Any) -> list[ProcessSet]:
+    if process_sets is None or (isinstance(process_sets, str) and process_sets == "dynamic"):
+        return []
+    if isinstance(process_sets, list | tuple) and all(
+        isinstance(each, ProcessSet) for each in process_sets
+    ):
+        return [each for each in process_sets if each.process_set_id != 0]
+    raise ValueError(
+        f'process_sets must be a list of ProcessSet or "dynamic", not {process_sets!r:.80}.'
+    )
+
+
+def reports_of(sets: Sequence[ProcessSet], world: Group) -> list[Report]:
+    return [
+        (False, each.ranks)
+        if each.mpi_comm is None
+        else (True, sorted(mpi.ranks_of(each.mpi_comm, world.comm)))
+        for each in sets
+    ]
+
+
+def judge(by_rank: list[list[Report]], may_exist: bool = False) -> list[list[Ranks]]:
+    """For each given set, the sets that it makes: a split communicator makes one for each part."""
+    size = len(by_rank)
+    require_alike([len(reports) for reports in by_rank], "the number of process sets")
+    made = [_parts_of(reports) for reports in zip(*by_rank, strict=True)]
+    taken = set() if may_exist else {tuple(each.ranks) for each in membership.added.values()}
+    taken.add(tuple(range(size)))
+    for ranks in itertools.chain(*made):
+        if ranks in taken:
+            twin = "global_process_set" if len(ranks) == size else "another process set"
+            raise ValueError(
+                f"A process set of the ranks {list(ranks)} would be a duplicate of {twin}. "
+                "Use that one."
+            )
+        taken.add(ranks)
+    return made
+
+
+def require_alike(values: Sequence[object], what: str) -> None:
+    for rank, value in enumerate(values):
+        if value != values[0]:
+            raise MismatchError(
+                f"Ranks disagree on {what}: {values[0]!s:.200} on rank 0; {value!s:.200} on rank "
+                f"{rank}. Every rank must add and remove the same process sets, in the same order, "
+                "also those that it is not in."
+            )
+
+
+def _parts_of(reports: Sequence[Report]) -> list[Ranks]:
+    size, lists = len(reports), [ranks for _, ranks in reports]
+    if not any(is_comm for is_comm, _ in reports):
+        require_alike(lists, "the ranks of a process set")
+        membership.check_members(lists[0], size, "a process set")
+        return [tuple(lists[0])]
+    parts = sorted({tuple(ranks) for ranks in lists if ranks})
+    if not parts:
+        raise ValueError("The communicator of a process set is MPI.COMM_NULL on every rank.")
+    for part in parts:
+        if part[0] < 0 or part[-1] >= size:
+            raise ValueError(
+                "The communicator of a process set must be an intracommunicator, and all its "
+                "members must be in the job that init() made."
+            )
+        if other := [rank for rank in part if tuple(lists[rank]) != part]:
+            raise MismatchError(
+                f"Ranks disagree on the communicator of a process set: one holds the ranks "
+                f"{list(part)}, but that of rank {other[0]} holds {lists[other[0]]}. All members "
+                "must pass the same communicator."
+            )
+    return parts
+
+
+def register(
+    sets: Sequence[ProcessSet], made: list[list[Ranks]], rank: int, world: Group | None
+) -> None:
+    """All ranks call this with what `judge` returned. A worker has no world."""
+    for given, parts in zip(sets, made, strict=True):
+        known = {tuple(each.ranks): each.registration for each in membership.added.values()}
+        new = [part for part in parts if part not in known]
+        free = (number for number in itertools.count(1) if number not in membership.added)
+        batch = tuple(itertools.islice(free, len(new)))
+        own = next((part for part in parts if rank in part), parts[0])
+        for number, part in zip(batch, new, strict=True):
+            position = part.index(rank) if rank in part else None
+            known[part] = registration = Registration(number, part, position, batch)
+            membership.added[number] = given if part == own else ProcessSet(part)
+            membership.added[number].bind(registration)
+        own_registration = known[own]
+        assert own_registration
+        given.bind(own_registration)
+        if world is not None and new:
+            _connect(own_registration if own in new and rank in own else None, world)
+
+
+def _connect(registration: Registration | None, world: Group) -> None:
+    assert world.comm is not None  # a job of one has no set but the global one
+    with mpi.split(world.comm, registration.number if registration else None) as members:
+        if registration:
+            registration.group = Group.connect(members, world.settings)
+
+
+def groups() -> list[Group]:
+    """Those of the added sets that this rank is in."""
+    registrations = (each.registration for each in membership.added.values())
+    return [each.group for each in registrations if each and each.group]
+
+
+def end(numbers: Sequence[int]) -> list[Group]:
+    """Makes sets invalid, and returns the groups that this rank has yet to leave."""
+    left = []
+    for number in numbers:
+        registration = membership.added.pop(number).registration
+        assert registration
+        if registration.group:
+            left.append(registration.group)
+        registration.group, registration.has_ended = None, True
+    return left
+
+
+def close(group: Group) -> None:
+    try:
+        group.close()
+    finally:
+        companions.close(group)

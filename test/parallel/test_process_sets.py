@@ -1,0 +1,200 @@
+"""Collectives over some of the ranks."""
+
+import copy
+import gc
+import os
+import pickle
+import random
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import distopt
+from distopt import MismatchError, ProcessSet, Sum, global_process_set
+from distopt.world.lifecycle import current_world
+from distopt.world.process_sets import add_process_set, registered, remove_process_set
+
+on_each_transport = pytest.mark.ranks(4, transports=["auto", "mpi"])
+
+
+def start_again(**arguments):
+    comm = current_world().comm.Dup()
+    distopt.shutdown()
+    distopt.init(comm, **arguments)
+    return comm
+
+
+def ranks_by_id():
+    return {number: each.ranks for number, each in registered().items()}
+
+
+@on_each_transport
+def test_every_collective_in_disjoint_overlapping_and_single_sets():
+    rank = distopt.rank()
+    for members in [add_process_set(ranks) for ranks in ([0, 2], [3, 1], [1, 2, 3], [2])]:
+        ranks, where = members.ranks, {"process_set": members}
+        assert ranks == sorted(ranks) and members.size() == len(ranks)
+        assert members.included() is (rank in ranks)
+        if not members.included():
+            for call in (members.rank, lambda ps=members: distopt.barrier(ps)):
+                with pytest.raises(ValueError, match=r"not in ProcessSet.*included\(\)"):
+                    call()
+            continue
+        own, size, root = np.full(50_000, rank + 1.0), len(ranks), ranks[-1]
+        assert members.rank() == ranks.index(rank)
+        assert (distopt.allreduce(own, **where) == np.mean(ranks) + 1).all()
+        assert (distopt.broadcast(own, root, **where) == root + 1).all()
+        assert distopt.allgather(rank, **where).tolist() == ranks
+        rows = np.arange(size)
+        assert distopt.reducescatter(rows * rank, op=Sum, **where) == members.rank() * sum(ranks)
+        moved, counts = distopt.alltoall(rows + 10 * rank, [1] * size, **where)
+        assert moved.tolist() == [members.rank() + 10 * each for each in ranks]
+        assert counts.tolist() == [1] * size
+        assert distopt.broadcast_object(f"of {rank}", root, **where) == f"of {root}"
+        assert distopt.allgather_object(rank, **where) == ranks
+        distopt.barrier(members)
+        with pytest.raises(ValueError, match="root_rank must be in ProcessSet"):
+            distopt.broadcast(own, min(set(range(4)) - set(ranks)), **where)
+
+
+@on_each_transport
+def test_sets_run_at_the_same_time_under_one_name():
+    rank = distopt.rank()
+    sets = [add_process_set(ranks) for ranks in ([0, 1], [2, 3], [1, 2], [0, 1, 3])]
+    own = [each for each in [*sets, global_process_set] if each.included()]
+    random.Random(rank).shuffle(own)
+    handles = [distopt.allreduce_async(rank, name="x", op=Sum, process_set=each) for each in own]
+    assert [distopt.synchronize(handle) for handle in handles] == [sum(s.ranks) for s in own]
+
+    def work(members):
+        return {int(distopt.allreduce(rank, op=Sum, process_set=members)) for _ in range(10)}
+
+    with ThreadPoolExecutor(len(own)) as threads:
+        assert list(threads.map(work, own)) == [{sum(each.ranks)} for each in own]
+
+
+@pytest.mark.ranks(3)
+def test_adding_and_removing():
+    pair = ProcessSet(np.array([2, 0]))
+    assert (pair.process_set_id, pair.size(), pair.rank(), pair.included()) == (None,) * 4
+    assert not remove_process_set(pair) and not remove_process_set(global_process_set)
+    assert add_process_set(pair) is pair and add_process_set(range(1)).process_set_id == 2
+    assert str(pair) == "ProcessSet(process_set_id=1, ranks=[0, 2], mpi_comm=None)"
+    if pair.included():
+        pending = distopt.allreduce_async(np.ones(100_000), op=Sum, process_set=pair)
+    assert remove_process_set(pair) is True and remove_process_set(pair) is False
+    assert distopt.rank() == 1 or (distopt.synchronize(pending) == 2).all()
+    assert pair.process_set_id is None and ranks_by_id() == {0: [0, 1, 2], 2: [0]}
+    assert add_process_set([0, 2]).process_set_id == 1
+    with pytest.raises(ValueError, match="has been removed"):
+        distopt.barrier(pair)
+
+
+@pytest.mark.ranks(3)
+def test_a_wrong_set_is_an_error_on_all_ranks():
+    rank = distopt.rank()
+    first, second = add_process_set([0, 1]), add_process_set([2])
+    for ranks, error, message in [
+        ([1, 0], ValueError, "duplicate of another"),
+        ([0, 1, 2], ValueError, "duplicate of global_process_set"),
+        (global_process_set, ValueError, "duplicate of global_process_set"),
+        (first, ValueError, "duplicate"),
+        ([], ValueError, "at least one rank"),
+        ([0, 3], ValueError, "from 0 to 2, not 3"),
+        ([-1], ValueError, "not -1"),
+        ([1, 1], ValueError, "Rank 1 is listed twice"),
+        ([0.5], ValueError, "integers"),
+        (range(10**12), ValueError, "up to"),
+        ([1, 2] if rank < 2 else [7], MismatchError, r"\[1, 2\] on rank 0; \[7\] on rank 2"),
+    ]:
+        with pytest.raises(error, match=message):
+            add_process_set(ranks)
+    with pytest.raises(MismatchError, match="to remove: 1 on rank 0; 2 on rank 1"):
+        remove_process_set(second if rank else first)
+    assert ranks_by_id() == {0: [0, 1, 2], 1: [0, 1], 2: [2]}
+
+
+@pytest.mark.ranks(4)
+def test_static_sets_from_lists_and_communicators_across_shutdown():
+    from mpi4py import MPI
+
+    rank, whole = distopt.rank(), current_world().comm
+    halves = ProcessSet(whole.Split(rank % 2, -rank))
+    upper = ProcessSet(whole.Split(0 if rank else MPI.UNDEFINED))
+    first = ProcessSet([0])
+    for _ in range(2):
+        comm = start_again(process_sets=[halves, first, upper])
+        assert ranks_by_id() == {0: [0, 1, 2, 3], 1: [0, 2], 2: [1, 3], 3: [0], 4: [1, 2, 3]}
+        assert (halves.process_set_id, halves.rank()) == (1 + rank % 2, rank // 2)
+        assert upper.included() is (rank > 0) and global_process_set.mpi_comm == comm
+        assert distopt.allgather(rank, process_set=halves).tolist() == halves.ranks
+    twin, new = ProcessSet([0]), ProcessSet([1])
+    distopt.init(process_sets=[first, twin, new])
+    assert (twin.process_set_id, new.process_set_id) == (3, 5)
+    assert remove_process_set(halves) and sorted(registered()) == [0, 3, 4, 5]
+
+    distopt.shutdown()
+    assert first.process_set_id is None
+    for sets, error in [
+        ([ProcessSet(halves.mpi_comm), ProcessSet([0, 2])], ValueError),
+        ([first] * (rank > 0), MismatchError),
+        ([ProcessSet(halves.mpi_comm if rank else comm)], MismatchError),
+        ("static", ValueError),
+    ]:
+        with pytest.raises(error):
+            distopt.init(comm, sets)
+        assert not distopt.is_initialized()
+    distopt.init(comm, "dynamic")
+    assert ranks_by_id() == {0: [0, 1, 2, 3]}
+
+
+@pytest.mark.ranks(4)
+def test_a_job_of_listed_ranks():
+    rank = distopt.rank()
+    distopt.shutdown()
+    for wrong, message in [([4], "from 0 to 3"), ([(rank + 1) % 4], "not in comm")]:
+        with pytest.raises(ValueError, match=message):
+            distopt.init(wrong)
+    ranks = [3, 0, 1] if rank != 2 else [2]
+    for _ in range(2):
+        distopt.init(ranks)
+    assert distopt.allgather(rank).tolist() == ranks and distopt.rank() == ranks.index(rank)
+    with pytest.raises(ValueError, match="another comm"):
+        distopt.init([0, 1, 2, 3])
+
+
+@pytest.mark.ranks(2)
+def test_copies_and_pickles_give_the_set_itself():
+    alone = add_process_set([1])
+    for each in (alone, global_process_set):
+        assert copy.deepcopy([each])[0] is copy.copy(each) is pickle.loads(pickle.dumps(each))
+    saved = pickle.dumps(alone)
+    remove_process_set(alone)
+    assert pickle.loads(pickle.dumps(alone)).ranks == [1]
+    with pytest.raises(ValueError, match=r"no process set of the ranks \[1\]"):
+        pickle.loads(saved)
+    assert add_process_set([1]) is pickle.loads(saved)
+
+
+@pytest.mark.ranks(3, transports=["auto"])
+def test_removal_frees_threads_memory_and_communicators():
+    def held():
+        threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+        segments = Path("/proc/self/maps").read_text().count("/dev/shm/distopt")
+        return threads.count("distopt\n"), segments, len(os.listdir("/proc/self/fd"))
+
+    def cycle():
+        pair = add_process_set([0, 2])
+        comm = pair.registration.group.comm if pair.included() else None
+        if comm:
+            distopt.barrier(pair)
+        assert remove_process_set(pair) and not comm
+
+    cycle()
+    gc.collect()
+    before = held()
+    for _ in range(8):
+        cycle()
+    assert all(now <= then for now, then in zip(held(), before, strict=True))
