@@ -23,7 +23,12 @@ from distopt.world.capabilities import (
     rocm_built,
 )
 from distopt.world.lifecycle import init, is_initialized, shutdown
-from distopt.world.process_sets import ProcessSet, global_process_set
+from distopt.world.process_sets import (
+    ProcessSet,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
 from distopt.world.queries import (
     cross_rank,
     cross_size,
@@ -55,6 +60,7 @@ __all__ = [
     "StallError",
     "Sum",
     "WeightedMean",
+    "add_process_set",
     "allgather_object",
     "barrier",
     "broadcast_object",
@@ -80,6 +86,7 @@ __all__ = [
     "plan_batches",
     "poll",
     "rank",
+    "remove_process_set",
     "rocm_built",
     "shutdown",
     "size",
