@@ -4,11 +4,13 @@ from distopt import common as _common
 from distopt.collectives.asynchronous import Asynchronous as _Asynchronous
 from distopt.common import *  # noqa: F403
 from distopt.torch.autograd import Differentiable as _Differentiable
+from distopt.torch.batch_norm import SyncBatchNorm
 from distopt.torch.compiling import untraced as _untraced
 from distopt.torch.compression import Compression
 from distopt.torch.fused import AdamMathType, FusedAdamSWA
 from distopt.torch.max_batch import find_max_batch
 from distopt.torch.optimizer import DistributedOptimizer
+from distopt.torch.sparse import sparse_allreduce_async
 from distopt.torch.state import broadcast_optimizer_state, broadcast_parameters
 from distopt.torch.tensors import requests as _requests
 from distopt.torch.threads import init
@@ -51,6 +53,7 @@ __all__ = [
     "Compression",
     "DistributedOptimizer",
     "FusedAdamSWA",
+    "SyncBatchNorm",
     "allgather",
     "allgather_async",
     "allreduce",
@@ -77,5 +80,6 @@ __all__ = [
     "init",
     "reducescatter",
     "reducescatter_async",
+    "sparse_allreduce_async",
 ]
 __all__ += _common.__all__
