@@ -1,0 +1,49 @@
+"""Which of distopt's modules stands behind each of Horovod's."""
+
+from typing import Final
+
+from distopt.not_offered import ELASTIC
+
+# The release whose API distopt follows. Libraries compare it to decide what they may call.
+VERSION: Final = "0.28.1"
+
+SOURCES: Final = {
+    "horovod": "distopt.horovod.top_level",
+    "horovod.common": "distopt.common",
+    "horovod.common.exceptions": "distopt.horovod.exceptions",
+    "horovod.common.process_sets": "distopt.common",
+    "horovod.common.util": "distopt.horovod.queries",
+    "horovod.keras": "distopt.keras",
+    "horovod.keras.callbacks": "distopt.keras.callbacks",
+    "horovod.tensorflow": "distopt.tensorflow",
+    "horovod.tensorflow.compression": "distopt.horovod.tensorflow_compression",
+    "horovod.tensorflow.functions": "distopt.tensorflow",
+    "horovod.tensorflow.keras": "distopt.keras",
+    "horovod.tensorflow.keras.callbacks": "distopt.keras.callbacks",
+    "horovod.tensorflow.mpi_ops": "distopt.tensorflow",
+    "horovod.tensorflow.sync_batch_norm": "distopt.tensorflow",
+    "horovod.torch": "distopt.torch",
+    "horovod.torch.compression": "distopt.horovod.torch_compression",
+    "horovod.torch.functions": "distopt.torch",
+    "horovod.torch.mpi_ops": "distopt.torch",
+    "horovod.torch.optimizer": "distopt.torch",
+    "horovod.torch.sync_batch_norm": "distopt.torch",
+}
+
+LAUNCHING: Final = "launching from Python. Start the script with distoptrun, mpirun or srun."
+_LOADERS = "Horovod's data loaders and data service. Use your framework's own loader."
+
+# These modules, and any below them, can be imported. Their names raise when they are called.
+REFUSALS: Final = {
+    "horovod.common.elastic": ELASTIC,
+    "horovod.data": _LOADERS,
+    "horovod.keras.elastic": ELASTIC,
+    "horovod.mxnet": "MXNet. It works with PyTorch, TensorFlow and Keras.",
+    "horovod.ray": "Horovod on Ray. Start the script with distoptrun, mpirun or srun.",
+    "horovod.runner": LAUNCHING,
+    "horovod.spark": "Horovod on Spark. Start the script with distoptrun, mpirun or srun.",
+    "horovod.tensorflow.data": _LOADERS,
+    "horovod.tensorflow.elastic": ELASTIC,
+    "horovod.tensorflow.keras.elastic": ELASTIC,
+    "horovod.torch.elastic": ELASTIC,
+}
