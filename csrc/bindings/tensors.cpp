@@ -106,8 +106,8 @@ Tensor make_tensor(void* data, DType dtype, int ndim, const Int* shape, const In
   return tensor;
 }
 
-Tensor view_of(const DlTensor& dl) {
-  if (dl.device.device_type != nb::device::cpu::value) {
+Tensor view_of(const DlTensor& dl, bool anywhere) {
+  if (!anywhere && dl.device.device_type != nb::device::cpu::value) {
     throw NeedsCopy("the tensor is not on the CPU");
   }
   void* data = dl.data ? static_cast<std::byte*>(dl.data) + dl.byte_offset : nullptr;
@@ -139,9 +139,7 @@ const ExchangeApi* exchange_api_of(nb::handle type) {
   return known_api;
 }
 
-}  // namespace
-
-Tensor view_of(nb::handle source, bool for_writing) {
+Tensor view_of_object(nb::handle source, bool for_writing, bool anywhere) {
   if (PyTuple_CheckExact(source.ptr())) {
     Tensor tensor = view_of_buffer(source[0], for_writing);
     const DType dtype = dtype_named(nb::cast<nb::str>(source[1]).c_str());
@@ -150,7 +148,8 @@ Tensor view_of(nb::handle source, bool for_writing) {
     return tensor;
   }
   if (PyCapsule_IsValid(source.ptr(), "dltensor")) {
-    return view_of(*static_cast<DlTensor*>(PyCapsule_GetPointer(source.ptr(), "dltensor")));
+    void* dl = PyCapsule_GetPointer(source.ptr(), "dltensor");
+    return view_of(*static_cast<DlTensor*>(dl), anywhere);
   }
   const ExchangeApi* api = exchange_api_of(source.type());
   if (!api) return view_of_buffer(source, for_writing);
@@ -159,8 +158,16 @@ Tensor view_of(nb::handle source, bool for_writing) {
     const std::string reason = nb::str(nb::python_error().value()).c_str();
     throw NeedsCopy("DLPack cannot describe the tensor: " + reason.substr(0, reason.find('\n')));
   }
-  return view_of(dl);
+  return view_of(dl, anywhere);
 }
+
+}  // namespace
+
+Tensor view_of(nb::handle source, bool for_writing) {
+  return view_of_object(source, for_writing, false);
+}
+
+Tensor view_anywhere(nb::handle source) { return view_of_object(source, false, true); }
 
 void check_outputs_apart(const std::vector<Tensor>& tensors) {
   if (tensors.size() < 2) return;

@@ -22,6 +22,9 @@ struct NeedsCopy : std::invalid_argument {
 // Any dense layout is accepted, and recorded in `axis_order`.
 Tensor view_of(nb::handle source, bool for_writing);
 
+// The same for a framework's tensor on any device. The result's pointers must not be followed.
+Tensor view_anywhere(nb::handle source);
+
 // Throws NeedsCopy if two results would be written to the same memory.
 void check_outputs_apart(const std::vector<Tensor>& tensors);
 

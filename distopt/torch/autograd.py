@@ -13,7 +13,7 @@ from torch import Tensor
 
 from distopt.collectives.arguments import Average, Max, Min, Product, ReduceOp, Sum
 from distopt.collectives.blocking import Blocking, without_counts
-from distopt.world.process_sets import ProcessSet
+from distopt.world.process_sets import ProcessSet, root_in
 
 Forward = Callable[[list[Tensor]], list[Tensor]]
 # From the gradients of the floating-point results, their positions, and a way to the inputs.
@@ -118,8 +118,8 @@ class Differentiable(Blocking[Tensor]):
         def backward(grads: list[Tensor], *_: Any) -> list[Tensor]:
             [total] = self._allreduce(grads, _gradient_name(name), Sum, 1.0, 1.0, process_set)
             # Not zeros_like: a second derivative needs the collective in every rank's graph.
-            is_root = torch.tensor(process_set.rank() == root_rank, device=total.device)
-            return [torch.where(is_root, total, 0)]
+            is_root = process_set.rank() == root_in(process_set, root_rank)
+            return [torch.where(total.new_full((), is_root, dtype=torch.bool), total, 0)]
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
             return self._requests.broadcast(inputs, False, *details).run()

@@ -17,9 +17,11 @@ from distopt.collectives.calls import require_same
 from distopt.collectives.objects import broadcast_object
 from distopt.errors import DistoptError
 from distopt.torch.compiling import untraced
+from distopt.torch.distributed import Transfer, runner_of
 from distopt.torch.holders import params_of
-from distopt.torch.tensors import axis_order, check_tensor, export, readable, write_back
-from distopt.world.process_sets import ProcessSet, global_process_set, group_of
+from distopt.torch.memory import axis_order, dense_on_device, export, readable
+from distopt.torch.tensors import any_carried, check_tensor, write_back
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
 
 Slots = dict[tuple[int, str], Tensor]
 
@@ -33,7 +35,7 @@ def broadcast_parameters(
     """Overwrites tensors with those of `root_rank`: all of them or, on an error, none.
 
     `params` is `model.state_dict()`, which includes buffers, or `model.named_parameters()` or
-    `model.parameters()`.
+    `model.parameters()`. `root_rank` is a rank of the whole job, also with a `process_set`.
     """
     entries: list[Any]
     if isinstance(params, Mapping):
@@ -60,20 +62,26 @@ def broadcast_tensors(
     context: str = "",
 ) -> None:
     """In place, as one collective. Ranks must agree on `context` too."""
-    group = group_of(process_set)
-    root_rank = arguments.check_integer("root_rank", root_rank, 0, group.place.size - 1)
+    group, root = group_of(process_set), root_in(process_set, root_rank)
     for tensor, label in zip(tensors, labels, strict=True):
         check_tensor(tensor, repr(label))
-    # First in whatever dense layout the tensors have, which needs no copies if ranks agree on it.
-    for keep_layout in (True, False):
-        sent = [readable(tensor, keep_layout) for tensor in tensors]
-        request = _core.Request(arguments.BROADCAST, export(sent), None, name, root=root_rank)
+    # First where and as the tensors lie, which needs no copies if the ranks agree on that.
+    for as_they_lie in (True, False):
+        request: _core.Request
+        if as_they_lie and any_carried(tensors, process_set):
+            if group.place.size == 1:
+                return
+            sent = list(map(dense_on_device, tensors))
+            request = Transfer(arguments.BROADCAST, sent, None, name, root=root)
+        else:
+            sent = [readable(tensor, as_they_lie) for tensor in tensors]
+            request = _core.Request(arguments.BROADCAST, export(sent), None, name, root=root)
         request.labels = list(map(arguments.check_name, labels))
-        request.context, request.tentative = context, keep_layout
-        group.engine.run(request)
+        request.context, request.tentative = context, as_they_lie
+        runner_of(request, process_set).run(request)
         if not request.declined:
             break
-    if group.place.rank != root_rank:
+    if group.place.rank != root:
         write_back(tensors, sent)
 
 
@@ -91,13 +99,13 @@ def broadcast_optimizer_state(
     if not isinstance(optimizer, Optimizer):
         raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
     place = group_of(process_set).place
-    root_rank = arguments.check_integer("root_rank", root_rank, 0, place.size - 1)
+    root = root_in(process_set, root_rank)
     _require_alike(optimizer, process_set)
     if place.size == 1:
         return
     if update := getattr(optimizer, "_distopt", None):
-        update.before_broadcast(optimizer, root_rank)
-    is_root = place.rank == root_rank
+        update.before_broadcast(optimizer, root)
+    is_root = place.rank == root
     own = optimizer.state_dict() if is_root else None
     state = broadcast_state(own, root_rank, process_set, _slots(optimizer))
     if not is_root:
@@ -107,8 +115,8 @@ def broadcast_optimizer_state(
 def broadcast_state(
     state: Any, root_rank: int, process_set: ProcessSet, slots: Slots | None = None
 ) -> Any:
-    """Like `broadcast_object`, but tensors travel unpickled, into `slots` or onto the CPU."""
-    is_root = group_of(process_set).place.rank == root_rank
+    """Like `broadcast_object`, but tensors travel unpickled, into `slots` or new memory."""
+    is_root = group_of(process_set).place.rank == root_in(process_set, root_rank)
     outline, tensors = _outline(state, slots or {}) if is_root else (None, [])
     outline = broadcast_object(outline, root_rank, "optimizer state", process_set)
     if isinstance(outline, DistoptError):
@@ -167,7 +175,7 @@ class _OutlineWriter(pickle.Pickler):
         if not _is_dense(obj):
             return None
         self.tensors.append(obj)
-        return self._slots.pop(id(obj), None), _form(obj)
+        return self._slots.pop(id(obj), None), _form(obj), obj.is_cuda
 
 
 class _OutlineReader(pickle.Unpickler):
@@ -179,10 +187,11 @@ class _OutlineReader(pickle.Unpickler):
         self._slots = slots
 
     def persistent_load(self, pid: Any) -> Tensor:
-        slot, (shape, order, dtype) = pid
+        slot, (shape, order, dtype), is_cuda = pid
         tensor = self._slots.get(slot)
         if tensor is None or _form(tensor) != (shape, order, dtype):
-            tensor = torch.empty_permuted(shape, order, dtype=dtype, device="cpu")
+            device = "cuda" if is_cuda and torch.cuda.is_initialized() else "cpu"
+            tensor = torch.empty_permuted(shape, order, dtype=dtype, device=device)
         self.tensors.append(tensor)
         return tensor
 

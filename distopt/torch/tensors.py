@@ -1,20 +1,46 @@
 """The adapter for PyTorch's tensors."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch._C import _to_dlpack
 from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
+from distopt.collectives.arguments import check_name
+from distopt.collectives.calls import Call
 from distopt.collectives.requests import Requests
+from distopt.torch.distributed import Transfer, carries, channel_of
+from distopt.torch.memory import (
+    HAS_EXCHANGE_API,
+    axis_order,
+    dense_on_device,
+    export,
+    is_plain,
+    readable,
+    row_major_copy,
+)
+from distopt.world.lifecycle import current_world
+from distopt.world.process_sets import ProcessSet, group_of
 
-# With this API the core reads a tensor directly, in a fifth of the time that a capsule takes.
-_HAS_EXCHANGE_API = type(getattr(Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
+__all__ = [
+    "any_carried",
+    "axis_order",
+    "check_tensor",
+    "dense_on_device",
+    "export",
+    "is_plain",
+    "readable",
+    "requests",
+    "row_major_copy",
+    "write_back",
+]
+
+Result = TypeVar("Result")
+
 _PLAIN_DISPATCH = Tensor.__torch_dispatch__
 
 
@@ -38,47 +64,16 @@ def check_tensor(tensor: Any, label: str = "tensor") -> Tensor:
     return tensor
 
 
-def is_plain(tensor: Tensor) -> bool:
-    """Whether the values lie in the CPU's memory as they read, with no sign flip pending."""
-    return tensor.is_cpu and not tensor.is_neg() and not tensor.is_conj()
-
-
 def _is_ordinary(tensor: Any) -> bool:
     """The common case, which needs neither `check_tensor` nor a copy."""
     return (
         type(tensor) is Tensor
         and tensor.layout is torch.strided
-        and not (tensor.is_nested or tensor.is_quantized)
-        and is_plain(tensor)
+        and tensor.is_cpu
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_neg() or tensor.is_conj())
         and tensor.is_contiguous()
         and forward_ad._current_level < 0
     )
-
-
-def row_major_copy(tensor: Tensor) -> Tensor:
-    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
-
-
-def axis_order(tensor: Tensor) -> tuple[int, ...] | None:
-    """The axes from slowest to fastest in memory: `()` if row-major, None if not dense."""
-    if tensor.is_contiguous():
-        return ()
-    strides = [0 if n == 1 else step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
-    order = tuple(sorted(range(tensor.dim()), key=lambda axis: -strides[axis]))
-    return order if tensor.permute(order).is_contiguous() else None
-
-
-def readable(tensor: Tensor, keep_layout: bool) -> Tensor:
-    """The tensor itself if the core can use it, else a row-major copy."""
-    if is_plain(tensor) and (tensor.is_contiguous() or (keep_layout and axis_order(tensor))):
-        return tensor
-    return row_major_copy(tensor)
-
-
-def export(tensors: Sequence[Tensor | None]) -> list[Any]:
-    if _HAS_EXCHANGE_API:
-        return tensors if type(tensors) is list else list(tensors)
-    return [None if tensor is None else _to_dlpack(tensor.detach()) for tensor in tensors]
 
 
 def write_back(originals: list[Tensor], dense: list[Tensor]) -> list[Tensor]:
@@ -92,12 +87,49 @@ def write_back(originals: list[Tensor], dense: list[Tensor]) -> list[Tensor]:
     return originals
 
 
+def _check_writable(tensor: Tensor) -> Tensor:
+    if any(n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True)):
+        raise ValueError(
+            "tensor is expanded, so its elements share memory and cannot be written in place; "
+            "clone it, or use the form that is not in place."
+        )
+    return tensor
+
+
+def _on_device(tensor: Any, in_place: bool) -> Tensor:
+    dense = dense_on_device(check_tensor(tensor))
+    if in_place and dense is not tensor:
+        _check_writable(tensor)
+    return dense
+
+
+def any_carried(tensors: Sequence[Any], process_set: ProcessSet) -> bool:
+    """If so, torch.distributed carries the others with them."""
+    if group_of(process_set).settings.transport == "torch":
+        return any(isinstance(each, Tensor) and carries(each, process_set) for each in tensors)
+    return torch.cuda.is_initialized() and any(getattr(each, "is_cuda", False) for each in tensors)
+
+
+def _call(
+    transfer: Transfer, process_set: ProcessSet, finish: Callable[[], Result]
+) -> Call[Result]:
+    group = group_of(process_set)
+    call = Call(group.engine, transfer.kind, transfer.name, transfer, finish)
+    call.engine = channel_of(group)
+    return call
+
+
 class TensorRequests(Requests[Tensor]):
     export = staticmethod(export)
     write_back = staticmethod(write_back)
 
     def is_direct(self, tensor: Any) -> bool:
-        return _HAS_EXCHANGE_API and _is_ordinary(tensor) and not tensor.requires_grad
+        return (
+            HAS_EXCHANGE_API
+            and _is_ordinary(tensor)
+            and not tensor.requires_grad
+            and current_world().settings.transport != "torch"
+        )
 
     def note_write(self, tensor: Tensor) -> None:
         increment_version(tensor)
@@ -106,14 +138,7 @@ class TensorRequests(Requests[Tensor]):
         if _is_ordinary(tensor) or (is_plain(check_tensor(tensor)) and tensor.is_contiguous()):
             dense: Tensor = tensor
             return dense
-        if in_place and any(
-            n > 1 and step == 0 for n, step in zip(tensor.shape, tensor.stride(), strict=True)
-        ):
-            raise ValueError(
-                "tensor is expanded, so its elements share memory and cannot be written in place; "
-                "clone it, or use the form that is not in place."
-            )
-        return row_major_copy(tensor)
+        return row_major_copy(_check_writable(tensor) if in_place else tensor)
 
     def empty_like(self, dense: Tensor) -> Tensor:
         return torch.empty_like(dense)
@@ -131,6 +156,39 @@ class TensorRequests(Requests[Tensor]):
 
     def from_counts(self, counts: list[int]) -> Tensor:
         return torch.tensor(counts, dtype=torch.int64, device="cpu")
+
+    def _same_shape(
+        self,
+        kind: int,
+        tensors: list[Tensor],
+        in_place: bool,
+        name: str | None,
+        details: Sequence[Any],
+        process_set: ProcessSet,
+    ) -> Call[list[Tensor]]:
+        if not any_carried(tensors, process_set):
+            return super()._same_shape(kind, tensors, in_place, name, details, process_set)
+        inputs = [_on_device(tensor, in_place) for tensor in tensors]
+        if in_place:
+            transfer = Transfer(kind, inputs, None, check_name(name), *details)
+            return _call(transfer, process_set, lambda: write_back(tensors, inputs))
+        outputs = [tensor.new_empty(tensor.shape) for tensor in inputs]
+        transfer = Transfer(kind, inputs, outputs, check_name(name), *details)
+        return _call(transfer, process_set, lambda: outputs)
+
+    def _new_rows(
+        self,
+        kind: int,
+        tensors: list[Tensor],
+        name: str | None,
+        details: Sequence[Any],
+        process_set: ProcessSet,
+    ) -> Call[list[tuple[Tensor, list[int]]]]:
+        if not any_carried(tensors, process_set):
+            return super()._new_rows(kind, tensors, name, details, process_set)
+        inputs = [_on_device(tensor, False) for tensor in tensors]
+        transfer = Transfer(kind, inputs, None, check_name(name), *details)
+        return _call(transfer, process_set, transfer.take_rows)
 
 
 requests = TensorRequests()

@@ -1,34 +1,34 @@
-"""Fits PyTorch's threads to the cores that a rank has."""
+"""Fits PyTorch to the cores and the GPU that a rank has."""
 
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from typing import Any
 
 import torch
 
 from distopt.log import logger
+from distopt.torch.distributed.gpus import select_device
 from distopt.world import lifecycle
 from distopt.world.topology import Place
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Comm
 
 _fitted_to: Place | None = None
 
 
-def init(comm: Comm | None = None) -> None:
-    """`distopt.init`, which also shares a host's cores among its ranks.
+def init(comm: Any = None, process_sets: Any = None) -> None:
+    """`distopt.init`, which also shares a host's cores and GPUs among its ranks.
 
     PyTorch would give every rank a thread for every core. To choose the number yourself, set
-    `OMP_NUM_THREADS`, or call `torch.set_num_threads` after this.
+    `OMP_NUM_THREADS`, or call `torch.set_num_threads` after this. The local rank's GPU becomes
+    the current device, unless the script has used CUDA already.
     """
     global _fitted_to
-    lifecycle.init(comm)
+    lifecycle.init(comm, process_sets)
     place = lifecycle.current_place()
     if place is _fitted_to or lifecycle.is_worker():
         return
     _fitted_to = place
+    select_device(place)
     threads, cores = torch.get_num_threads(), max(1, int(place.cores))
     if place.size == 1 or threads <= cores:
         return

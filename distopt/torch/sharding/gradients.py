@@ -17,7 +17,7 @@ from distopt.torch.tensors import requests
 
 
 class ShardedGradients(WholeGradients):
-    """They are dense and on the CPU, or the exchange would have reduced them whole."""
+    """They are dense, or the exchange would have reduced them whole."""
 
     def __init__(self, optimizer: Any, factor: float, layout: Layout) -> None:
         super().__init__(optimizer, factor)
@@ -67,6 +67,8 @@ class ShardedGradients(WholeGradients):
 
     def _measure(self, norm_type: float) -> Tensor:
         own = super()._measure(norm_type).reshape(1)
+        if self._found:  # a rank that owns no gradient has its zero on the CPU
+            own = own.to(self._found[0][2].device, non_blocking=own.is_cpu)
         [(by_rank, _)] = requests.allgather([own], "gradient norm", self._layout.process_set).run()
         return norms.combine(by_rank, norm_type)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from distopt import _core
 from distopt.collectives.objects import allgather_object
 from distopt.errors import DistoptError
+from distopt.torch.distributed import Transfer
 from distopt.torch.gradients.snapshot import Gradients
 from distopt.torch.holders import holders_of
 from distopt.torch.sharding.layout import Layout, State, Step
@@ -28,7 +29,10 @@ class Owners(Layout):
         return gradient if self._owners[position] == self.rank else None
 
     def reduce_only(self, request: _core.Request, gradients: Gradients) -> None:
-        _core.shard_reduce(request, self._owners)
+        if isinstance(request, Transfer):
+            request.owners = self._owners
+        else:
+            _core.shard_reduce(request, self._owners)
 
     def update(self, optimizer: Any, step: Step) -> Any:
         """Runs `step` while the groups hold this rank's parameters only, and shares the results."""
@@ -54,10 +58,10 @@ class Owners(Layout):
 
     def whole_state(self, optimizer: Any) -> State:
         state: State = {}
-        for owner in range(self.size):
+        for owner, root_rank in enumerate(self.process_set.ranks):
             positions = self._positions_of(owner)
             kept = {i: optimizer.state.get(self.params[i]) for i in positions}
-            for position, entry in broadcast_state(kept, owner, self.process_set).items():
+            for position, entry in broadcast_state(kept, root_rank, self.process_set).items():
                 if entry is not None:
                     param = self.params[position]
                     state[param] = {key: _beside(param, value) for key, value in entry.items()}
@@ -72,11 +76,12 @@ class Owners(Layout):
 
     def _agree_on(self, error: str | None) -> str | None:
         errors = allgather_object(error, "the sharded step's outcome", self.process_set)
-        failures = (f"The optimizer failed on rank {r}: {e}" for r, e in enumerate(errors) if e)
+        by_rank = zip(self.process_set.ranks, errors, strict=True)
+        failures = (f"The optimizer failed on rank {r}: {e}" for r, e in by_rank if e)
         return next(failures, None)
 
     def _share(self, by_position: list[tuple[Tensor | None, ...]]) -> None:
-        for owner in range(self.size):
+        for owner, root_rank in enumerate(self.process_set.ranks):
             sent = [
                 (f"parameter {position}", tensor)
                 for position in self._positions_of(owner)
@@ -84,7 +89,7 @@ class Owners(Layout):
                 if tensor is not None
             ]
             labels, tensors = [label for label, _ in sent], [tensor for _, tensor in sent]
-            broadcast_tensors(tensors, labels, owner, "sharded parameters", self.process_set)
+            broadcast_tensors(tensors, labels, root_rank, "sharded parameters", self.process_set)
 
 
 def _balance(params: list[Tensor], holders: list[Tensor], size: int) -> list[int]:
@@ -104,7 +109,7 @@ def _balance(params: list[Tensor], holders: list[Tensor], size: int) -> list[int
 
 
 def _beside(param: Tensor, value: Any) -> Any:
-    """State arrives on the CPU, in its owner's layout."""
+    """State arrives on the CPU or the current GPU, in its owner's layout."""
     if type(value) is not Tensor or value.is_sparse or value.dim() == 0:
         return value
     if value.shape == param.shape and value.stride() != param.stride():

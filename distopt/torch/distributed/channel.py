@@ -1,0 +1,256 @@
+"""Carries out a group's transfers, in the order in which its ranks agreed on them.
+
+A thread of the channel's own launches them, since the script's thread may be blocked elsewhere
+while other ranks wait. That thread can be stuck in a backend beyond recall, so whoever waits for it
+watches the deadlines.
+"""
+
+import contextlib
+import itertools
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distopt import _core
+from distopt.collectives import arguments
+from distopt.collectives.arguments import ReduceOp
+from distopt.errors import DistoptError
+from distopt.log import logger
+from distopt.torch.distributed import buckets, host, moves, reductions
+from distopt.torch.distributed.gpus import Streams
+from distopt.torch.distributed.link import Link, connect
+from distopt.torch.distributed.transfer import Transfer
+from distopt.world import companions, mpi
+from distopt.world.group import Group
+from distopt.world.process_sets import ProcessSet, group_of
+
+_CHECK_SECONDS = 0.02
+_CLOSE_SECONDS = 10.0
+_STOP = 0  # no transfer's ticket
+
+
+class Channel:
+    """Runs `Transfer`s as an engine runs requests."""
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._engine = group, group.engine
+        threshold = group.settings.fusion_threshold
+        self._bucket_bytes = buckets.DEFAULT_BYTES if threshold is None else threshold
+        self._pending: dict[int, Transfer] = {}
+        self._tickets = itertools.count(_STOP + 1)
+        self._agreed = _core.Completions()
+
+        # Only the channel's thread changes these.
+        self._links: dict[str, Link | None] = {}
+        self._streams: Streams = {}
+        self._current: tuple[Transfer, _core.Stopwatch] | None = None
+        self._on_gpu: deque[tuple[Transfer, _core.Stopwatch]] = deque()
+        self._fault: Exception | None = None
+        self._thread = threading.Thread(target=self._serve, name="distopt-torch", daemon=True)
+        self._thread.start()
+
+    def run(self, transfer: Any, /) -> None:
+        with self._enlisted(transfer):
+            self._engine.run(transfer)
+        self.wait(transfer)
+
+    def submit(self, transfer: Any, /) -> None:
+        with self._enlisted(transfer):
+            self._engine.submit(transfer)
+
+    def poll(self, transfer: Any, /) -> bool:
+        try:
+            if not transfer.launched.is_set():
+                self._watch()
+        except DistoptError:
+            return True
+        return bool(transfer.launched.is_set())
+
+    def wait(self, transfer: Any, /) -> None:
+        """The host waits until the transfer is launched, and the current stream until it is done."""
+        self._await_launch(transfer)
+        if transfer.failure:
+            raise transfer.failure
+        transfer.end()
+
+    def settle(self) -> None:
+        for transfer in list(self._pending.values()):
+            with contextlib.suppress(DistoptError):  # its handle keeps the error
+                self._await_launch(transfer)
+
+    def close(self) -> None:
+        del _channels[self._group]
+        # After a fault a backend may never finish, nor its destructor. The job is aborted at exit.
+        if not self._engine.broken:
+            self._agreed.put(_STOP)
+            self._thread.join(_CLOSE_SECONDS)
+
+    @contextlib.contextmanager
+    def _enlisted(self, transfer: Transfer) -> Iterator[None]:
+        ticket = next(self._tickets)
+        self._agreed.expect(transfer, ticket)
+        transfer.begin()
+        self._pending[ticket] = transfer
+        try:
+            yield
+        except BaseException:
+            if not transfer.turn:
+                self._pending.pop(ticket, None)
+            raise
+
+    def _await_launch(self, transfer: Transfer) -> None:
+        self._engine.wait(transfer)
+        try:
+            while not transfer.launched.wait(_CHECK_SECONDS):
+                self._watch()
+        except BaseException:
+            _core.give_up(self._engine, "a wait for a collective was interrupted")
+            raise
+
+    def _watch(self) -> None:
+        """Raises if the transfer under way, which the others are queued behind, has stalled."""
+        if current := self._current:
+            _core.watch_elsewhere(self._engine, *current)
+
+    def _serve(self) -> None:
+        is_stopped = False
+        while self._on_gpu or not is_stopped:
+            ticket = self._agreed.take(_CHECK_SECONDS if self._on_gpu else None)
+            is_stopped |= ticket == _STOP
+            if ticket:
+                self._launch(ticket)
+            self._watch_gpu()
+        for link in filter(None, self._links.values()):
+            link.close()
+
+    def _launch(self, ticket: int) -> None:
+        if (transfer := self._pending.get(ticket)) is None:
+            return
+        self._current = transfer, _core.Stopwatch()
+        try:
+            self._engine.wait(transfer)  # it is done, and raises unless the ranks agree
+            if self._fault:
+                raise self._fault
+            if transfer.inputs and not transfer.declined:
+                # Only in this mode may tensors that were made in it be written.
+                with torch.inference_mode(), transfer.ordering.aside(self._streams):
+                    self._carry(transfer)
+                if transfer.gpus:
+                    self._on_gpu.append((transfer, _core.Stopwatch()))
+        except DistoptError as error:
+            transfer.failure = error
+        except Exception as error:
+            transfer.failure = self._give_up(transfer, error)
+        self._current = None
+        self._pending.pop(ticket, None)
+        transfer.launched.set()
+
+    def _carry(self, transfer: Transfer) -> None:
+        kind, dtypes = transfer.kind, [tensor.dtype for tensor in transfer.inputs]
+        unfit = {dtype for dtype in set(dtypes) if reductions.needs_host(transfer, dtype)}
+        by_link = [i for i, dtype in enumerate(dtypes) if dtype not in unfit]
+        # Only the core can stand in for a rank in join().
+        if transfer.joined or not by_link or (link := self._link_for(transfer)) is None:
+            host.carry(self._group, transfer, range(len(dtypes)))
+            return
+        transfer.allocate(transfer, link.rank)
+        if kind == arguments.ALLREDUCE:
+            reductions.allreduce(link, transfer, by_link, self._bucket_bytes)
+        elif kind == arguments.REDUCESCATTER:
+            reductions.reducescatter(link, transfer, by_link)
+        elif kind == arguments.BROADCAST:
+            moves.broadcast(link, transfer, self._bucket_bytes)
+        elif kind == arguments.ALLGATHER:
+            moves.allgather(link, transfer)
+        else:
+            moves.alltoall(link, transfer)
+        if unfit:
+            host.carry(self._group, transfer, [i for i, each in enumerate(dtypes) if each in unfit])
+
+    def _link_for(self, transfer: Transfer) -> Link | None:
+        """NCCL's communicator stays on the first GPU that it sees. Other tensors pass through it."""
+        device = transfer.gpus[0] if transfer.gpus else torch.device("cpu")
+        if device.type not in self._links:
+            if transfer.gpus:
+                torch.cuda.set_device(device)  # for this thread only
+            self._links[device.type] = connect(self._group, device)
+        return self._links[device.type]
+
+    def _give_up(self, transfer: Transfer, error: Exception) -> DistoptError:
+        """Other ranks are somewhere in the transfer, and must not wait for this one."""
+        self._fault = error
+        reason = f"torch.distributed failed: {str(error).strip().rstrip('.')}."
+        _core.give_up(self._engine, reason)
+        failure = DistoptError(
+            f"{transfer.title} cannot complete, because {reason} "
+            "The job cannot communicate any more, and must be restarted."
+        )
+        failure.__cause__ = error
+        return failure
+
+    def _watch_gpu(self) -> None:
+        """The script has these results already, and may be blocked on them inside CUDA."""
+        try:
+            while self._on_gpu and self._on_gpu[0][0].ordering.is_done():
+                self._on_gpu.popleft()
+            if self._on_gpu:
+                _core.watch_elsewhere(self._engine, *self._on_gpu[0])
+        except RuntimeError as error:
+            # To abort NCCL alone would let the script go on with whatever the tensors hold.
+            logger.error("%s Aborting the job, whose GPU still waits for that collective.", error)
+            mpi.abort(1)
+
+
+class Allreduce(Transfer):
+    """In place. Raises `NeedsCopy` for a tensor that is not dense, or shares another's memory."""
+
+    def __init__(
+        self,
+        tensors: Sequence[Tensor | None],
+        name: str,
+        op: ReduceOp,
+        prescale: float,
+        postscale: float,
+        process_set: ProcessSet,
+    ) -> None:
+        super().__init__(arguments.ALLREDUCE, tensors, None, name, op, prescale, postscale)
+        self._channel = channel_of(group_of(process_set))
+
+    def run(self) -> None:
+        self._channel.run(self)
+
+    def submit(self) -> None:
+        self._channel.submit(self)
+
+    def poll(self) -> bool:
+        return self._channel.poll(self)
+
+    def wait(self) -> None:
+        self._channel.wait(self)
+
+
+_channels: dict[Group, Channel] = {}
+_making_channel = threading.Lock()
+
+
+def carries(tensor: Tensor, process_set: ProcessSet) -> bool:
+    """Whether the tensor travels through torch.distributed."""
+    return tensor.is_cuda or (tensor.is_cpu and group_of(process_set).settings.transport == "torch")
+
+
+def channel_of(group: Group) -> Channel:
+    if group not in _channels:
+        with _making_channel:
+            if group not in _channels:
+                _channels[group] = Channel(group)
+                companions.attach(group, _channels[group])
+    return _channels[group]
+
+
+def runner_of(request: _core.Request, process_set: ProcessSet) -> Channel | _core.Engine:
+    group = group_of(process_set)
+    return channel_of(group) if isinstance(request, Transfer) else group.engine

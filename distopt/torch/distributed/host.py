@@ -1,0 +1,54 @@
+"""What a channel's thread asks of the core, on behalf of a transfer that ranks have agreed on."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from distopt import _core
+from distopt.collectives.arguments import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST
+from distopt.torch.distributed.transfer import Transfer
+from distopt.torch.memory import export, row_major_copy
+from distopt.world.group import Group
+
+
+def allgather_json(group: Group, own: Any) -> list[Any]:
+    text = np.frombuffer(json.dumps(own).encode(), np.uint8)
+    request = _core.Request(ALLGATHER, [text], None, "setting up torch.distributed")
+    _run(group, request)
+    [(data, counts)] = request.results()
+    return [json.loads(part.tobytes()) for part in np.split(data, np.cumsum(counts)[:-1])]
+
+
+def carry(group: Group, transfer: Transfer, chosen: Sequence[int]) -> None:
+    """Sends the chosen ones of a transfer's tensors through the host's memory."""
+    copies = [row_major_copy(transfer.inputs[i]) for i in chosen]
+    name = f"{transfer.name} (through the host)".lstrip()
+    details = transfer.op, transfer.prescale, transfer.postscale, transfer.root
+    request = _core.Request(transfer.kind, export(copies), None, name, *details)
+    request.tally, request.weighted = transfer.own_tally, transfer.weighted
+    request.wire, request.over_active = transfer.wire, transfer.over_active
+    if transfer.kind == ALLTOALL:
+        request.splits = transfer.splits
+    _run(group, request)
+
+    if transfer.kind in (ALLREDUCE, BROADCAST):
+        for i, result in zip(chosen, copies, strict=True):
+            transfer.outputs[i].copy_(result)
+        return
+    transfer.allocate(request, group.place.rank)
+    for i, (data, _) in zip(chosen, request.results(), strict=True):
+        if data.size:
+            transfer.outputs[i].view(-1).view(torch.uint8).copy_(torch.from_numpy(data))
+
+
+def _run(group: Group, request: _core.Request) -> None:
+    """Not `engine.run`: this thread's wait does not mean that the rank's program is blocked."""
+    completions = _core.Completions()
+    completions.expect(request, 0)
+    _core.follow_up(request)
+    group.engine.submit(request)
+    completions.take(None)
+    group.engine.wait(request)

@@ -1,0 +1,167 @@
+"""One Gloo or NCCL communicator, of which torch's own table of process groups knows nothing."""
+
+import os
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from distopt.log import logger
+from distopt.torch.distributed import addresses, gpus, host
+from distopt.world import mpi
+from distopt.world.group import Group
+from distopt.world.lifecycle import current_place, is_initialized
+
+# distopt's own deadlines apply to transfers. In milliseconds, this one still fits an int.
+_NO_DEADLINE = timedelta(days=20)
+# All ranks are there by then, so only a wrong address or a firewall takes so long.
+_TIME_TO_CONNECT = timedelta(minutes=5)
+
+
+class Link:
+    """The operations take contiguous tensors on `device`, and all ranks call them in one order.
+
+    On the CPU they return when done. On a GPU they return at once, and the current stream waits.
+    """
+
+    def __init__(self, backend: Any, store: Any, device: torch.device) -> None:
+        self.device = device
+        self.rank: int = backend.rank()
+        self.size: int = backend.size()
+        self._backend = backend
+        self._store = store
+
+    def sum(self, tensor: Tensor, owner: int | None) -> None:
+        """In place. With an `owner`, the other ranks' tensors are left undefined."""
+        if owner is None:
+            self._backend.allreduce([tensor]).wait()
+        else:
+            self._backend.reduce(tensor, owner).wait()
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        self._backend.broadcast(_bytes_of(tensor), root).wait()
+
+    def allgather(self, whole: Tensor, own: Tensor) -> None:
+        self._backend._allgather_base(_bytes_of(whole), _bytes_of(own)).wait()
+
+    def alltoall(
+        self, received: Tensor, sent: Tensor, from_each: Sequence[int], to_each: Sequence[int]
+    ) -> None:
+        """The counts are in elements."""
+        sizes = [[count * sent.itemsize for count in counts] for counts in (from_each, to_each)]
+        options = dist.AllToAllOptions()
+        self._backend.alltoall_base(_bytes_of(received), _bytes_of(sent), *sizes, options).wait()
+
+    def close(self) -> None:
+        # Before torch 2.7, only NCCL has it, under the second name.
+        for name in ("shutdown", "_shutdown"):
+            if hasattr(self._backend, name):
+                getattr(self._backend, name)()
+                break
+        del self._backend, self._store
+
+
+def connect(group: Group, device: torch.device) -> Link | None:
+    """All ranks call this. It gives None to all, after one warning, where the backend cannot run."""
+    place, over_nccl = group.place, device.type == "cuda"
+    is_built = dist.is_available() and (
+        dist.is_nccl_available() if over_nccl else dist.is_gloo_available()
+    )
+    own = {
+        "is_built": is_built,
+        "gpu": gpus.identity(device) if over_nccl else None,
+        "host": socket.gethostname(),
+        "local_rank": place.local_rank,
+        "interfaces": addresses.own_interfaces(over_nccl) if group.spans_hosts else [],
+    }
+    by_rank = host.allgather_json(group, own)
+    column = {key: [each[key] for each in by_rank] for key in own}
+    if obstacle := find_obstacle(column["is_built"], column["gpu"]):
+        if place.rank == 0:
+            logger.warning("tensors travel through the host, which is slower, since %s", obstacle)
+        return None
+
+    reached_at = [addresses.LOOPBACK] * place.size
+    if group.spans_hosts:
+        hosts = column["local_rank"].count(0)
+        reached_at = addresses.choose(column["interfaces"], column["host"], hosts)
+    try:
+        store = _open_store(group, reached_at[0])
+        backend = _nccl(group, store) if over_nccl else _gloo(group, store, reached_at[place.rank])
+    except (OSError, dist.DistError) as error:
+        raise RuntimeError(
+            f"it could not connect by way of rank 0 at {reached_at[0]} ({error}). Name a network "
+            f"interface that joins all hosts in {'NCCL' if over_nccl else 'GLOO'}_SOCKET_IFNAME"
+        ) from error
+    logger.debug("rank %d is connected by %s on %s.", place.rank, backend.name(), device)
+    return Link(backend, store, device)
+
+
+def find_obstacle(is_built: Sequence[bool], gpu_of: Sequence[str | None]) -> str | None:
+    if not all(is_built):
+        backend = "NCCL" if gpu_of[0] else "Gloo"
+        return f"the PyTorch of rank {is_built.index(False)} was built without {backend}."
+    first_on: dict[str, int] = {}
+    for rank, gpu in enumerate(gpu_of):
+        if gpu and first_on.setdefault(gpu, rank) != rank:
+            return (
+                f"ranks {first_on[gpu]} and {rank} share a GPU, which NCCL refuses. Start one rank "
+                "for each GPU, and call torch.cuda.set_device(local_rank()) before you use it."
+            )
+    return None
+
+
+def _open_store(group: Group, address: str) -> Any:
+    """Where the backend's ranks leave their addresses for each other. Rank 0 serves it."""
+    port, descriptor = 0, None
+    if is_server := group.place.rank == 0:
+        # Left to itself, the store would listen on every interface.
+        family, *_, endpoint = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
+        listener = socket.create_server(endpoint, family=family, backlog=socket.SOMAXCONN)
+        port, descriptor = listener.getsockname()[1], listener.detach()
+    return dist.TCPStore(
+        address,
+        host.allgather_json(group, port)[0],
+        is_master=is_server,
+        timeout=_TIME_TO_CONNECT,
+        wait_for_workers=False,
+        master_listen_fd=descriptor,
+    )
+
+
+def _gloo(group: Group, store: Any, address: str) -> Any:
+    gloo: Any = dist.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address)]
+    options._timeout, options._threads = _NO_DEADLINE, 1
+    return gloo(store, group.place.rank, group.place.size, options)
+
+
+def _nccl(group: Group, store: Any) -> Any:
+    if _is_whole_job_on_one_host():
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options(is_high_priority_stream=True)
+    options._timeout = _NO_DEADLINE
+    return nccl(store, group.place.rank, group.place.size, options)
+
+
+def _is_whole_job_on_one_host() -> bool:
+    """NCCL reads its variables once, for all of a process's communicators, the script's too."""
+    if dist.is_initialized() or not is_initialized():
+        return False
+    if not mpi.is_running():
+        return True
+    from mpi4py import MPI
+
+    return current_place().local_size == MPI.COMM_WORLD.size
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """The backends lack many dtypes, and a move needs none."""
+    # An empty or one-element tensor counts as contiguous whatever its stride, which view() minds.
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -1,0 +1,53 @@
+"""How a tensor lies in memory, and the forms in which it can travel."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _to_dlpack
+
+# With this API the core reads a tensor directly, in a fifth of the time that a capsule takes.
+HAS_EXCHANGE_API = type(getattr(Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the values lie in the CPU's memory as they read, with no sign flip pending."""
+    return tensor.is_cpu and not tensor.is_neg() and not tensor.is_conj()
+
+
+def row_major_copy(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor.detach())
+
+
+def axis_order(tensor: Tensor) -> tuple[int, ...] | None:
+    """The axes from slowest to fastest in memory: `()` if row-major, None if not dense."""
+    if tensor.is_contiguous():
+        return ()
+    strides = [0 if n == 1 else step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
+    order = tuple(sorted(range(tensor.dim()), key=lambda axis: -strides[axis]))
+    return order if tensor.permute(order).is_contiguous() else None
+
+
+def readable(tensor: Tensor, keep_layout: bool) -> Tensor:
+    """The tensor itself if the core can use it, else a row-major copy."""
+    if is_plain(tensor) and (tensor.is_contiguous() or (keep_layout and axis_order(tensor))):
+        return tensor
+    return row_major_copy(tensor)
+
+
+def dense_on_device(tensor: Tensor) -> Tensor:
+    """The tensor itself if torch.distributed can carry it, else a row-major copy beside it."""
+    if axis_order(tensor) is not None and not tensor.is_neg() and not tensor.is_conj():
+        return tensor
+    return tensor.new_empty(tensor.shape).copy_(tensor.detach())
+
+
+def as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def export(tensors: Sequence[Tensor | None]) -> list[Any]:
+    if HAS_EXCHANGE_API:
+        return tensors if type(tensors) is list else list(tensors)
+    return [None if tensor is None else _to_dlpack(tensor.detach()) for tensor in tensors]
