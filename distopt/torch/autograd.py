@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distopt.collectives.arguments import Average, Max, Min, Product, ReduceOp, Sum
+from distopt.collectives.adasum import adasum_of
+from distopt.collectives.arguments import Adasum, Average, Max, Min, Product, ReduceOp, Sum
 from distopt.collectives.blocking import Blocking, without_counts
 from distopt.world.process_sets import ProcessSet, root_in
 
@@ -23,6 +24,9 @@ _NONLINEAR: dict[ReduceOp, Callable[..., Tensor]] = {
     Min: torch.amin,
     Max: torch.amax,
     Product: torch.prod,
+    Adasum: lambda stack, dim: adasum_of(
+        list(stack.double().unbind(dim)), torch.sum, torch.where
+    ).to(stack.dtype),
 }
 
 
@@ -100,7 +104,7 @@ class Differentiable(Blocking[Tensor]):
         postscale: float,
         process_set: ProcessSet,
     ) -> list[Tensor]:
-        """Takes gradients, already multiplied by both factors, through Min, Max or Product."""
+        """Takes gradients, already multiplied by both factors, through an op that is not linear."""
         if op not in _NONLINEAR:
             return totals
         own = [(inputs[i] * prescale).unsqueeze(0) for i in positions]

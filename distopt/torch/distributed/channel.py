@@ -71,7 +71,7 @@ class Channel:
         return bool(transfer.launched.is_set())
 
     def wait(self, transfer: Any, /) -> None:
-        """The host waits until the transfer is launched, and the current stream until it is done."""
+        """The host waits until the transfer is launched, and the current stream until it ends."""
         self._await_launch(transfer)
         if transfer.failure:
             raise transfer.failure
@@ -172,7 +172,7 @@ class Channel:
             host.carry(self._group, transfer, [i for i, each in enumerate(dtypes) if each in unfit])
 
     def _link_for(self, transfer: Transfer) -> Link | None:
-        """NCCL's communicator stays on the first GPU that it sees. Other tensors pass through it."""
+        """NCCL stays on the first GPU that it sees, and other tensors pass through that one."""
         device = transfer.gpus[0] if transfer.gpus else torch.device("cpu")
         if device.type not in self._links:
             if transfer.gpus:

@@ -66,7 +66,7 @@ class Link:
 
 
 def connect(group: Group, device: torch.device) -> Link | None:
-    """All ranks call this. It gives None to all, after one warning, where the backend cannot run."""
+    """All ranks call this. Where the backend cannot run, all get None, after one warning."""
     place, over_nccl = group.place, device.type == "cuda"
     is_built = dist.is_available() and (
         dist.is_nccl_available() if over_nccl else dist.is_gloo_available()
