@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
 from distopt.log import logger
 from distopt.torch.distributed.gpus import select_device
 from distopt.world import lifecycle
+from distopt.world.process_sets import ProcessSet
 from distopt.world.topology import Place
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Comm
 
 _fitted_to: Place | None = None
 
 
-def init(comm: Any = None, process_sets: Any = None) -> None:
+def init(
+    comm: Comm | Sequence[int] | None = None, process_sets: Sequence[ProcessSet] | str | None = None
+) -> None:
     """`distopt.init`, which also shares a host's cores and GPUs among its ranks.
 
     PyTorch would give every rank a thread for every core. To choose the number yourself, set
