@@ -2,6 +2,9 @@
 #include "transport/wiring.h"
 
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
 
 #include "bindings/module.h"
 #include "transport/shared_memory.h"
@@ -19,12 +22,14 @@ void bind_wiring(nanobind::module_& module) {
   nb::class_<Wiring>(module, "Wiring")
       .def(
           "__init__",
-          [](Wiring* self, int rank, int size, const MpiHandles* mpi, int segment_fd,
-             bool crowded) {
-            new (self)
-                Wiring{rank, size, mpi ? make_mpi_network(*mpi) : nullptr, segment_fd, crowded};
+          [](Wiring* self, int rank, std::vector<int> host_of, const MpiHandles* mpi,
+             int segment_fd, bool crowded) {
+            const int neighbours = std::ranges::count(host_of, host_of.at(rank));
+            new (self) Wiring{rank, std::move(host_of), mpi ? make_mpi_network(*mpi) : nullptr,
+                              segment_fd < 0 ? nullptr : map_shared_segment(segment_fd, neighbours),
+                              crowded};
           },
-          "rank"_a, "size"_a, "mpi"_a.none(), "segment_fd"_a, "crowded"_a);
+          "rank"_a, "host_of"_a, "mpi"_a.none(), "segment_fd"_a, "crowded"_a);
 
   module.def("shared_segment_bytes", shared_segment_bytes);
 }

@@ -10,7 +10,7 @@
 
 namespace distopt {
 
-// Reductions
+// Reductions. `dtype` is what travels, so for a stream that rounds it is the wire's.
 
 void allreduce(Transport& transport, const Stream& stream, DType dtype, const Reduction& reduction);
 
@@ -25,12 +25,19 @@ void reduce_inbox(Transport& transport, Inbox inbox, std::size_t offset, const S
 void reducescatter(Transport& transport, std::span<const Stream> streams, DType dtype,
                    const Reduction& reduction);
 
+// The same in direct steps. If there is a `target`, it takes this rank's result instead.
+void reduce_parts(Transport& transport, std::span<const Stream> streams, const Stream* target,
+                  DType dtype, const Reduction& reduction);
+
 // Moves
 
 void broadcast(Transport& transport, const Stream& stream, int root);
 
 // Everyone gets rank r's streams[r].
 void allgather(Transport& transport, std::span<const Stream> streams);
+
+// The same in direct steps, with this rank's contribution read from `source`.
+void share_parts(Transport& transport, std::span<const Stream> streams, const Stream& source);
 
 // Rank r gets sent[r], and received[r] comes from it. `longest` is the most bytes that any rank
 // sends to any other.
@@ -63,6 +70,8 @@ void pipeline(Transport& transport, std::size_t total_bytes, std::size_t step_by
     transport.release();
   }
 }
+
+inline std::size_t divide_up(std::size_t a, std::size_t b) { return (a + b - 1) / b; }
 
 inline std::size_t longest_of(std::span<const Stream> streams) {
   return std::ranges::max_element(streams, {}, &Stream::bytes)->bytes();

@@ -1,8 +1,10 @@
 #include "collectives/collectives.h"
+#include "collectives/hosts.h"
 
 namespace distopt {
 
 void broadcast(Transport& transport, const Stream& stream, int root) {
+  if (transport.hierarchy) return hosts::broadcast(*transport.hierarchy, stream, root);
   const std::size_t step = transport.outbox_bytes();
   const bool is_root = transport.rank == root;
   std::vector<std::size_t> sizes(transport.size);
@@ -22,6 +24,12 @@ void broadcast(Transport& transport, const Stream& stream, int root) {
 }
 
 void allgather(Transport& transport, std::span<const Stream> streams) {
+  if (transport.hierarchy) return hosts::allgather(*transport.hierarchy, streams);
+  if (transport.size == 1) return streams[0].copy_through();
+  share_parts(transport, streams, streams[transport.rank]);
+}
+
+void share_parts(Transport& transport, std::span<const Stream> streams, const Stream& source) {
   const std::size_t step = transport.piece_bytes;
   std::vector<std::size_t> sizes(transport.size);
   pipeline(
@@ -30,7 +38,7 @@ void allgather(Transport& transport, std::span<const Stream> streams) {
         for (int peer = 0; peer < transport.size; ++peer) {
           sizes[peer] = streams[peer].bytes_at(at, step);
         }
-        streams[transport.rank].read(at, sizes[transport.rank], transport.outbox());
+        source.read(at, sizes[transport.rank], transport.outbox());
         transport.share(sizes);
       },
       [&](std::size_t at, Inbox inbox) {

@@ -1,37 +1,60 @@
-// Every element is reduced from all ranks' original values at once, in rank order. So the result
-// has the same bits on every rank and on every transport, and 16-bit types are rounded only once.
+// Here every element is reduced from all ranks' original values at once, in rank order. So the
+// result has the same bits on every rank, in shared memory as over messages, and 16-bit types are
+// rounded only once. hosts.cpp has the way between hosts.
 #include "collectives/collectives.h"
+#include "collectives/hosts.h"
 
 namespace distopt {
 namespace {
 
 constexpr std::size_t kOnePhaseBytes = 32 << 10;  // over all ranks
+constexpr std::size_t kRoundedBytes = 4 << 10;    // at a time, so that they stay in cache
 
 class Reducer {
  public:
   Reducer(const Transport& transport, DType dtype, const Reduction& reduction)
-      : rank_(transport.rank), sources_(transport.size), dtype_(dtype), reduction_(reduction) {}
+      : rank_(transport.rank),
+        sources_(transport.size),
+        dtype_(dtype),
+        element_(size_of(dtype)),
+        reduction_(reduction) {}
 
   // Reduces a part of `stream` with the same part from the others, which starts at `offset` in
-  // their messages. This rank's values come straight from its tensors, and the result goes there.
+  // their messages. This rank's values come straight from its tensors. The result goes there if
+  // `keeps`, and to `copy` unless that is null.
   void reduce(const Stream& stream, std::size_t begin, std::size_t bytes, Inbox inbox,
-              std::size_t offset, std::byte* copy) {
-    const int size = static_cast<int>(sources_.size());
-    const std::size_t element = size_of(dtype_);
-    stream.for_each(begin, bytes,
-                    [&](const std::byte* in, std::byte* out, std::size_t at, std::size_t n) {
-                      for (int peer = 0; peer < size; ++peer) {
-                        sources_[peer] = peer == rank_ ? in : inbox[peer] + offset + at;
-                      }
-                      kernels().reduce({reduction_, dtype_, sources_.data(), size, n / element, out,
-                                        copy ? copy + at : nullptr});
-                    });
+              std::size_t offset, std::byte* copy, bool keeps = true) {
+    if (!stream.rounds()) {
+      return stream.for_each(
+          begin, bytes, [&](const std::byte* in, std::byte* out, std::size_t at, std::size_t n) {
+            std::byte* second = copy ? copy + at : nullptr;
+            combine(in, inbox, offset + at, n, keeps ? out : second, keeps ? second : nullptr);
+          });
+    }
+    alignas(kCacheLine) std::byte own[kRoundedBytes];
+    for (std::size_t at = 0; at < bytes; at += sizeof own) {
+      const std::size_t n = std::min(sizeof own, bytes - at);
+      std::byte* result = copy ? copy + at : own;
+      stream.read(begin + at, n, own);
+      combine(own, inbox, offset + at, n, result, nullptr);
+      if (keeps) stream.write(begin + at, n, result);
+    }
   }
 
  private:
+  void combine(const std::byte* own, Inbox inbox, std::size_t offset, std::size_t bytes,
+               std::byte* out, std::byte* copy) {
+    const int size = static_cast<int>(sources_.size());
+    for (int peer = 0; peer < size; ++peer) {
+      sources_[peer] = peer == rank_ ? own : inbox[peer] + offset;
+    }
+    kernels().reduce({reduction_, dtype_, sources_.data(), size, bytes / element_, out, copy});
+  }
+
   int rank_;
   std::vector<const std::byte*> sources_;
   DType dtype_;
+  std::size_t element_;
   Reduction reduction_;
 };
 
@@ -61,8 +84,6 @@ class TwoPhaseAllreduce {
   }
 
  private:
-  static std::size_t divide_up(std::size_t a, std::size_t b) { return (a + b - 1) / b; }
-
   std::size_t begin_of(std::size_t chunk, int owner) const {
     return (chunk * transport_.size + owner) * piece_;
   }
@@ -125,8 +146,17 @@ void allreduce(Transport& transport, const Stream& stream, DType dtype,
   if (stream.bytes() == 0) return;
   if (transport.size == 1) {
     const bool scales = reduction.prescale != 1 || reduction.postscale != reduction.divisor;
-    return scales ? reduce_inbox(transport, {}, 0, stream, dtype, reduction)
-                  : stream.copy_through();
+    return scales || stream.rounds() ? reduce_inbox(transport, {}, 0, stream, dtype, reduction)
+                                     : stream.copy_through();
+  }
+  if (Hierarchy* hierarchy = transport.hierarchy.get()) {
+    if (hosts::fits_note(*hierarchy, stream, dtype, reduction)) {
+      hosts::reduce_notes(*hierarchy, 0, {}, stream, dtype, reduction);
+      return hosts::read_note(*hierarchy, stream, dtype, reduction);
+    }
+    if (hosts::reduces_by_host(dtype, reduction)) {
+      return hosts::allreduce(*hierarchy, stream, dtype, reduction);
+    }
   }
   if (!suits_one_phase(transport, stream.bytes())) {
     return TwoPhaseAllreduce(transport, stream, Reducer(transport, dtype, reduction)).run();
@@ -139,6 +169,14 @@ void allreduce(Transport& transport, const Stream& stream, DType dtype,
 
 void reducescatter(Transport& transport, std::span<const Stream> streams, DType dtype,
                    const Reduction& reduction) {
+  if (transport.hierarchy && hosts::reduces_by_host(dtype, reduction)) {
+    return hosts::reducescatter(*transport.hierarchy, streams, dtype, reduction);
+  }
+  reduce_parts(transport, streams, nullptr, dtype, reduction);
+}
+
+void reduce_parts(Transport& transport, std::span<const Stream> streams, const Stream* target,
+                  DType dtype, const Reduction& reduction) {
   const std::size_t step = transport.piece_bytes;
   const Stream& own = streams[transport.rank];
   Reducer reducer(transport, dtype, reduction);
@@ -155,7 +193,11 @@ void reducescatter(Transport& transport, std::span<const Stream> streams, DType 
         transport.scatter(sizes, own_sizes);
       },
       [&](std::size_t at, Inbox inbox) {
-        reducer.reduce(own, at, own.bytes_at(at, step), inbox, 0, nullptr);
+        const std::size_t bytes = own.bytes_at(at, step);
+        if (!target) return reducer.reduce(own, at, bytes, inbox, 0, nullptr);
+        target->for_each(at, bytes, [&](auto, std::byte* out, std::size_t offset, std::size_t n) {
+          reducer.reduce(own, at + offset, n, inbox, offset, out, false);
+        });
       });
 }
 

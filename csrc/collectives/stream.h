@@ -7,6 +7,8 @@
 #include <cstring>
 #include <vector>
 
+#include "kernels/dtype.h"
+
 namespace distopt {
 
 // On AMD's Zen, the instruction behind a large memcpy is up to 15 times slower if the two addresses
@@ -21,14 +23,36 @@ inline void copy_bytes(std::byte* to, const std::byte* from, std::size_t bytes) 
   std::memcpy(to + done, from + done, bytes - done);
 }
 
+// How floats travel in a narrower type.
+struct Rounding {
+  DType stored{}, wire{};
+  double before = 1;  // the factor on a contribution, before it is rounded
+  double after = 1;   // the factor on a result, once it is wide again
+};
+
+// Offsets and sizes count the bytes as they travel. A stream that rounds converts in read() and
+// write(), so no narrow copy of the whole ever exists.
 class Stream {
  public:
+  Stream() = default;
+  explicit Stream(const Rounding& rounding);
+
   // Contributions are read from `in` and results written to `out`, which may be the same memory.
   // A side that the collective does not use may be null.
-  void append(const std::byte* in, std::byte* out, std::size_t bytes) {
+  void append(const std::byte* in, std::byte* out, std::size_t stored_bytes) {
+    const std::size_t bytes = stored_bytes >> shift_;
     if (bytes) runs_.push_back({in, out, bytes_, bytes_ + bytes});
     bytes_ += bytes;
   }
+
+  // Appends up to `limit` bytes of a stream, and takes over its rounding.
+  void append_part(const Stream& other, std::size_t begin, std::size_t limit);
+
+  Stream results() const;          // whose contributions are this one's results
+  Stream without_results() const;  // to which write() does nothing
+
+  bool rounds() const { return shift_ != 0; }
+  void scale_results(double factor) { rounding_.after = factor; }
 
   std::size_t bytes() const { return bytes_; }
 
@@ -44,21 +68,22 @@ class Stream {
     for (std::size_t done = 0; done < bytes; ++run) {
       const std::size_t skipped = begin + done - run->begin;
       const std::size_t taken = std::min(bytes - done, run->end - run->begin - skipped);
-      visit(run->in ? run->in + skipped : nullptr, run->out ? run->out + skipped : nullptr, done,
+      const std::size_t stored = skipped << shift_;
+      visit(run->in ? run->in + stored : nullptr, run->out ? run->out + stored : nullptr, done,
             taken);
       done += taken;
     }
   }
 
   void read(std::size_t begin, std::size_t bytes, std::byte* to) const {
-    for_each(begin, bytes, [to](const std::byte* in, std::byte*, std::size_t at, std::size_t n) {
-      copy_bytes(to + at, in, n);
+    for_each(begin, bytes, [&](const std::byte* in, std::byte*, std::size_t at, std::size_t n) {
+      rounds() ? narrow(in, to + at, n) : copy_bytes(to + at, in, n);
     });
   }
 
   void write(std::size_t begin, std::size_t bytes, const std::byte* from) const {
-    for_each(begin, bytes, [from](const std::byte*, std::byte* out, std::size_t at, std::size_t n) {
-      copy_bytes(out, from + at, n);
+    for_each(begin, bytes, [&](const std::byte*, std::byte* out, std::size_t at, std::size_t n) {
+      if (out) rounds() ? widen(from + at, out, n) : copy_bytes(out, from + at, n);
     });
   }
 
@@ -76,8 +101,13 @@ class Stream {
     std::size_t begin, end;
   };
 
+  void narrow(const std::byte* in, std::byte* to, std::size_t bytes) const;
+  void widen(const std::byte* from, std::byte* out, std::size_t bytes) const;
+
   std::vector<Run> runs_;
   std::size_t bytes_ = 0;
+  Rounding rounding_;
+  int shift_ = 0;  // log2 of the stored bytes for each that travels
 };
 
 }  // namespace distopt

@@ -6,17 +6,18 @@
 #include <numeric>
 
 #include "collectives/adasum.h"
+#include "collectives/hosts.h"
 #include "errors.h"
 
 namespace distopt {
 namespace {
 
-template <class Entry>
-Entry& entry_for(std::vector<std::pair<DType, Entry>>& entries, DType dtype, Entry initial = {}) {
+template <class Entry, class Make>
+Entry& entry_for(std::vector<std::pair<DType, Entry>>& entries, DType dtype, Make make) {
   for (auto& [known, entry] : entries) {
     if (known == dtype) return entry;
   }
-  return entries.emplace_back(dtype, std::move(initial)).second;
+  return entries.emplace_back(dtype, make()).second;
 }
 
 Rows allocate_rows(std::size_t bytes, std::vector<std::int64_t> counts) {
@@ -52,7 +53,9 @@ Execution::Execution(Transport& transport, Request& request)
   if (request.kind != Kind::Allreduce || request.shards) return;
   if (request.reduction.op == ReduceOp::Adasum) return;
   for (const Tensor& tensor : request.tensors) {
-    entry_for(allreduced_, tensor.dtype).append(tensor.in, tensor.out, tensor.bytes());
+    entry_for(allreduced_, tensor.dtype, [&] {
+      return empty_stream(tensor.dtype);
+    }).append(tensor.in, tensor.out, tensor.bytes());
   }
 }
 
@@ -63,24 +66,39 @@ void Execution::offer_early(std::byte* place, std::size_t room) {
   if (sent_early_) stream.read(0, stream.bytes(), place);
 }
 
+std::optional<Tally> greet_hosts(Transport& transport, std::uint64_t fingerprint,
+                                 const Tally& tally, Execution* execution) {
+  Hierarchy& hierarchy = *transport.hierarchy;
+  const Stream nothing;
+  const Stream* early = &nothing;
+  Execution::Method method{};
+  if (fingerprint && execution && execution->allreduced_.size() == 1) {
+    auto& [stored, stream] = execution->allreduced_[0];
+    method = execution->prepare({&stream, 1}, stored);
+    if (hosts::fits_note(hierarchy, stream, method.dtype, method.reduction)) early = &stream;
+  }
+  const auto total =
+      hosts::reduce_notes(hierarchy, fingerprint, tally, *early, method.dtype, method.reduction);
+  if (!total || !fingerprint) return std::nullopt;
+  if (early->bytes()) execution->is_in_note_ = true;
+  return total;
+}
+
 void Execution::finish(Inbox greetings, std::size_t offset) {
   if (sent_early_) {
-    const auto& [dtype, stream] = allreduced_[0];
-    reduce_inbox(transport_, greetings, offset, stream, dtype, reduction());
+    auto& [stored, stream] = allreduced_[0];
+    const Method method = prepare({&stream, 1}, stored);
+    reduce_inbox(transport_, greetings, offset, stream, method.dtype, method.reduction);
     return transport_.release();
   }
   transport_.release();
+  run();
+}
+
+void Execution::run() {
   switch (request_.kind) {
     case Kind::Allreduce:
-      if (request_.shards) {
-        const bool has_no_items = request_.weighted && request_.tally[0] == 0;
-        return has_no_items ? void() : run_sharded(transport_, *request_.shards, reduction());
-      }
-      if (request_.reduction.op == ReduceOp::Adasum) return run_adasum();
-      for (const auto& [dtype, stream] : allreduced_) {
-        allreduce(transport_, stream, dtype, reduction());
-      }
-      return;
+      return run_allreduce();
     case Kind::Broadcast:
       return run_broadcast();
     case Kind::Allgather:
@@ -94,14 +112,45 @@ void Execution::finish(Inbox greetings, std::size_t offset) {
   }
 }
 
+Stream Execution::empty_stream(DType dtype) const {
+  if (!request_.wire || (dtype != DType::Float32 && dtype != DType::Float64)) return {};
+  return Stream({.stored = dtype, .wire = *request_.wire, .before = request_.reduction.prescale});
+}
+
+// The wire holds a plain sum or mean. The other factors, such as that of a loss scale or a total
+// weight, are applied in the wide type, where they can neither overflow nor underflow.
+Execution::Method Execution::prepare(std::span<Stream> streams, DType dtype) const {
+  const Reduction whole = reduction();
+  if (!streams[0].rounds()) return {dtype, whole};
+  const double ranks = whole.op == ReduceOp::Average ? std::max(averaged_ranks(), 1) : 1;
+  for (Stream& stream : streams) stream.scale_results(ranks / whole.divisor * whole.postscale);
+  return {*request_.wire, {.op = whole.op, .divisor = ranks}};
+}
+
+int Execution::averaged_ranks() const {
+  return transport_.size - (request_.over_active ? request_.joined : 0);
+}
+
 Reduction Execution::reduction() const {
   Reduction reduction = request_.reduction;
   if (reduction.op == ReduceOp::Average) {
-    const int ranks = transport_.size - (request_.over_active ? request_.joined : 0);
-    const double total = request_.weighted ? request_.tally[0] : ranks;
+    const double total = request_.weighted ? request_.tally[0] : averaged_ranks();
     reduction.divisor = total > 0 ? total : 1;
   }
   return reduction;
+}
+
+void Execution::run_allreduce() {
+  if (request_.shards) {
+    const bool has_no_items = request_.weighted && request_.tally[0] == 0;
+    return has_no_items ? void() : run_sharded(transport_, *request_.shards, reduction());
+  }
+  if (request_.reduction.op == ReduceOp::Adasum) return run_adasum();
+  for (auto& [stored, stream] : allreduced_) {
+    const auto [dtype, how] = prepare({&stream, 1}, stored);
+    is_in_note_ ? hosts::read_note(*transport_.hierarchy, stream, dtype, how)
+                : allreduce(transport_, stream, dtype, how);
+  }
 }
 
 void Execution::run_adasum() {
@@ -147,7 +196,8 @@ void Execution::run_reducescatter() {
     const Rows& result = request_.results.emplace_back(
         allocate_rows(counts[transport_.rank] * tensor.row_bytes(), counts));
 
-    std::vector<Stream>& streams = entry_for(by_dtype, tensor.dtype, std::vector<Stream>(size));
+    std::vector<Stream>& streams = entry_for(
+        by_dtype, tensor.dtype, [&] { return std::vector(size, empty_stream(tensor.dtype)); });
     const std::byte* in = tensor.in;
     for (std::size_t owner = 0; owner < size; ++owner) {
       const std::size_t bytes = counts[owner] * tensor.row_bytes();
@@ -155,8 +205,9 @@ void Execution::run_reducescatter() {
       in += bytes;
     }
   }
-  for (const auto& [dtype, streams] : by_dtype) {
-    reducescatter(transport_, streams, dtype, reduction());
+  for (auto& [stored, streams] : by_dtype) {
+    const Method method = prepare(streams, stored);
+    reducescatter(transport_, streams, method.dtype, method.reduction);
   }
 }
 

@@ -1,6 +1,7 @@
 // Carries out one request: turns its tensors into streams, and calls the algorithm.
 #pragma once
 
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -20,8 +21,23 @@ class Execution {
   // Completes the request. Takes over the greeting's step, in which early data lie at `offset`.
   void finish(Inbox greetings, std::size_t offset);
 
+  // Completes the request when no step is open: after greet_hosts(), or with no greeting at all.
+  void run();
+
  private:
+  friend std::optional<Tally> greet_hosts(Transport&, std::uint64_t, const Tally&, Execution*);
+
+  // What the ranks do to the elements of a stream as they travel.
+  struct Method {
+    DType dtype;
+    Reduction reduction;
+  };
+
+  Stream empty_stream(DType dtype) const;
+  Method prepare(std::span<Stream> streams, DType dtype) const;
+  int averaged_ranks() const;
   Reduction reduction() const;
+  void run_allreduce();
   void run_adasum();
   void run_broadcast();
   void run_allgather();
@@ -32,6 +48,14 @@ class Execution {
   Request& request_;
   std::vector<std::pair<DType, Stream>> allreduced_;  // one stream for each dtype
   bool sent_early_ = false;
+  bool is_in_note_ = false;
 };
+
+// The greeting on a transport that has a hierarchy. It is reduced, not gathered, so its size does
+// not grow with the ranks. If all pass the same `fingerprint`, and it is not 0, this returns the
+// sum of the tallies, and the request can run(). A small allreduce has then sent its data already.
+// Otherwise it returns nothing on all ranks. `execution` is null on a rank that has no request.
+std::optional<Tally> greet_hosts(Transport& transport, std::uint64_t fingerprint,
+                                 const Tally& tally, Execution* execution);
 
 }  // namespace distopt

@@ -1,19 +1,23 @@
 #include <atomic>
 #include <stdexcept>
 
+#include "kernels/conversions.h"
 #include "kernels/kernels.h"
 
 namespace distopt {
 
 namespace baseline {
 extern const Kernels table;
-}
+extern const Conversions conversion_table;
+}  // namespace baseline
 namespace avx2 {
 extern const Kernels table;
-}
+extern const Conversions conversion_table;
+}  // namespace avx2
 namespace avx512 {
 extern const Kernels table;
-}
+extern const Conversions conversion_table;
+}  // namespace avx512
 
 namespace {
 
@@ -39,6 +43,14 @@ std::atomic<const Kernels*>& chosen_table() {
 }  // namespace
 
 const Kernels& kernels() { return *chosen_table().load(std::memory_order_relaxed); }
+
+const Conversions& conversions() {
+#ifdef __x86_64__
+  if (&kernels() == &avx512::table) return avx512::conversion_table;
+  if (&kernels() == &avx2::table) return avx2::conversion_table;
+#endif
+  return baseline::conversion_table;
+}
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;

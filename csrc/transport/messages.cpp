@@ -9,7 +9,7 @@
 // be given up without leaving MPI a dangling pointer.
 #include "transport/messages.h"
 
-#include <array>
+#include <algorithm>
 #include <cstring>
 #include <new>
 #include <vector>
@@ -17,10 +17,7 @@
 namespace distopt {
 namespace {
 
-constexpr std::size_t kOutboxBytes = 1 << 20;
-constexpr std::size_t kSmallestPiece = 2 << 10;
 constexpr std::size_t kGreetingBytes = 2 * kCacheLine;
-constexpr int kStepTags = 1024;
 
 struct FreeAligned {
   void operator()(std::byte* data) const { operator delete(data, std::align_val_t{kCacheLine}); }
@@ -82,12 +79,15 @@ struct Step {
   }
 };
 
-class MessageTransport final : public Transport {
+class Messages final : public MessageTransport {
  public:
-  MessageTransport(std::shared_ptr<Network> network, int rank, int size, bool crowded)
-      : Transport(rank, size,
-                  std::max(kOutboxBytes / size / kCacheLine * kCacheLine, kSmallestPiece), crowded),
+  Messages(std::shared_ptr<Network> network, int rank, Channel channel,
+           std::shared_ptr<Waiter> waiter)
+      : MessageTransport(rank, channel.members.size(), channel.piece_bytes, std::move(waiter)),
         network_(std::move(network)),
+        members_(std::move(channel.members)),
+        first_tag_(channel.first_tag),
+        steps_(channel.steps_in_flight),
         offsets_(size + 1) {
     for (Step& step : steps_) {
       step.outbox = allocate(outbox_bytes());
@@ -110,31 +110,21 @@ class MessageTransport final : public Transport {
     for (int held = 1; held < size; held *= 2) {
       const int moved = std::min(held, size - held);
       if (offsets_[moved]) {
-        step.forwards.push_back({before(held), offsets_[moved], step.receives.size()});
+        step.forwards.push_back({members_[before(held)], offsets_[moved], step.receives.size()});
       }
       if (const std::size_t bytes = offsets_[held + moved] - offsets_[held]) {
-        step.receives.add(
-            network_->receive(step.received.get() + offsets_[held], bytes, after(held), step.tag));
+        step.receives.add(network_->receive(step.received.get() + offsets_[held], bytes,
+                                            members_[after(held)], step.tag));
       }
     }
     step.advance(*network_);
   }
 
-  void scatter(Sizes sent, Sizes received) override {
-    Step& step = begin_step();
-    step.inbox[rank] = step.outbox.get() + rank * piece_bytes;
-    for (int distance = 1; distance < size; ++distance) {
-      const int peer = before(distance);
-      std::byte* place = step.received.get() + peer * piece_bytes;
-      step.inbox[peer] = place;
-      if (received[peer])
-        step.receives.add(network_->receive(place, received[peer], peer, step.tag));
-    }
-    for (int distance = 1; distance < size; ++distance) {
-      const int peer = after(distance);
-      const std::byte* piece = step.outbox.get() + peer * piece_bytes;
-      if (sent[peer]) step.sends.add(network_->send(piece, sent[peer], peer, step.tag));
-    }
+  void scatter(Sizes sent, Sizes received) override { exchange(sent, received, piece_bytes); }
+  void multicast(Sizes sent, Sizes received) override { exchange(sent, received, 0); }
+
+  void advance() override {
+    for (auto number = released_; number < posted_; ++number) step_at(number).advance(*network_);
   }
 
   Inbox receive() override {
@@ -150,7 +140,8 @@ class MessageTransport final : public Transport {
   // Each rank tells log2 N others, so the news reaches all in log2 N hops.
   void pause() override {
     for (int distance = 1; distance < size; distance *= 2) {
-      awaited_resumes_.push_back(network_->receive(&nothing_, 0, before(distance), kResumeTag));
+      awaited_resumes_.push_back(
+          network_->receive(&nothing_, 0, members_[before(distance)], kResumeTag));
     }
   }
 
@@ -161,7 +152,7 @@ class MessageTransport final : public Transport {
   void resume() override {
     Tickets tickets;
     for (int distance = 1; distance < size; distance *= 2) {
-      tickets.add(network_->send(&nothing_, 0, after(distance), kResumeTag));
+      tickets.add(network_->send(&nothing_, 0, members_[after(distance)], kResumeTag));
     }
     for (Network::Ticket ticket : awaited_resumes_) tickets.add(ticket);
     awaited_resumes_.clear();
@@ -171,19 +162,39 @@ class MessageTransport final : public Transport {
  private:
   int after(int distance) const { return (rank + distance) % size; }
   int before(int distance) const { return (rank + size - distance) % size; }
-  Step& step_at(std::uint64_t number) { return steps_[number % kStepsInFlight]; }
+  Step& step_at(std::uint64_t number) { return steps_[number % steps_.size()]; }
 
   Step& begin_step() {
     Step& step = step_at(posted_);
-    step.tag = kFirstStepTag + static_cast<int>(posted_++ % kStepTags);
+    step.tag = first_tag_ + static_cast<int>(posted_++ % kStepTags);
     step.receives.clear();
     step.sends.clear();
     step.forwards.clear();
     return step;
   }
 
+  // The pieces lie `stride` bytes apart in the outbox.
+  void exchange(Sizes sent, Sizes received, std::size_t stride) {
+    Step& step = begin_step();
+    step.inbox[rank] = step.outbox.get() + rank * stride;
+    for (int distance = 1; distance < size; ++distance) {
+      const int peer = before(distance);
+      std::byte* place = step.received.get() + peer * piece_bytes;
+      step.inbox[peer] = place;
+      if (!received[peer]) continue;
+      step.receives.add(network_->receive(place, received[peer], members_[peer], step.tag));
+    }
+    for (int distance = 1; distance < size; ++distance) {
+      const int peer = after(distance);
+      const std::byte* piece = step.outbox.get() + peer * stride;
+      if (sent[peer]) step.sends.add(network_->send(piece, sent[peer], members_[peer], step.tag));
+    }
+  }
+
   std::shared_ptr<Network> network_;
-  std::array<Step, kStepsInFlight> steps_;
+  std::vector<int> members_;
+  int first_tag_;
+  std::vector<Step> steps_;
   std::vector<std::size_t> offsets_;
   std::vector<Network::Ticket> awaited_resumes_;
   std::byte nothing_{};
@@ -193,9 +204,11 @@ class MessageTransport final : public Transport {
 
 }  // namespace
 
-std::unique_ptr<Transport> make_message_transport(std::shared_ptr<Network> network, int rank,
-                                                  int size, bool crowded) {
-  return std::make_unique<MessageTransport>(std::move(network), rank, size, crowded);
+std::unique_ptr<MessageTransport> make_message_transport(std::shared_ptr<Network> network, int rank,
+                                                         Channel channel,
+                                                         std::shared_ptr<Waiter> waiter) {
+  const int own = std::ranges::find(channel.members, rank) - channel.members.begin();
+  return std::make_unique<Messages>(std::move(network), own, std::move(channel), std::move(waiter));
 }
 
 }  // namespace distopt

@@ -9,7 +9,14 @@
 namespace distopt {
 
 // Messages with one sender, receiver and tag arrive in order. Each user has tags of its own.
-enum Tag : int { kWatchdogTag, kResumeTag, kFirstStepTag };
+inline constexpr int kStepTags = 1024;
+enum Tag : int {
+  kWatchdogTag,
+  kResumeTag,
+  kDirectTags,
+  kLocalTags = kDirectTags + kStepTags,
+  kLaneTags = kLocalTags + kStepTags
+};
 
 class Network {
  public:
@@ -19,6 +26,7 @@ class Network {
   virtual ~Network() = default;
 
   // The buffer must stay valid until finished() has returned true, which also spends the ticket.
+  // A message may be shorter than its receiver allows for.
   virtual Ticket send(const void* data, std::size_t bytes, int peer, int tag) = 0;
   virtual Ticket receive(void* data, std::size_t bytes, int peer, int tag) = 0;
   virtual bool finished(Ticket ticket) = 0;

@@ -51,8 +51,8 @@ struct alignas(2 * kCacheLine) Counter {
     if (sleepers.load()) syscall(SYS_futex, &steps, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
   }
 
-  void sleep_unless_reached(std::uint32_t target) {
-    const timespec limit{0, std::chrono::nanoseconds(Waiter::kLongestSleep).count()};
+  void sleep_unless_reached(std::uint32_t target, std::chrono::nanoseconds longest) {
+    const timespec limit{0, longest.count()};
     sleepers.fetch_add(1);
     const std::uint32_t seen = steps.load();
     if (!reached(target)) syscall(SYS_futex, &steps, FUTEX_WAIT, seen, &limit, nullptr, 0);
@@ -65,18 +65,15 @@ struct Progress {
   Counter released;
 };
 
-std::size_t piece_bytes_for(int size) {
-  return std::max(kOutboxBytes / size / kCacheLine * kCacheLine, kSmallestPiece);
-}
-
 std::size_t counter_bytes_for(int size) {
   return (size * sizeof(Progress) + kPage - 1) / kPage * kPage;
 }
 
 class SharedMemoryTransport final : public Transport {
  public:
-  SharedMemoryTransport(std::shared_ptr<std::byte> segment, int rank, int size, bool crowded)
-      : Transport(rank, size, piece_bytes_for(size), crowded),
+  SharedMemoryTransport(std::shared_ptr<std::byte> segment, int rank, int size,
+                        std::shared_ptr<Waiter> waiter)
+      : Transport(rank, size, shared_piece_bytes(size), std::move(waiter)),
         segment_(std::move(segment)),
         progress_(reinterpret_cast<Progress*>(segment_.get())),
         outboxes_(segment_.get() + counter_bytes_for(size)),
@@ -166,7 +163,10 @@ class SharedMemoryTransport final : public Transport {
           while (peer < size && (progress_[peer].*which).reached(target)) ++peer;
           return peer == size;
         },
-        [&](Clock::duration) { (progress_[peer].*which).sleep_unless_reached(target); });
+        [&](Clock::duration hint) {
+          (progress_[peer].*which)
+              .sleep_unless_reached(target, waiter.meanwhile ? hint : Waiter::kLongestSleep);
+        });
   }
 
   std::shared_ptr<std::byte> segment_;
@@ -183,8 +183,12 @@ class SharedMemoryTransport final : public Transport {
 
 }  // namespace
 
+std::size_t shared_piece_bytes(int size) {
+  return std::max(kOutboxBytes / size / kCacheLine * kCacheLine, kSmallestPiece);
+}
+
 std::size_t shared_segment_bytes(int size) {
-  return counter_bytes_for(size) + piece_bytes_for(size) * size * kRing * size;
+  return counter_bytes_for(size) + shared_piece_bytes(size) * size * kRing * size;
 }
 
 std::shared_ptr<std::byte> map_shared_segment(int fd, int size) {
@@ -198,8 +202,9 @@ std::shared_ptr<std::byte> map_shared_segment(int fd, int size) {
 }
 
 std::unique_ptr<Transport> make_shared_memory_transport(std::shared_ptr<std::byte> segment,
-                                                        int rank, int size, bool crowded) {
-  return std::make_unique<SharedMemoryTransport>(std::move(segment), rank, size, crowded);
+                                                        int rank, int size,
+                                                        std::shared_ptr<Waiter> waiter) {
+  return std::make_unique<SharedMemoryTransport>(std::move(segment), rank, size, std::move(waiter));
 }
 
 }  // namespace distopt

@@ -9,6 +9,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <span>
 
 #include "transport/waiter.h"
@@ -21,16 +22,27 @@ inline constexpr std::size_t kCacheLine = 64;
 using Sizes = std::span<const std::size_t>;       // bytes, by rank
 using Inbox = std::span<const std::byte* const>;  // messages, by sender
 
+struct Hierarchy;
+
 class Transport {
+  const std::shared_ptr<Waiter> shared_waiter_;
+
  public:
-  Transport(int rank, int size, std::size_t piece_bytes, bool crowded)
-      : rank(rank), size(size), piece_bytes(piece_bytes), waiter(crowded) {}
+  Transport(int rank, int size, std::size_t piece_bytes, std::shared_ptr<Waiter> waiter)
+      : shared_waiter_(std::move(waiter)),
+        rank(rank),
+        size(size),
+        piece_bytes(piece_bytes),
+        waiter(*shared_waiter_) {}
   virtual ~Transport() = default;
 
   const int rank;
   const int size;
   const std::size_t piece_bytes;  // an outbox holds one piece per rank
-  Waiter waiter;
+  Waiter& waiter;                 // also that of the hierarchy's transports
+
+  // Where the ranks span hosts: a second way between them, which uses the network less.
+  std::shared_ptr<Hierarchy> hierarchy;
 
   std::size_t outbox_bytes() const { return piece_bytes * size; }
 

@@ -20,6 +20,9 @@ class Waiter {
   // Called at least every kLongestSleep of a long wait, with its start. Throws to end the wait.
   std::function<void(Clock::time_point)> on_long_wait = [](Clock::time_point) {};
 
+  // Work that must go on during a wait, and that wakes nobody. Empty if there is none.
+  std::function<void()> meanwhile;
+
   // Only a thread that has nothing else to do should spin: a progress thread competes with compute.
   bool may_spin = true;
 
@@ -35,6 +38,7 @@ class Waiter {
     const Clock::duration yield_limit = spins ? 5000us : 200us;
     const Clock::time_point start = Clock::now();
     while (!ready()) {
+      if (meanwhile) meanwhile();
       const Clock::duration waited = Clock::now() - start;
       if (waited < spin_limit) {
         relax();

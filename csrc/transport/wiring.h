@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <vector>
 
 #include "transport/network.h"
 #include "transport/transport.h"
@@ -11,10 +12,10 @@ namespace distopt {
 // What a rank has to reach the others with.
 struct Wiring {
   int rank = 0;
-  int size = 1;
-  std::shared_ptr<Network> network;  // null in a group of one
-  int segment_fd = -1;               // the shared segment, if there is one
-  bool crowded = false;              // the host has more ranks than cores
+  std::vector<int> host_of;            // by rank, numbered from 0 without gaps
+  std::shared_ptr<Network> network;    // null in a group of one
+  std::shared_ptr<std::byte> segment;  // what this host's ranks share, or null
+  bool crowded = false;                // the host has more ranks than cores
 };
 
 std::unique_ptr<Transport> make_transport(const Wiring& wiring);

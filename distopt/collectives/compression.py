@@ -1,12 +1,18 @@
 """Sends tensors in a smaller form."""
 
+import importlib
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 
 
 class Compressor(Protocol):
-    """What `compression=` takes. The compressed tensors are what is reduced."""
+    """What `compression=` takes. The compressed tensors are what is reduced.
+
+    The built-in compressors also have a `wire`, the type that the core converts to on the way.
+    Where it does, their `compress` and `decompress` are not called.
+    """
 
     def compress(self, tensor: Any, /) -> tuple[Any, Any]:
         """Returns the tensor to send, and whatever `decompress` needs to know."""
@@ -24,24 +30,41 @@ class NoCompression:
         return tensor
 
 
-class _ArrayToFloat16:
-    wire = "float16"
+@dataclass(frozen=True)
+class _ArrayCast:
+    wire: str
 
-    @staticmethod
-    def compress(array: Any) -> tuple[Any, Any]:
+    def compress(self, array: Any) -> tuple[Any, Any]:
         array = np.asarray(array)
-        return array.astype(np.float16) if array.dtype.kind == "f" else array, array.dtype
+        if array.dtype.kind != "f":
+            return array, array.dtype
+        return array.astype(np.float16 if self.wire == "float16" else _bfloat16()), array.dtype
 
-    @staticmethod
-    def decompress(array: Any, dtype: Any) -> Any:
+    def decompress(self, array: Any, dtype: Any) -> Any:
         return array.astype(dtype, copy=False)
 
 
 class Compression:
-    """The built-in compressors for NumPy arrays. They change floating-point arrays only."""
+    """Sends floating-point arrays in 16 bits, which rounds them. Others are left as they are."""
 
     none: Compressor = NoCompression
-    fp16: Compressor = _ArrayToFloat16
+    fp16: Compressor = _ArrayCast("float16")
+    bf16: Compressor = _ArrayCast("bfloat16")
+
+
+def wire_of(compression: Compressor) -> str | None:
+    """What `Request.wire` takes in place of calling this compressor. None for a user's own."""
+    is_built_in = type(compression).__module__.startswith("distopt.")
+    return getattr(compression, "wire", None) if is_built_in else None
+
+
+def _bfloat16() -> Any:
+    try:
+        return importlib.import_module("ml_dtypes").bfloat16
+    except ImportError as error:
+        raise ImportError(
+            "NumPy has no bfloat16, so this use of Compression.bf16 needs `pip install ml_dtypes`."
+        ) from error
 
 
 def check_compression(compression: Any) -> Compressor:

@@ -27,16 +27,27 @@ class Group:
     @staticmethod
     def alone(settings: Settings) -> Group:
         place, hosts = topology.place_alone()
-        wiring = _core.Wiring(0, 1, None, NO_SEGMENT, False)
+        wiring = _core.Wiring(0, [0], None, NO_SEGMENT, False)
         engine = _core.Engine(wiring, hosts, mpi.limits_of(settings, True))
         return Group(place, engine, "none", None, settings)
 
     @staticmethod
-    def connect(members: Intracomm, settings: Settings) -> Group:
-        """All of `members` call this."""
+    def connect(members: Intracomm, settings: Settings, crowded: bool | None = None) -> Group:
+        """All of `members` call this.
+
+        `crowded` says whether the host has more ranks than cores. By default, only `members` count.
+        """
         if members.size == 1:
             return Group.alone(settings)
         comm = mpi.duplicate(members, settings)
+        alarm = _core.Alarm("all ranks to connect", mpi.limits_of(settings, False))
+        try:
+            return Group._connect(comm, settings, crowded)
+        finally:
+            alarm.stop()
+
+    @staticmethod
+    def _connect(comm: Intracomm, settings: Settings, crowded: bool | None) -> Group:
         transports = comm.allgather(settings.transport)
         if len(set(transports)) > 1:
             other = next(rank for rank, name in enumerate(transports) if name != transports[0])
@@ -45,14 +56,19 @@ class Group:
                 f"DISTOPT_TRANSPORT is {transports[0]!r} on rank 0 but {transports[other]!r} on "
                 f"rank {other}. Have the launcher pass the same value to every rank."
             )
-        place, hosts = topology.discover(comm)
-        shares_memory = settings.transport != "mpi" and place.local_size == place.size
-        limits = mpi.limits_of(settings, mpi.allows_concurrent_calls())
-        with open_segment(comm) if shares_memory else contextlib.nullcontext(NO_SEGMENT) as segment:
-            handles = mpi.handles_of(comm)
-            wiring = _core.Wiring(place.rank, place.size, handles, segment, place.cores < 1)
+        with topology.neighbours(comm) as local, contextlib.ExitStack() as until_mapped:
+            place, hosts, host_of = topology.discover(comm, local)
+            if settings.transport == "mpi":
+                host_of, segment = [0] * place.size, NO_SEGMENT  # every rank talks to every other
+            else:
+                segment = until_mapped.enter_context(open_segment(comm, local))
+            crowded = place.cores < 1 if crowded is None else crowded
+            wiring = _core.Wiring(place.rank, host_of, mpi.handles_of(comm), segment, crowded)
+            limits = mpi.limits_of(settings, mpi.allows_concurrent_calls())
             engine = _core.Engine(wiring, hosts, limits)
-        transport = "mpi" if segment == NO_SEGMENT else "shared memory"
+        transport = "shared memory and mpi" if any(host_of) else "shared memory"
+        if segment == NO_SEGMENT:
+            transport = "mpi"
         return Group(place, engine, transport, comm, settings)
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import secrets
+import socket
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -15,43 +16,78 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 DIRECTORY = "/dev/shm"
+PROCESSES = "/proc"
 NO_SEGMENT = -1
 
 
 @contextlib.contextmanager
-def open_segment(comm: Intracomm) -> Iterator[int]:
-    """Yields the segment's file descriptor on all ranks, or `NO_SEGMENT` on all.
+def open_segment(comm: Intracomm, local: Intracomm) -> Iterator[int]:
+    """Yields the file descriptor of the host's segment on all of `local`, or `NO_SEGMENT` on all.
 
-    The space is reserved now, because touching a page that a full /dev/shm cannot supply is a bus
-    error. The name is removed as soon as all have opened it, so no crash leaves a file behind.
+    All of `comm` call this. The space is reserved now, because touching a page that a full /dev/shm
+    cannot supply is a bus error. The file loses its name at once, so no crash leaves it behind, and
+    the others open it through /proc. Ranks that cannot see each other there, as in containers of
+    their own, share a file that keeps its name until all have opened it.
     """
-    size = _core.shared_segment_bytes(comm.size)
-    path = comm.bcast(f"{DIRECTORY}/distopt-{secrets.token_hex(12)}")
+    size = _core.shared_segment_bytes(local.size)
     descriptor, problem = NO_SEGMENT, None
     with contextlib.ExitStack() as until_mapped:
-        with contextlib.ExitStack() as until_opened:
-            try:
-                if comm.rank == 0:
-                    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-                    until_mapped.callback(os.close, descriptor)
-                    until_opened.callback(os.unlink, path)
-                    os.posix_fallocate(descriptor, 0, size)
-            except OSError as error:
-                problem = error.strerror
-            problem = comm.bcast(problem)
-            try:
-                if comm.rank != 0 and not problem:
+        for keeps_name in (False, True) if local.size > 1 else ():
+            until_mapped.close()
+            descriptor, problem = _share_file(local, size, keeps_name, until_mapped)
+            if not problem:
+                break
+        problems = comm.gather(problem and (socket.gethostname(), size, problem))
+        _warn(list(dict.fromkeys(filter(None, problems or ()))))
+        yield NO_SEGMENT if problem else descriptor
+
+
+def _share_file(
+    local: Intracomm, size: int, keeps_name: bool, until_mapped: contextlib.ExitStack
+) -> tuple[int, str | None]:
+    descriptor, problem, path, identity = NO_SEGMENT, None, "", None
+    with contextlib.ExitStack() as until_opened:
+        try:
+            if local.rank == 0:
+                path = f"{DIRECTORY}/distopt-{secrets.token_hex(12)}"
+                descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+                until_mapped.callback(os.close, descriptor)
+                until_opened.callback(os.unlink, path)
+                if not keeps_name:
+                    until_opened.close()
+                    path = f"{PROCESSES}/{os.getpid()}/fd/{descriptor}"
+                os.posix_fallocate(descriptor, 0, size)
+                identity = _identity(descriptor)
+        except OSError as error:
+            problem = error.strerror
+        problem, path, identity = local.bcast((problem, path, identity))
+        try:
+            if local.rank != 0 and not problem:
+                if _identity(path) == identity:
                     descriptor = os.open(path, os.O_RDWR)
                     until_mapped.callback(os.close, descriptor)
-            except OSError as error:
-                problem = f"{error.strerror} on rank {comm.rank}"
-            problem = next(filter(None, comm.allgather(problem)), None)
-        if problem and comm.rank == 0:
-            logger.warning(
-                "cannot reserve %.1f MiB in %s (%s), so MPI carries the tensors, more slowly. "
-                "Make room there; in Docker, pass --shm-size.",
-                size / 2**20,
-                DIRECTORY,
-                problem,
-            )
-        yield NO_SEGMENT if problem else descriptor
+                else:
+                    problem = f"local rank {local.rank} sees another file"
+        except OSError as error:
+            problem = f"{error.strerror} on local rank {local.rank}"
+        return descriptor, next(filter(None, local.allgather(problem)), None)
+
+
+def _identity(file: int | str) -> tuple[int, int]:
+    status = os.stat(file)
+    return status.st_dev, status.st_ino
+
+
+def _warn(problems: list[tuple[str, int, str]]) -> None:
+    if not problems:
+        return
+    host, size, problem = problems[0]
+    logger.warning(
+        "cannot reserve %.1f MiB in %s on %s%s (%s), so MPI carries the tensors there, more "
+        "slowly. Make room; in Docker, pass --shm-size.",
+        size / 2**20,
+        DIRECTORY,
+        host,
+        f" and {len(problems) - 1} more of the hosts" if len(problems) > 1 else "",
+        problem,
+    )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import socket
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
@@ -44,20 +46,26 @@ def place_alone() -> tuple[Place, list[str]]:
     return Place(cores=min(len(os.sched_getaffinity(0)), cpu_quota())), [socket.gethostname()]
 
 
-def discover(comm: Intracomm) -> tuple[Place, list[str]]:
-    """This rank's place, and every rank's host name. All ranks call it."""
+@contextlib.contextmanager
+def neighbours(comm: Intracomm) -> Iterator[Intracomm]:
+    """The ranks of `comm` on this host, in their order. All ranks call it."""
     from mpi4py import MPI
 
+    local = MPI.Intracomm(comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank))
+    yield local
+    local.Free()  # not after an error, when the others may never do the same
+
+
+def discover(comm: Intracomm, local: Intracomm) -> tuple[Place, list[str], list[int]]:
+    """This rank's place, and the name and number of every rank's host. All ranks call it."""
     own_cores = os.sched_getaffinity(0)
-    local = comm.Split_type(MPI.COMM_TYPE_SHARED, key=comm.rank)
     local_rank, local_size = local.rank, local.size
     users = Counter(core for cores in local.allgather(own_cores) for core in cores)
-    local.Free()
     share = float(sum(Fraction(1, users[core]) for core in own_cores))
 
-    hosts, local_ranks, local_sizes = zip(
-        *comm.allgather((socket.gethostname(), local_rank, local_size)), strict=True
-    )
+    own = (socket.gethostname(), local.bcast(comm.rank), local_rank, local_size)
+    hosts, leaders, local_ranks, local_sizes = zip(*comm.allgather(own), strict=True)
+    numbers = {leader: number for number, leader in enumerate(dict.fromkeys(leaders))}
     place = Place(
         rank=comm.rank,
         size=comm.size,
@@ -68,4 +76,4 @@ def discover(comm: Intracomm) -> tuple[Place, list[str]]:
         homogeneous=len(set(local_sizes)) == 1,
         cores=min(share, cpu_quota() / local_size),
     )
-    return place, list(hosts)
+    return place, list(hosts), [numbers[leader] for leader in leaders]

@@ -2,16 +2,20 @@
 
 #include <unistd.h>
 
+#include <cctype>
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 
-#include "transport/messages.h"
 #include "transport/shared_memory.h"
+#include "transport/wiring.h"
 
 namespace distopt::test {
 namespace {
 
-constexpr int kMostRanks = 4;
+// A letter for each rank names its host. On hosts in capitals, ranks share no memory.
+constexpr std::string_view kWorlds[] = {"a",  "aa",  "AA",   "aaa", "AAA",   "aaaa",    "AAAA",
+                                        "ab", "aab", "abab", "abc", "aBBaB", "abcabca", "abcdeaf"};
 constexpr unsigned kSecondsPerWorld = 120;
 
 std::vector<const Test*>& all_tests() {
@@ -19,18 +23,24 @@ std::vector<const Test*>& all_tests() {
   return tests;
 }
 
-void run_world(const Test& test, int size, bool shares_memory) {
-  std::printf("%s, on %d ranks, %s\n", test.name, size, shares_memory ? "memory" : "messages");
+void run_world(const Test& test, std::string_view world) {
+  std::printf("%s, on %s\n", test.name, world.data());
   std::fflush(stdout);
   alarm(kSecondsPerWorld);
+  const int size = static_cast<int>(world.size());
   const auto networks = make_networks(size);
-  const auto segment = map_shared_segment(-1, size);
+  std::vector<int> host_of;
+  std::map<char, std::shared_ptr<std::byte>> segments;
+  for (const char host : world) {
+    host_of.push_back(std::tolower(host) - 'a');
+    const int ranks = std::ranges::count(world, host);
+    segments[host] = std::islower(host) ? map_shared_segment(-1, ranks) : nullptr;
+  }
   std::vector<std::jthread> ranks;
   for (int rank = 0; rank < size; ++rank) {
-    ranks.emplace_back([&, rank] {
-      const bool crowded = size > 2;
-      auto transport = shares_memory ? make_shared_memory_transport(segment, rank, size, crowded)
-                                     : make_message_transport(networks[rank], rank, size, crowded);
+    const Wiring wiring{rank, host_of, networks[rank], segments[world[rank]], size > 2};
+    ranks.emplace_back([&, rank, wiring] {
+      auto transport = make_transport(wiring);
       Engine engine(std::move(transport), size > 1 ? networks[rank] : nullptr,
                     std::vector<std::string>(size, "host"), test.limits);
       test.body(engine);
@@ -72,9 +82,8 @@ int main(int argc, char** argv) {
   using namespace distopt::test;
   for (const Test* test : all_tests()) {
     if (argc > 1 && std::string(test->name).find(argv[1]) == std::string::npos) continue;
-    for (int size = test->fewest_ranks; size <= kMostRanks; ++size) {
-      run_world(*test, size, true);
-      if (size > 1) run_world(*test, size, false);
+    for (const std::string_view world : kWorlds) {
+      if (std::ssize(world) >= test->fewest_ranks) run_world(*test, world);
     }
   }
   std::puts("all passed");

@@ -11,7 +11,7 @@
 namespace distopt::test {
 
 // A `const Test` at namespace scope registers itself. Its body runs on each rank of worlds of
-// `fewest_ranks` to 4 ranks, on both transports.
+// `fewest_ranks` or more, on one host and on several.
 struct Test {
   const char* name;
   std::function<void(Engine&)> body;

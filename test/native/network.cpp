@@ -32,7 +32,7 @@ struct Switchboard {
                (wanted.sender == offer.sender || wanted.sender == Network::kAnyone);
       });
       if (sent == sends.end()) return false;
-      check(sent->bytes == wanted.bytes);
+      check(sent->bytes <= wanted.bytes);
       if (sent->bytes) std::memcpy(wanted.data, sent->data, sent->bytes);
       if (sent->bytes > kEagerBytes) finished.at(sent->ticket) = true;
       finished.at(wanted.ticket) = true;
