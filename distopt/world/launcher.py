@@ -17,6 +17,7 @@ class Launcher:
     name: str
     size: int | None
     remedy: str
+    rank: int | None = None
 
 
 _USE_OWN_MPIRUN = (
@@ -29,29 +30,35 @@ _USE_PMI = (
     "`--mpi=pmi2` for MPICH (`srun --mpi=list` shows what the cluster has)."
 )
 _NO_TORCHRUN = "Start the job with `mpirun -n N python script.py` instead."
+_OPEN_MPI_SIZE = "OMPI_COMM_WORLD_SIZE"
+_MVAPICH_SIZE = "MV2_COMM_WORLD_SIZE"
 
 # Innermost first: mpirun inside a Slurm step sees the variables of both.
-# Each row: the variable that marks the launcher, the one with the size, its name, the remedy.
+# Each row: the variables that mark the launcher and hold the size and the rank; name; remedy.
 _LAUNCHERS = (
-    ("TORCHELASTIC_RUN_ID", "WORLD_SIZE", "torchrun", _NO_TORCHRUN),
-    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "Open MPI's mpirun", _USE_OWN_MPIRUN),
-    ("MPI_LOCALNRANKS", "PMI_SIZE", "MPICH's mpirun", _USE_OWN_MPIRUN),
-    ("MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE", "MVAPICH's mpirun", _USE_OWN_MPIRUN),
-    ("FLUX_TASK_RANK", "FLUX_JOB_SIZE", "flux", _USE_OWN_MPIRUN),
-    ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_TASKS", "srun", _USE_PMI),
+    ("TORCHELASTIC_RUN_ID", "WORLD_SIZE", "RANK", "torchrun", _NO_TORCHRUN),
+    (_OPEN_MPI_SIZE, _OPEN_MPI_SIZE, "OMPI_COMM_WORLD_RANK", "Open MPI's mpirun", _USE_OWN_MPIRUN),
+    ("MPI_LOCALNRANKS", "PMI_SIZE", "PMI_RANK", "MPICH's mpirun", _USE_OWN_MPIRUN),
+    (_MVAPICH_SIZE, _MVAPICH_SIZE, "MV2_COMM_WORLD_RANK", "MVAPICH's mpirun", _USE_OWN_MPIRUN),
+    ("FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_RANK", "flux", _USE_OWN_MPIRUN),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "srun", _USE_PMI),
     *(
-        (marker, "PMI_SIZE", "an MPI launcher", _USE_OWN_MPIRUN)
-        for marker in ("PMI_RANK", "PMI_FD", "PMI_PORT", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE")
+        (marker, "PMI_SIZE", marker, "an MPI launcher", _USE_OWN_MPIRUN)
+        for marker in ("PMI_RANK", "PMIX_RANK", "PALS_RANKID", "ALPS_APP_PE")
+    ),
+    *(
+        (marker, "PMI_SIZE", "PMI_ID", "an MPI launcher", _USE_OWN_MPIRUN)
+        for marker in ("PMI_FD", "PMI_PORT")
     ),
 )
 
 
 def find_launcher(environment: Mapping[str, str] = os.environ) -> Launcher | None:
     """None for a plain `python script.py`."""
-    for marker, size_variable, name, remedy in _LAUNCHERS:
+    for marker, size_variable, rank_variable, name, remedy in _LAUNCHERS:
         if marker in environment:
-            size = environment.get(size_variable, "")
-            return Launcher(name, int(size) if size.isdecimal() else None, remedy)
+            size, rank = environment.get(size_variable, ""), environment.get(rank_variable, "")
+            return Launcher(name, _number(size), remedy, _number(rank))
     return None
 
 
@@ -75,7 +82,7 @@ def check_before_start(launcher: Launcher, library: str) -> None:
         check_world_size(launcher, library, 1)
     if offers_only_pmix and lacks_pmix:
         raise DistoptError(
-            f"This process was started by {launcher.name}, which {_short_name(library)} "
+            f"This process was started by {launcher.name}, which {short_name(library)} "
             f"cannot talk to. {launcher.remedy}"
         )
 
@@ -83,14 +90,18 @@ def check_before_start(launcher: Launcher, library: str) -> None:
 def check_world_size(launcher: Launcher, library: str, size: int) -> None:
     if size == 1 and launcher.size not in (None, 1):
         raise DistoptError(
-            f"{launcher.name} started {launcher.size} processes, but {_short_name(library)} sees "
+            f"{launcher.name} started {launcher.size} processes, but {short_name(library)} sees "
             f"each as a job of its own, so they would train separately. {launcher.remedy}"
         )
+
+
+def _number(text: str) -> int | None:
+    return int(text) if text.isdecimal() else None
 
 
 def _offers_pmi() -> bool:
     return any(name in os.environ for name in ("PMI_RANK", "PMI_FD", "PMI_PORT", "PMIX_RANK"))
 
 
-def _short_name(library: str) -> str:
+def short_name(library: str) -> str:
     return " ".join(library.splitlines()[0].split(",")[0].replace("Version:", "").split())

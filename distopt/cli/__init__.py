@@ -1,0 +1,1 @@
+"""The commands: `distoptrun` and `distopt doctor`."""

@@ -1,0 +1,142 @@
+"""Puts the ranks' output together into whole lines, tags them, and copies them to files.
+
+Launchers tag each piece that they happen to read, so a line arrives in several, between those of
+other ranks.
+"""
+
+import contextlib
+import os
+import re
+import select
+import sys
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from distopt.cli.starter import DISGUISES, STARTED
+from distopt.errors import DistoptError
+
+STREAMS = ("stdout", "stderr")
+
+_LAUNCHER = -1  # in place of a rank, for what mpirun says itself
+_HOLD_SECONDS = 1.0  # after which half a line is shown, since it may be a prompt
+_HOLD_BYTES = 2**20
+_START_OF_TAG = re.compile(rb"\[[^\s\[]{0,300}\Z")
+
+
+def note(text: str) -> None:
+    with contextlib.suppress(OSError):
+        print(f"distoptrun: {text}", file=sys.stderr, flush=True)
+
+
+def make_folders(root: str, size: int) -> list[Path]:
+    """A folder for each rank, with empty files. Their names sort in the order of the ranks."""
+    folders = [Path(root, f"rank.{rank:0{len(str(size - 1))}}") for rank in range(size)]
+    try:
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
+            for name in STREAMS:
+                (folder / name).write_bytes(b"")
+    except OSError as error:
+        raise DistoptError(
+            f"--output-filename needs a folder, but {error.filename!r}: {error.strerror}."
+        ) from error
+    return folders
+
+
+@dataclass
+class _HalfLine:
+    text: bytes = b""
+    since: float = field(default_factory=time.monotonic)
+
+
+class Stream:
+    """One of mpirun's two outputs, on its way to the file descriptor `target`."""
+
+    def __init__(
+        self, name: str, target: int, tag: re.Pattern[bytes], folders: list[Path], timed: bool
+    ) -> None:
+        self.started: set[int] = set()
+        self.has_reader = True
+        self._name, self._target, self._tag, self._timed = name, target, tag, timed
+        self._files = {rank: folder / name for rank, folder in enumerate(folders)}
+        self._unparsed = b""
+        self._speaker = _LAUNCHER
+        self._held: dict[int, _HalfLine] = {}
+        self._shown_in_part: int | None = None
+
+    def feed(self, data: bytes) -> None:
+        parts = self._tag.split(self._unparsed + data)
+        cut = _START_OF_TAG.search(parts[-1])
+        self._unparsed = cut[0] if cut else b""
+        parts[-1] = parts[-1].removesuffix(self._unparsed)
+        lines: list[tuple[int, bytes]] = []
+        for rank, text in zip([None, *parts[1::2]], parts[::2], strict=True):
+            self._speaker = self._speaker if rank is None else int(rank)
+            for piece in text.splitlines(keepends=True):
+                lines += self._take(piece)
+        self._show(lines)
+
+    def show_half_lines(self, older_than: float = _HOLD_SECONDS) -> None:
+        limit = time.monotonic() - older_than
+        ranks = [rank for rank, held in self._held.items() if held.since <= limit]
+        self._show([(rank, self._held.pop(rank).text) for rank in ranks])
+
+    def close(self) -> None:
+        if self._unparsed:
+            self._show(self._take(self._unparsed))
+        self.show_half_lines(older_than=0)
+        if self._shown_in_part is not None:
+            self._write(b"\n")
+
+    def _take(self, piece: bytes) -> list[tuple[int, bytes]]:
+        """The speaker's line, if `piece` completes it."""
+        rank = self._speaker
+        held = self._held.setdefault(rank, _HalfLine())
+        held.text += piece
+        if piece.endswith(b"\n"):
+            self._speaker = _LAUNCHER
+        elif not piece.endswith(b"\r") and len(held.text) < _HOLD_BYTES:
+            return []
+        del self._held[rank]
+        line = held.text
+        for plain, disguised in DISGUISES.items():
+            line = line.replace(disguised, plain)
+        if line.endswith(STARTED):
+            self.started.add(rank)
+            return []
+        return [(rank, line)]
+
+    def _show(self, lines: list[tuple[int, bytes]]) -> None:
+        stamp = time.strftime("%Y-%m-%d %H:%M:%S ") if self._timed else ""
+        shown: list[bytes] = []
+        by_rank: dict[int, list[bytes]] = {}
+        for rank, text in lines:
+            by_rank.setdefault(rank, []).append(text)
+            if self._shown_in_part not in (None, rank):
+                shown.append(b"\n")
+            if self._shown_in_part != rank and rank != _LAUNCHER:
+                shown.append(f"{stamp}[{rank}]<{self._name}>:".encode())
+            shown.append(text)
+            self._shown_in_part = None if text.endswith((b"\n", b"\r")) else rank
+        for rank in by_rank.keys() & self._files.keys():
+            self._append(rank, b"".join(by_rank[rank]))
+        self._write(b"".join(shown))
+
+    def _append(self, rank: int, text: bytes) -> None:
+        # Not kept open: a job may have more ranks than a process may have files.
+        try:
+            with self._files[rank].open("ab") as file:
+                file.write(text)
+        except OSError as error:
+            note(f"{str(self._files.pop(rank))!r} ends here ({error.strerror}); the job goes on.")
+
+    def _write(self, text: bytes) -> None:
+        while text:
+            try:
+                text = text[os.write(self._target, text) :]
+            except BlockingIOError:
+                select.select([], [self._target], [])
+            except OSError as error:
+                self.has_reader = not isinstance(error, BrokenPipeError)
+                return

@@ -1,0 +1,156 @@
+"""Runs mpirun, and passes on its output, the signals and its exit status."""
+
+import contextlib
+import ctypes
+import math
+import os
+import select
+import signal
+import subprocess
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+from distopt.cli.mpirun import Invocation
+from distopt.cli.output import STREAMS, Stream
+from distopt.errors import DistoptError
+
+_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_PR_SET_PDEATHSIG = 1
+_GRACE_SECONDS = 5
+
+
+class _Process(NamedTuple):
+    pid: int
+    started: int  # tells it from a later process of the same number
+
+
+class Supervisor:
+    def __init__(self, invocation: Invocation, size: int, folders: list[Path], timed: bool) -> None:
+        self.timed_out = False
+        self._invocation = invocation
+        self._size = size
+        self._streams = [
+            Stream(name, target, invocation.tag, folders, timed)
+            for target, name in enumerate(STREAMS, 1)
+        ]
+        self._signals: list[int] = []
+        self._kill_at = math.inf
+        self._doomed: set[_Process] = set()
+        self._mpirun: subprocess.Popen[bytes] | None = None
+
+    def run(self, start_timeout: float) -> int:
+        """The job's exit status."""
+        for number in (*_ENDING, signal.SIGUSR1):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._pass_on)
+        self._mpirun = mpirun = self._start()
+        if self._signals:
+            self._end_job()
+        assert mpirun.stdout and mpirun.stderr
+        pipes = dict(zip((mpirun.stdout, mpirun.stderr), self._streams, strict=True))
+        deadline = time.monotonic() + (start_timeout or math.inf)
+        while True:
+            has_ended = mpirun.poll() is not None
+            # An ssh that stays behind for later logins keeps the pipes open.
+            ready = select.select(list(pipes), [], [], 0 if has_ended else 0.1 if pipes else 0.005)
+            for pipe in ready[0]:
+                if data := os.read(pipe.fileno(), 2**16):
+                    pipes[pipe].feed(data)
+                else:
+                    del pipes[pipe]
+            if has_ended and not ready[0]:
+                break
+            for stream in self._streams:
+                stream.show_half_lines()
+            if time.monotonic() > deadline and not ready[0]:
+                deadline = math.inf
+                self.timed_out = bool(self.not_started())
+            if self.timed_out or not all(stream.has_reader for stream in self._streams):
+                self._end_job()
+            if time.monotonic() > self._kill_at:
+                mpirun.kill()
+        for stream in self._streams:
+            stream.close()
+        self._kill_leftovers()
+        return self._status(mpirun.returncode)
+
+    def _start(self) -> "subprocess.Popen[bytes]":
+        prctl = ctypes.CDLL(None).prctl
+        try:
+            return subprocess.Popen(
+                self._invocation.command,
+                env=self._invocation.environment,
+                stdin=subprocess.DEVNULL if _is_in_background() else None,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                # A terminal's Ctrl-C would otherwise reach mpirun twice, which means "at once".
+                start_new_session=True,
+                # No job outlives a distoptrun that is killed.
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(self._invocation.fatal)),
+            )
+        except OSError as error:
+            program = self._invocation.command[0]
+            raise DistoptError(f"cannot run {program}: {error.strerror}.") from error
+
+    def not_started(self) -> list[int]:
+        return sorted(set(range(self._size)).difference(*(one.started for one in self._streams)))
+
+    def _pass_on(self, number: int, _: object) -> None:
+        """The first signal to end is the ranks' to handle. A second ends the job anyway."""
+        if number in _ENDING:
+            self._signals.append(number)
+            if len(self._signals) > 1 or self.not_started():
+                self._end_job()
+                return
+            # Launchers die of the other two without telling the ranks.
+            number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
+        if self._mpirun:
+            self._mpirun.send_signal(self._invocation.stand_ins.get(number, number))
+
+    def _end_job(self) -> None:
+        if self._mpirun and self._kill_at == math.inf:
+            self._kill_at = time.monotonic() + _GRACE_SECONDS
+            self._doomed = _descendants_of(self._mpirun.pid)
+            self._mpirun.terminate()
+
+    def _kill_leftovers(self) -> None:
+        """A launcher that is ended does not end an ssh that hangs."""
+        for process in self._doomed and self._doomed & set(_processes()):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(process.pid, signal.SIGKILL)
+
+    def _status(self, status: int) -> int:
+        if self.timed_out:
+            return 1
+        if not all(stream.has_reader for stream in self._streams):
+            return 128 + signal.SIGPIPE
+        if self._signals and (status or self._kill_at < math.inf):
+            return 128 + self._signals[0]
+        return status if status >= 0 else 128 - status
+
+
+def _is_in_background() -> bool:
+    """Whether reading the terminal would take input away from the shell."""
+    try:
+        return os.tcgetpgrp(0) != os.getpgrp()
+    except OSError:
+        return False
+
+
+def _processes() -> dict[_Process, int]:
+    """Each process of this host, with its parent's number."""
+    parents = {}
+    for pid in filter(str.isdecimal, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError):
+            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            parents[_Process(int(pid), int(fields[19]))] = int(fields[1])
+    return parents
+
+
+def _descendants_of(pid: int) -> set[_Process]:
+    parents, found, elders = _processes(), set[_Process](), {pid}
+    while generation := {process for process in parents if parents[process] in elders} - found:
+        found |= generation
+        elders = {process.pid for process in generation}
+    return found
