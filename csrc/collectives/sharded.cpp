@@ -2,10 +2,16 @@
 
 #include <map>
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 #include "collectives/collectives.h"
 
 namespace distopt {
 namespace {
+
+constexpr std::size_t kCacheBytes = 16 << 20;  // more parameters than this do not stay in it
 
 using Tensors = std::vector<const ShardedTensor*>;
 
@@ -57,6 +63,21 @@ void apply(const UpdateRange& range, const ShardedTensor& tensor) {
   }
 }
 
+// Saves reading the lines that it overwrites, and evicting others for them.
+void copy_past_cache(std::byte* to, const std::byte* from, std::size_t bytes) {
+  std::size_t done = 0;
+#ifdef __x86_64__
+  done = std::min(bytes, -std::uintptr_t(to) % kCacheLine);
+  std::memcpy(to, from, done);
+  for (; done + sizeof(__m128i) <= bytes; done += sizeof(__m128i)) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to + done),
+                     _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + done)));
+  }
+  _mm_sfence();
+#endif
+  std::memcpy(to + done, from + done, bytes - done);
+}
+
 // A two-phase allreduce in which the reply is not the reduced gradient, but the parameter that it
 // has updated. A piece of each stays in cache from its reduction until it is sent.
 class PipelinedUpdate {
@@ -65,6 +86,8 @@ class PipelinedUpdate {
   PipelinedUpdate(Transport& transport, const Tensors& tensors)
       : transport_(transport),
         gradient_dtype_(tensors[0]->values.dtype),
+        all_float32_(gradient_dtype_ == DType::Float32 &&
+                     tensors[0]->whole.parameter.dtype == DType::Float32),
         gradient_bytes_(size_of(gradient_dtype_)),
         parameter_bytes_(size_of(tensors[0]->whole.parameter.dtype)),
         step_(transport.piece_bytes / std::max(gradient_bytes_, parameter_bytes_)),
@@ -82,8 +105,9 @@ class PipelinedUpdate {
     for (std::size_t turn = 0; turn < chunks + 2; ++turn) {
       if (turn < chunks) scatter(turn * step_);
       if (turn >= 1 && turn <= chunks) {
-        reduce((turn - 1) * step_, transport_.receive(), reduction, reduced.data());
-        update((turn - 1) * step_, reduced.data(), transport_.reply_box());
+        const Inbox inbox = transport_.receive();
+        reduce_and_update((turn - 1) * step_, inbox, reduction, reduced.data(),
+                          transport_.reply_box());
         transport_.reply(sizes_at((turn - 1) * step_, parameter_bytes_));
       }
       if (turn >= 2) {
@@ -125,20 +149,47 @@ class PipelinedUpdate {
     transport_.scatter(sizes_, own_sizes_);
   }
 
-  void reduce(std::size_t at, Inbox inbox, const Reduction& reduction, std::byte* reduced) {
+  void reduce_and_update(std::size_t at, Inbox inbox, const Reduction& reduction,
+                         std::byte* reduced, std::byte* message) {
     const int rank = transport_.rank, size = transport_.size;
-    parts_[rank].for_each(at, step_, [&](auto& tensor, Part part, auto, std::size_t offset) {
+    const auto find_sources = [&](const ShardedTensor& tensor, Part part, std::size_t offset) {
       for (int peer = 0; peer < size; ++peer) {
         sources_[peer] = peer == rank ? tensor.values.data + part.first * gradient_bytes_
                                       : inbox[peer] + offset * gradient_bytes_;
       }
+    };
+    const bool adds = reduction.op == ReduceOp::Average || reduction.op == ReduceOp::Sum;
+    if (all_float32_ && adds && reduction.prescale == 1) {
+      return for_each_range(at, [&](auto& tensor, Part part, UpdateRange range,
+                                    std::size_t offset) {
+        find_sources(tensor, part, offset);
+        range.terms = {sources_.data(), size, float(reduction.divisor), float(reduction.postscale)};
+        range.echo = message + offset * parameter_bytes_;
+        apply(range, tensor);
+      });
+    }
+    // The message may lie over a source, so all are read before it is written.
+    parts_[rank].for_each(at, step_, [&](auto& tensor, Part part, auto, std::size_t offset) {
+      find_sources(tensor, part, offset);
       kernels().reduce({reduction, gradient_dtype_, sources_.data(), size, part.count,
                         reduced + offset * gradient_bytes_, nullptr});
     });
+    update(at, reduced, message);
   }
 
   // Without `reduced`, the gradients' own memory holds the reduced values.
   void update(std::size_t at, std::byte* reduced, std::byte* message) {
+    for_each_range(at, [&](auto& tensor, Part part, UpdateRange range, std::size_t offset) {
+      if (reduced) range.gradient.data = reduced + offset * gradient_bytes_;
+      apply(range, tensor);
+      copy_bytes(message + offset * parameter_bytes_, range.parameter.data,
+                 part.count * parameter_bytes_);
+    });
+  }
+
+  // Calls visit(tensor, its elements, their range with its state, their offset from `at`).
+  template <class Visit>
+  void for_each_range(std::size_t at, Visit visit) const {
     parts_[transport_.rank].for_each(
         at, step_, [&](auto& tensor, Part part, std::size_t in_state, std::size_t offset) {
           UpdateRange range = without_state(tensor).slice(part.first, part.count);
@@ -147,10 +198,7 @@ class PipelinedUpdate {
               range.state[i] = state + in_state * parameter_bytes_;
             }
           }
-          if (reduced) range.gradient.data = reduced + offset * gradient_bytes_;
-          apply(range, tensor);
-          copy_bytes(message + offset * parameter_bytes_, range.parameter.data,
-                     part.count * parameter_bytes_);
+          visit(tensor, part, range, offset);
         });
   }
 
@@ -159,8 +207,11 @@ class PipelinedUpdate {
       if (owner == transport_.rank) continue;
       parts_[owner].for_each(at, step_, [&](auto& tensor, Part part, auto, std::size_t offset) {
         UpdateRange range = without_state(tensor).slice(part.first, part.count);
-        copy_bytes(range.parameter.data, inbox[owner] + offset * parameter_bytes_,
-                   part.count * parameter_bytes_);
+        const bool is_read_soon =
+            range.copy.data || longest_ * transport_.size * parameter_bytes_ <= kCacheBytes;
+        (is_read_soon ? copy_bytes : copy_past_cache)(range.parameter.data,
+                                                      inbox[owner] + offset * parameter_bytes_,
+                                                      part.count * parameter_bytes_);
         range.gradient.data = range.average.data = nullptr;
         if (range.copy.data) apply(range, tensor);
       });
@@ -175,6 +226,7 @@ class PipelinedUpdate {
 
   Transport& transport_;
   DType gradient_dtype_;
+  bool all_float32_;
   std::size_t gradient_bytes_, parameter_bytes_, step_;
   std::size_t longest_ = 0;
   std::vector<Parts> parts_;

@@ -28,6 +28,14 @@ struct Floats {
   DType dtype = DType::Float32;
 };
 
+// A float32 gradient that is still to be reduced: (term_0 + ... + term_n) / divisor * factor.
+struct Terms {
+  const std::byte* const* data = nullptr;
+  int count = 0;
+  float divisor = 1;
+  float factor = 1;
+};
+
 // `count` neighbouring elements of one parameter, and of all that belongs to it. Each element is
 // updated by itself, so a range can be cut anywhere. The arrays must not overlap.
 //
@@ -42,8 +50,11 @@ struct UpdateRange {
   std::byte* state[3] = {};
   Floats copy;     // optional: becomes the new parameter
   Floats average;  // optional: moves towards the new parameter
+  // For a sharded step in float32, where memory streams faster under one loop than under three.
+  Terms terms;                // optional: read in place of the gradient
+  std::byte* echo = nullptr;  // optional: gets the new parameter, and may be one of the terms
 
-  // The part that starts at element `first`.
+  // The part that starts at element `first`, of a range without terms or echo.
   UpdateRange slice(std::size_t first, std::size_t length) const;
 };
 

@@ -27,6 +27,19 @@ DISTOPT_INLINE void read_scaled(Floats from, std::size_t at, std::size_t n, Valu
   });
 }
 
+DISTOPT_INLINE float* floats(const std::byte* data) {
+  return reinterpret_cast<float*>(const_cast<std::byte*>(data));
+}
+
+template <class Value>
+DISTOPT_INLINE void add_terms(Terms terms, std::size_t at, std::size_t n, Value scale, Value* to) {
+  DISTOPT_EACH(i, n) to[i] = floats(terms.data[0])[at + i];
+  for (int term = 1; term < terms.count; ++term) {
+    DISTOPT_EACH(i, n) to[i] += floats(terms.data[term])[at + i];
+  }
+  DISTOPT_EACH(i, n) to[i] = to[i] / terms.divisor * terms.factor * scale;
+}
+
 template <class Value>
 DISTOPT_INLINE void write(const Value* from, Floats to, std::size_t at, std::size_t n) {
   with_float_format(to.dtype, [&]<class Format>(Format) DISTOPT_INLINE_LAMBDA {
@@ -145,18 +158,23 @@ struct Sgd {
 
 // Takes its arguments by value, so that the compiler knows that no store changes them.
 template <class Format, class Rule>
-void update(const UpdateRange range, const UpdateSettings settings, const Rule rule) {
+void update(const UpdateRange range, const UpdateSettings settings, const Rule rule,
+            std::size_t first = 0) {
   using Value = typename Format::Value;
   const Value scale = Value(settings.maximize ? -settings.gradient_scale : settings.gradient_scale);
   const Value decay = Value(rule.decays_gradient() ? settings.weight_decay : 0);
 
-  for (std::size_t at = 0; at < range.count; at += kBlock) {
+  for (std::size_t at = first; at < range.count; at += kBlock) {
     const std::size_t n = range.count - at < kBlock ? range.count - at : kBlock;
     Opened<Format, kBlock> parameter(range.parameter.data, at, n);
     Value* p = parameter.values();
     if (range.gradient.data) {
       alignas(64) Value g[kBlock];
-      read_scaled(range.gradient, at, n, scale, g);
+      if (range.terms.count) {
+        add_terms(range.terms, at, n, scale, g);
+      } else {
+        read_scaled(range.gradient, at, n, scale, g);
+      }
       if (decay != 0) {
         DISTOPT_EACH(i, n) g[i] += decay * p[i];
       }
@@ -164,6 +182,7 @@ void update(const UpdateRange range, const UpdateSettings settings, const Rule r
       parameter.save();
       if (range.copy.data || range.average.data) parameter.reload();
     }
+    if (range.echo) write(p, {range.echo, DType::Float32}, at, n);
     if (range.copy.data) write(p, range.copy, at, n);
     if (!range.average.data) continue;
     if (settings.average_weight == 1) {
@@ -175,33 +194,79 @@ void update(const UpdateRange range, const UpdateSettings settings, const Rule r
 }
 
 #ifdef __AVX2__
-// Mixed precision as it is nearly always used: a float32 parameter and average, and a gradient and
-// copy of one 16-bit format. Six arrays stream faster if a cache line of each goes through every
-// stage in registers. The arithmetic is that of `update`. Returns the number of elements done.
+// May look past the array's end, where the next piece of a sharded step lies.
+template <class T>
+DISTOPT_INLINE void prefetch_after(const T* array, std::size_t at) {
+  constexpr std::size_t kAhead = 128;
+  __builtin_prefetch(reinterpret_cast<void*>(std::uintptr_t(array + at) + kAhead * sizeof(T)));
+}
+
+// The two ends of `adam_in_registers` in mixed precision: a 16-bit gradient, and a copy like it.
 template <class Half>
-std::size_t adam_in_registers(const UpdateRange range, const AdamSettings settings) {
-  constexpr std::size_t kLine = 16, kAhead = 128;
+struct HalfEnds {
+  const std::uint16_t* gradients;
+  std::uint16_t* copies;
+
+  explicit HalfEnds(const UpdateRange& range)
+      : gradients(reinterpret_cast<std::uint16_t*>(range.gradient.data)),
+        copies(reinterpret_cast<std::uint16_t*>(range.copy.data)) {}
+
+  DISTOPT_INLINE void prefetch(std::size_t at) const {
+    prefetch_after(gradients, at);
+    prefetch_after(copies, at);
+  }
+  DISTOPT_INLINE __m256 load(std::size_t at) const { return Half::load8(gradients + at); }
+  DISTOPT_INLINE void store(__m256 low, __m256 high, std::size_t at) const {
+    Half::store16(low, high, copies + at);
+  }
+};
+
+// Its ends in a sharded step.
+struct ShardEnds {
+  Terms terms;
+  float* echo;
+
+  DISTOPT_INLINE void prefetch(std::size_t at) const {
+    for (int term = 0; term < terms.count; ++term) prefetch_after(floats(terms.data[term]), at);
+  }
+  DISTOPT_INLINE __m256 load(std::size_t at) const {
+    __m256 total = _mm256_loadu_ps(floats(terms.data[0]) + at);
+    for (int term = 1; term < terms.count; ++term) {
+      total += _mm256_loadu_ps(floats(terms.data[term]) + at);
+    }
+    return total / terms.divisor * terms.factor;
+  }
+  DISTOPT_INLINE void store(__m256 low, __m256 high, std::size_t at) const {
+    _mm256_storeu_ps(echo + at, low);
+    _mm256_storeu_ps(echo + at + 8, high);
+  }
+};
+
+// For a float32 parameter and average. Six arrays stream faster if a cache line of each goes
+// through every stage in registers. The arithmetic is that of `update`. Returns the number of
+// elements done.
+template <class Ends>
+std::size_t adam_in_registers(const UpdateRange range, const AdamSettings settings,
+                              const Ends ends) {
+  constexpr std::size_t kLine = 16;
   const Adam<Native<float>> rule(settings);
   const float scale = float(settings.maximize ? -settings.gradient_scale : settings.gradient_scale);
   const float weight = float(settings.average_weight);
-  const auto floats = [](std::byte* data) { return reinterpret_cast<float*>(data); };
   float *ps = floats(range.parameter.data), *ms = floats(range.state[0]);
   float *vs = floats(range.state[1]), *averages = floats(range.average.data);
-  const auto* gradients = reinterpret_cast<const std::uint16_t*>(range.gradient.data);
-  auto* copies = reinterpret_cast<std::uint16_t*>(range.copy.data);
 
   std::size_t at = 0;
   for (; at + kLine <= range.count; at += kLine) {
-    if (const std::size_t next = at + kAhead; next < range.count) {
-      const void* lines[] = {gradients + next, ps + next, ms + next, vs + next, copies + next};
-      for (const void* line : lines) __builtin_prefetch(line);
-      if (averages) __builtin_prefetch(averages + next);
-    }
+    ends.prefetch(at);
+    prefetch_after(ps, at);
+    prefetch_after(ms, at);
+    prefetch_after(vs, at);
+    if (averages) prefetch_after(averages, at);
     float results[kLine];
 #pragma GCC unroll 2
     for (std::size_t lane = 0; lane < kLine; lane += 8) {
       const std::size_t i = at + lane;
-      __m256 p = _mm256_loadu_ps(ps + i), g = Half::load8(gradients + i) * scale;
+      __m256 p = _mm256_loadu_ps(ps + i), g = ends.load(i) * scale;
       if (rule.decay != 0 && rule.decays_gradient()) g += rule.decay * p;
       const __m256 m = rule.beta1 * _mm256_loadu_ps(ms + i) + rule.gain1 * g;
       const __m256 v = rule.beta2 * _mm256_loadu_ps(vs + i) + rule.gain2 * g * g;
@@ -222,7 +287,7 @@ std::size_t adam_in_registers(const UpdateRange range, const AdamSettings settin
       _mm256_storeu_ps(ps + i, p);
       _mm256_storeu_ps(results + lane, p);
     }
-    Half::store16(_mm256_loadu_ps(results), _mm256_loadu_ps(results + 8), copies + at);
+    ends.store(_mm256_loadu_ps(results), _mm256_loadu_ps(results + 8), at);
   }
   return at;
 }
@@ -233,12 +298,17 @@ std::size_t adam_shortcut([[maybe_unused]] const UpdateRange& range,
 #ifdef __AVX2__
   const Floats &gradient = range.gradient, &average = range.average;
   if (range.parameter.dtype != DType::Float32 || range.state[2] || !gradient.data ||
-      !range.copy.data || range.copy.dtype != gradient.dtype ||
       (average.data && (average.dtype != DType::Float32 || settings.average_weight == 1))) {
     return 0;
   }
-  if (gradient.dtype == DType::BFloat16) return adam_in_registers<BFloat16>(range, settings);
-  if (gradient.dtype == DType::Float16) return adam_in_registers<Float16>(range, settings);
+  if (range.terms.count && range.echo && !range.copy.data) {
+    return adam_in_registers(range, settings, ShardEnds{range.terms, floats(range.echo)});
+  }
+  if (range.echo || !range.copy.data || range.copy.dtype != gradient.dtype) return 0;
+  if (gradient.dtype == DType::BFloat16)
+    return adam_in_registers(range, settings, HalfEnds<BFloat16>(range));
+  if (gradient.dtype == DType::Float16)
+    return adam_in_registers(range, settings, HalfEnds<Float16>(range));
 #endif
   return 0;
 }
@@ -249,7 +319,7 @@ void adam(const UpdateRange& range, const AdamSettings& settings) {
   const std::size_t done = adam_shortcut(range, settings);
   if (done == range.count) return;
   with_float_format(range.parameter.dtype, [&]<class Format>(Format) {
-    update<Format>(range.slice(done, range.count - done), settings, Adam<Format>(settings));
+    update<Format>(range, settings, Adam<Format>(settings), done);
   });
 }
 
