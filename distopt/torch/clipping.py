@@ -29,10 +29,14 @@ class WholeGradients(Gradients):
 
     @functools.cached_property
     def _found(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Each parameter that has a gradient, its holder, and that gradient in dense form."""
+        """Each parameter that has a gradient, its holder, and that gradient's values."""
         pairs = zip(params_of(self._optimizer), holders_of(self._optimizer), strict=True)
         found = {
-            id(holder): (param, holder, gradient.to_dense() if gradient.is_sparse else gradient)
+            id(holder): (
+                param,
+                holder,
+                _sparse_values(holder, gradient) if gradient.is_sparse else gradient,
+            )
             for param, holder in pairs
             if (gradient := holder.grad) is not None
         }
@@ -87,13 +91,17 @@ class WholeGradients(Gradients):
 
     def unit_norms(self) -> list[tuple[Tensor, Tensor]]:
         return [
-            (norms.row_norms(param), norms.row_norms(gradient) * abs(self.factor))
-            for param, _, gradient in self._found
+            (norms.row_norms(param), norms.row_norms(_dense(holder, values)) * abs(self.factor))
+            for param, holder, values in self._found
         ]
 
     def scale_units(self, factors: Sequence[Tensor]) -> None:
-        for tensor, factor in zip(self._tensors, factors, strict=True):
-            tensor.mul_(factor.reshape(norms.unit_shape(tensor)))
+        for (_, holder, values), factor in zip(self._found, factors, strict=True):
+            if (sparse := _if_sparse(holder)) is not None and sparse.dim() >= 2:
+                by_entry = factor.reshape(-1)[sparse.indices()[0]]
+                values.mul_(by_entry.reshape(-1, *[1] * (values.dim() - 1)))
+            else:
+                values.mul_(factor.reshape(norms.unit_shape(values)))
         self._changed()
 
     def map(self, function: Callable[[Tensor], Tensor]) -> None:
@@ -118,6 +126,17 @@ class WholeGradients(Gradients):
 
     def _changed(self) -> None:
         self._known_norms.clear()
-        for _, holder, dense in self._found:
-            if (gradient := holder.grad) is not dense and gradient is not None:
-                holder.grad = dense.to_sparse(gradient.sparse_dim())
+
+
+def _sparse_values(holder: Tensor, gradient: Tensor) -> Tensor:
+    """Changing them changes the gradient, whose rows stay even where they are zero."""
+    holder.grad = gradient = gradient.detach().coalesce()
+    return gradient._values()
+
+
+def _if_sparse(holder: Tensor) -> Tensor | None:
+    return gradient if (gradient := holder.grad) is not None and gradient.is_sparse else None
+
+
+def _dense(holder: Tensor, values: Tensor) -> Tensor:
+    return values if (sparse := _if_sparse(holder)) is None else sparse.to_dense()

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch.optim import SGD, Adam, AdamW
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from distopt.torch.clipping import WholeGradients
 from distopt.torch.holders import holders_of
@@ -44,6 +45,21 @@ def factor_applied(optimizer: Any, plain_class: type, gradients: WholeGradients)
     else:
         gradients.settle()
         yield
+
+
+@contextlib.contextmanager
+def hooks_set_aside(optimizer: Any) -> Iterator[None]:
+    """For the optimizer's own step, where it is only a part of the step that hooks are to see."""
+    tables = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
+    tables += _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    kept = [dict(table) for table in tables]
+    for table in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in zip(tables, kept, strict=True):
+            table.update(hooks)
 
 
 def _divides_by_grad_scale(optimizer: Any, plain_class: type) -> bool:

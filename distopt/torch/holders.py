@@ -32,6 +32,10 @@ def companions_of(optimizer: Any) -> list[Tensor]:
     return list(find()) if find else []
 
 
+def weights_of(optimizer: Any) -> list[Tensor]:
+    return [*params_of(optimizer), *companions_of(optimizer)]
+
+
 def note_writes(tensors: list[Tensor]) -> None:
     """Lets autograd notice that values it saved have changed."""
     for some in [tensors] if _BUMPS_MANY_VERSIONS else tensors:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar, cast
@@ -11,20 +12,21 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt.clipping import Clip, NoClip
-from distopt.collectives.arguments import Average, ReduceOp
+from distopt.collectives.arguments import Adasum, Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.errors import DistoptError
 from distopt.loss_scale import LossScale
+from distopt.torch.adasum import AdasumUpdate, check_combinable
 from distopt.torch.compiling import untraced
 from distopt.torch.gradients.weights import check_loss, check_weight
 from distopt.torch.gradients.window import State
-from distopt.torch.holders import companions_of, holders_of, params_of
-from distopt.torch.options import Options, check_groups, check_names, check_options
+from distopt.torch.holders import holders_of, params_of, weights_of
+from distopt.torch.options import Options, check_names, check_options, check_passes
 from distopt.torch.scaler import KEY
 from distopt.torch.sharding.update import ShardedUpdate, check_shardable
 from distopt.torch.state import broadcast_optimizer_state, broadcast_tensors
 from distopt.torch.update import Update
-from distopt.world.process_sets import ProcessSet, global_process_set, group_of
+from distopt.world.process_sets import ProcessSet, global_process_set
 
 T = TypeVar("T")
 
@@ -54,17 +56,18 @@ class DistributedOptimizer(Optimizer):
         named_parameters: `model.named_parameters()`, for the names in error messages.
         compression: How gradients travel, such as `Compression.bf16`.
         backward_passes_per_step: The passes that are summed on each rank before one exchange.
-        op: How the ranks' gradients are combined.
+        op: How the ranks' gradients are combined. `Adasum` combines their updates instead.
         gradient_predivide_factor: With `Average`, divides before the sum and multiplies after it.
-        num_groups, groups: Accepted for Horovod's sake. Gradients always travel as one group.
-        sparse_as_dense: Allows sparse gradients, by sending them as dense tensors.
-        process_set: The ranks that train together.
+        num_groups, groups: How many buckets the gradients travel in, or the parameters of each,
+            where the exchange overlaps with backward.
+        sparse_as_dense: Sends all rows of a sparse gradient, and not just those that are used.
+        process_set: The ranks that train together. Any other rank trains alone.
         clip: A rule, such as `ClipNorm(1.0)`, that `step()` applies to the reduced gradients.
         loss_scale: "dynamic", a `LossScale` or a fixed number, which `backward()` applies.
         shard: Each rank keeps and updates 1/N of the state. The exchange then happens in `step()`,
             and all ranks call `state_dict()`.
-        broadcast: Gives every rank the parameters and state of rank 0, now and for parameter groups
-            that are added later. All ranks must then wrap at the same point.
+        broadcast: Gives every rank the parameters and state of the first, now and for parameter
+            groups that are added later. All ranks must then wrap at the same point.
     """
 
     _distopt: Update
@@ -91,7 +94,6 @@ class DistributedOptimizer(Optimizer):
             raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
         if isinstance(optimizer, DistributedOptimizer):
             raise ValueError("optimizer is already a DistributedOptimizer; wrap it only once.")
-        group_of(process_set)
         options = check_options(
             compression,
             backward_passes_per_step,
@@ -103,14 +105,17 @@ class DistributedOptimizer(Optimizer):
             broadcast,
             shard,
             process_set,
+            groups,
+            num_groups,
         )
-        check_groups(num_groups, groups)
+        if options.rule.op is Adasum:
+            check_combinable(optimizer)
         if shard:
             check_shardable(optimizer)
         names = check_names(named_parameters, optimizer)
-        if broadcast:
+        if broadcast and options.rule.is_member:
             _broadcast_weights(optimizer, set(), names, options)
-            broadcast_optimizer_state(optimizer, 0, process_set=process_set)
+            broadcast_optimizer_state(optimizer, process_set.ranks[0], process_set=process_set)
         return _convert(optimizer, names, options, is_copy=False)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -184,6 +189,16 @@ class DistributedOptimizer(Optimizer):
         finally:
             window.counts_passes = counted
 
+    @_Readable
+    def backward_passes_per_step(self) -> int:
+        return self._distopt.options.passes_per_step
+
+    def set_backward_passes_per_step(self, passes: int) -> None:
+        """Passes that the present window has made count towards the new number."""
+        update, passes = self._distopt, check_passes(passes)
+        update.options = dataclasses.replace(update.options, passes_per_step=passes)
+        update.window.set_passes_per_step(passes)
+
     def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
         """Accepted for Horovod's sake: `step()` never repeats an exchange anyway."""
         return contextlib.nullcontext()
@@ -196,10 +211,10 @@ class DistributedOptimizer(Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """With `broadcast=True`, all ranks call this, and get the new parameters of rank 0."""
-        known = {id(tensor) for tensor in _weights_of(self)}
+        known = {id(tensor) for tensor in weights_of(self)}
         super().add_param_group(param_group)
         try:
-            if self._distopt.options.broadcast:
+            if self._distopt.options.broadcast and self._distopt.options.rule.is_member:
                 _broadcast_weights(self, known, self._distopt.window.names, self._distopt.options)
         except Exception:
             self.param_groups.pop()
@@ -278,7 +293,11 @@ def restore(
 def _convert(
     optimizer: Any, names: dict[int, str], options: Options, is_copy: bool
 ) -> DistributedOptimizer:
-    kind = ShardedUpdate if options.shard else Update
+    kind: type[Update] = Update
+    if options.rule.is_member and options.shard:
+        kind = ShardedUpdate
+    elif options.rule.is_member and options.rule.op is Adasum:
+        kind = AdasumUpdate
     optimizer._distopt = kind(optimizer, names, options, is_copy)
     optimizer.__class__ = _distributed_class(optimizer.__class__)
     converted: DistributedOptimizer = optimizer
@@ -297,17 +316,14 @@ def _distributed_class(plain_class: type) -> type:
     return type(plain_class.__name__, (DistributedOptimizer, plain_class), {"__new__": refuse})
 
 
-def _weights_of(optimizer: Optimizer) -> list[Tensor]:
-    return [*params_of(optimizer), *companions_of(optimizer)]
-
-
 def _broadcast_weights(
     optimizer: Optimizer, known: set[int], names: dict[int, str], options: Options
 ) -> None:
     """All but those with `known` ids. Ranks also check here that they have wrapped alike."""
-    new = [(i, each) for i, each in enumerate(_weights_of(optimizer)) if id(each) not in known]
+    new = [(i, each) for i, each in enumerate(weights_of(optimizer)) if id(each) not in known]
     tensors = [tensor for _, tensor in new]
     labels = [names.get(id(tensor), f"parameter {position}") for position, tensor in new]
     sizes = [len(group["params"]) for group in optimizer.param_groups]
     context = f"{type(optimizer).__name__} with groups of {sizes} parameters"
-    broadcast_tensors(tensors, labels, 0, "parameters", options.rule.process_set, context)
+    process_set = options.rule.process_set
+    broadcast_tensors(tensors, labels, process_set.ranks[0], "parameters", process_set, context)

@@ -6,15 +6,19 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt.clipping import Clip, NoClip, check_clip
-from distopt.collectives.arguments import Average, check_integer, check_op, check_real
+from distopt.collectives.arguments import Adasum, Average, check_integer, check_op, check_real
 from distopt.collectives.compression import check_compression
 from distopt.loss_scale import ScalePolicy, check_loss_scale
-from distopt.torch.gradients.exchange import Rule
+from distopt.torch.gradients.buckets import Grouping
+from distopt.torch.gradients.rule import Rule
 from distopt.torch.holders import holders_of, params_of
-from distopt.world.process_sets import ProcessSet, global_process_set
+from distopt.world.process_sets import ProcessSet, global_process_set, is_member
+
+_MOST_GROUPS = 1 << 31
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Options:
     loss_scale: ScalePolicy
     broadcast: bool
     shard: bool
+    grouping: Grouping
 
     def describe_update(self) -> str:
         """Ranks that differ in these would drift apart. A user's clip is known by its name."""
@@ -46,6 +51,8 @@ class Options:
             "loss_scale": self.loss_scale,
             "broadcast": self.broadcast,
             "shard": self.shard,
+            "process_set": self.rule.process_set,
+            "groups": self.grouping.lists or self.grouping.count,
         }
 
 
@@ -60,7 +67,10 @@ def check_options(
     broadcast: Any,
     shard: Any,
     process_set: ProcessSet = global_process_set,
+    groups: Any = None,
+    num_groups: Any = 0,
 ) -> Options:
+    is_included = process_set is global_process_set or is_member(process_set)
     op, predivide = check_op(op), check_real("gradient_predivide_factor", gradient_predivide_factor)
     if not (0 < predivide < math.inf and 1 / predivide < math.inf):
         raise ValueError(f"gradient_predivide_factor must be positive and finite, not {predivide}.")
@@ -69,15 +79,35 @@ def check_options(
     policy = check_loss_scale(loss_scale)
     if policy.skips_overflows and op is not Average:
         raise ValueError(f"loss_scale needs op=Average, not op={op.name}.")
-    rule = Rule(op, predivide, check_compression(compression), bool(sparse_as_dense), process_set)
-    passes = check_integer("backward_passes_per_step", backward_passes_per_step, 1)
-    return Options(rule, passes, check_clip(clip), policy, bool(broadcast), bool(shard))
+    if shard and op is Adasum:
+        raise ValueError("With op=Adasum every rank needs a whole state of its own: drop shard.")
+    compressor, as_dense = check_compression(compression), bool(sparse_as_dense)
+    rule = Rule(op, predivide, compressor, as_dense, process_set, is_included)
+    passes, grouping = check_passes(backward_passes_per_step), _check_groups(num_groups, groups)
+    return Options(rule, passes, check_clip(clip), policy, bool(broadcast), bool(shard), grouping)
 
 
-def check_groups(num_groups: Any, groups: Any) -> None:
-    check_integer("num_groups", num_groups, 0)
-    if groups is not None and not isinstance(groups, list):
-        check_integer("groups, unless it is a list of lists of parameters,", groups, 0)
+def check_passes(passes: Any) -> int:
+    return check_integer("backward_passes_per_step", passes, 1)
+
+
+def _check_groups(num_groups: Any, groups: Any) -> Grouping:
+    count = check_integer("num_groups", num_groups, 0, _MOST_GROUPS)
+    if groups is None:
+        return Grouping(count)
+    if not isinstance(groups, list | tuple):
+        name = "groups, unless it is a list of lists of parameters,"
+        return Grouping(check_integer(name, groups, 0, _MOST_GROUPS))
+    is_flat = not all(
+        isinstance(each, Iterable) and not isinstance(each, Tensor) for each in groups
+    )
+    lists = [] if is_flat else list(map(list, groups))
+    if is_flat or not all(isinstance(param, Tensor) for each in lists for param in each):
+        raise ValueError(
+            "groups must be a number, or a list of lists of parameters such as "
+            "[list(encoder.parameters()), list(decoder.parameters())]."
+        )
+    return Grouping(lists=lists)
 
 
 def check_names(named_parameters: Any, optimizer: Optimizer) -> dict[int, str]:

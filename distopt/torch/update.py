@@ -1,6 +1,7 @@
 """What happens to the gradients inside `step()`: exchange, look for overflow, clip."""
 
 import contextlib
+import dataclasses
 import functools
 import numbers
 from collections.abc import Callable
@@ -11,16 +12,16 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt import _core
-from distopt.collectives.arguments import ALLREDUCE
+from distopt.collectives.arguments import ALLREDUCE, Adasum
 from distopt.errors import DistoptError
 from distopt.torch import handover
 from distopt.torch.clipping import WholeGradients
 from distopt.torch.compiling import untraced
+from distopt.torch.gradients.overlap import Overlap
 from distopt.torch.gradients.schedule import Member
 from distopt.torch.options import Options
 from distopt.torch.scaler import Scaler
 from distopt.torch.tensors import export, row_major_copy
-from distopt.world.process_sets import group_of
 
 _OVERFLOW_IN_ANOTHER_UNIT = (
     "The gradients are infinite or NaN. In float16 the cause can be a weight far above earlier "
@@ -44,7 +45,9 @@ class Update:
     ) -> None:
         self.options = options
         self.plain_class: type = optimizer.__class__
-        self.window = Member(optimizer, names, options.rule, options.passes_per_step, is_copy)
+        rule = dataclasses.replace(options.rule, is_local=options.rule.op is Adasum)
+        overlap = Overlap(rule, options.grouping, is_possible=not options.shard)
+        self.window = Member(optimizer, names, rule, options.passes_per_step, overlap, is_copy)
         self.window.settings = options.describe_update()
         self.scaler = Scaler(options.loss_scale, options.loss_scale.initial)
         # A scheduler replaces `step` on the instance, where it would hide the new class's.
@@ -196,14 +199,15 @@ class Update:
 
     def _reduce(self, loss: Any) -> Any:
         """A line search branches on the loss, so all must see the one that fits the gradient."""
-        if not isinstance(loss, Tensor | numbers.Real):
-            return loss
         window, weighting = self.window, self.window.weighting
+        if not isinstance(loss, Tensor | numbers.Real) or window.rule.is_alone:
+            return loss
         given = loss if isinstance(loss, Tensor) else torch.tensor(float(loss), dtype=torch.float64)
         total = row_major_copy(given).double()
         weight = window.weight_by_source[weighting.source] if weighting else 1
         total = total * weight if weight else torch.zeros_like(total)
         request = _core.Request(ALLREDUCE, export([total]), None, "loss", window.rule.op)
         request.tally, request.weighted = (weight, 0, 0, 0), weighting is not None
-        group_of(window.rule.process_set).engine.run(request)
+        request.over_active = True
+        window.rule.group.engine.run(request)
         return total.to(given) if given is loss else total.item()

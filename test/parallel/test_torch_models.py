@@ -281,21 +281,6 @@ def test_optimizers_that_ranks_reach_in_different_passes(groups):
     assert_equal_models(nets, reference)
 
 
-@pytest.mark.ranks(2, 3)
-def test_sparse_gradients():
-    def loss_of(model, rank):
-        return model(torch.tensor([rank, 5, 5])).sin().sum()
-
-    torch.manual_seed(0)
-    model = nn.Embedding(8, 3, sparse=True).double()
-    twins = Twins(model, lambda params: torch.optim.SparseAdam(list(params)), sparse_as_dense=True)
-    twins.train(3, loss_of)
-
-    refusing = Twins(copy.deepcopy(model), torch.optim.SGD)
-    with pytest.raises(dist.DistoptError, match=r"'weight' is sparse.*sparse_as_dense=True"):
-        refusing.train(1, loss_of)
-
-
 @pytest.mark.ranks(2)
 def test_lazy_modules():
     torch.manual_seed(0)

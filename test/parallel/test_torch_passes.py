@@ -1,5 +1,7 @@
 """Several plain backward passes in a step, and PyTorch's own recipes for clipping and scaling."""
 
+import copy
+
 import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_
@@ -44,6 +46,25 @@ def test_windows_that_are_short_or_long(window):
             twins.backward(number=number)
         twins.step()
     twins.check()
+
+
+@pytest.mark.ranks(2)
+def test_the_number_of_passes_can_change():
+    twins = Twins()
+    for passes in (1, 3, 2, 1):
+        twins.optimizer.set_backward_passes_per_step(passes)
+        twins.loss(twins.model, 0, 9).backward()
+        twins.model.zero_grad()
+        twins.plain.zero_grad()
+        for number in range(passes):
+            twins.backward(number=number)
+            assert local_gradients_differ(twins) == (number < passes - 1)
+        twins.step()
+        twins.zero_grad()
+        assert copy.deepcopy(twins.optimizer).backward_passes_per_step == passes
+    twins.check()
+    with pytest.raises(ValueError, match="backward_passes_per_step"):
+        twins.optimizer.set_backward_passes_per_step(0)
 
 
 @pytest.mark.ranks(2, 3)

@@ -1,6 +1,8 @@
 """A distributed model beside the same model in one process, which sees every rank's data."""
 
 import copy
+import os
+from unittest import mock
 
 import torch
 from torch import nn
@@ -27,6 +29,13 @@ def mean_loss(model, inputs):
 def momentum_with_decay(params):
     """Its update shows the size of a gradient, and whether that is zero or None."""
     return torch.optim.SGD(params, lr=0.1, momentum=0.9, weight_decay=0.01)
+
+
+def overlapping(bucket_bytes=100):
+    """Optimizers that are wrapped inside overlap their exchange with backward."""
+    return mock.patch.dict(
+        os.environ, DISTOPT_OVERLAP="on", DISTOPT_FUSION_THRESHOLD=str(bucket_bytes)
+    )
 
 
 def assert_same_on_all_ranks(tensors):

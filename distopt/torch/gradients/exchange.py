@@ -9,39 +9,37 @@ import math
 import operator
 import warnings
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from distopt import _core
-from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp
-from distopt.collectives.compression import Compressor, NoCompression
-from distopt.errors import DistoptError
-from distopt.torch.tensors import axis_order, check_tensor, export, readable, row_major_copy
-from distopt.world.process_sets import ProcessSet, group_of
+from distopt.collectives.compression import NoCompression
+from distopt.torch.gradients.rule import NAME, Rule, Terms
+from distopt.torch.gradients.sparse import Rows, find_rows
+from distopt.torch.tensors import (
+    axis_order,
+    check_tensor,
+    dense_on_device,
+    readable,
+    row_major_copy,
+)
 
-_NAME = "gradients"
 _CHECKSUM_BYTES = 1 << 20
 _OBSTACLES = (operator.attrgetter("requires_grad"), Tensor.is_neg, Tensor.is_conj)
+_ANY = np.iinfo(np.int64).min  # in a table, gives way to what another rank says
 
 
-@dataclass(frozen=True)
-class Rule:
-    """How gradients are combined."""
+class News(NamedTuple):
+    """What a rank tells the others along with an exchange. Afterwards, how many have."""
 
-    op: ReduceOp
-    predivide: float
-    compression: Compressor
-    sparse_as_dense: bool
-    process_set: ProcessSet
-
-    @property
-    def can_repeat(self) -> bool:
-        """Whether a gradient that is already reduced may go through the exchange again."""
-        return self.op is Average
+    in_step: float = 0
+    has_new_weights: float = 0
+    wants_new_buckets: float = 0
 
 
 @dataclass(frozen=True)
@@ -55,25 +53,30 @@ class Route:
 
 @dataclass
 class Exchange:
-    """One exchange. `tally` is summed over the ranks along with it."""
-
     rule: Rule
     params: list[Tensor]
     labels: list[str]
     gradients: list[Tensor | None]  # None where there is none, or where it is not to be sent
     purpose: str  # ranks must agree on it
-    tally: Sequence[float]
-    multiplier: float | None = None  # set for weighted passes, whose weight is tally[0]
+    terms: Terms
+    news: News
     route: Route | None = None  # reset to None unless it was taken
+    total_weight: float = 0.0  # afterwards
+
+    def start(self) -> None:
+        """Sends what can be sent before it is known what the other ranks are about to do."""
 
     def try_directly(self, plan: str = "") -> bool:
         """All ranks get the same answer. They must also agree on `plan` for it to be True."""
-        route, self.route = self.route, None
-        if group_of(self.rule.process_set).place.size == 1:
+        rule = self.rule
+        route, self.route = None if rule.wire else self.route, None
+        if rule.is_alone:
             self._run_alone()
             return True
+        is_carried = rule.is_carried(self.params)
         try:
-            request = self._request(self.gradients) if self._is_direct() else None
+            is_direct = self._is_direct()
+            request = self._request(self.gradients, is_carried) if is_direct else None
         except (_core.NeedsCopy, BufferError, RuntimeError):
             request = None
         if request and route:
@@ -82,43 +85,63 @@ class Exchange:
                 route.attach(request, self.gradients)
             except _core.NeedsCopy:
                 request = None
-        attempt = request or self._request([])
+        attempt = request or self._request([], False)
         attempt.context = f"{self.purpose}{plan}{'' if request else ', with copies'}"
         attempt.tentative = True
-        group_of(self.rule.process_set).engine.run(attempt)
+        rule.runner_of(attempt).run(attempt)
         if request is None or request.declined:
             return False
-        self.tally, self.route = request.tally, route
+        self.read_tally(request)
+        self.route = route
         return True
 
     def run_carefully(self) -> None:
         """A rank that lacks a gradient which others have counts as zero."""
-        dense = [self._as_dense(position) for position in range(len(self.params))]
-        found = self._survey(dense)
-        sent: list[Tensor | None] = [None] * len(dense)
+        own = [self._detached(position) for position in range(len(self.params))]
+        found = self._survey(own)
+        sparse = {i: (self.params[i], own[i], dims) for i, (_, dims) in found.items() if dims}
+        rows = find_rows(self.rule, sparse, self.purpose)
+        dense: list[Any] = [None] * len(own)
+        for position in found:
+            dense[position] = _as_dense(self.params[position], own[position], rows.get(position))
+        _separate(dense)
+
+        compressor, is_carried = self.rule.compressor, self.rule.is_carried(self.params)
+        sent: list[Tensor | None] = [None] * len(own)
         contexts = {}
         for position, (keep_layout, _) in found.items():
-            if dense[position] is None:
-                param = self.params[position]
-                dtype = getattr(param, "grad_dtype", None) or param.dtype
-                dense[position] = torch.zeros_like(param, dtype=dtype, requires_grad=False)
-            compressed, contexts[position] = self.rule.compression.compress(dense[position])
-            sent[position] = readable(compressed, keep_layout)
+            small, contexts[position] = compressor.compress(dense[position])
+            sent[position] = dense_on_device(small) if is_carried else readable(small, keep_layout)
         _separate(sent)
 
-        request = self._request(sent)
+        request = self._request(sent, is_carried)
         request.context, request.labels = self.purpose, self.labels
-        group_of(self.rule.process_set).engine.run(request)
-        self.tally = request.tally
+        self.rule.runner_of(request).run(request)
+        self.read_tally(request)
 
-        for position, (_, sparse_dims) in found.items():
-            result = self.rule.compression.decompress(sent[position], contexts[position])
-            self._store(position, dense[position], result, sparse_dims)
-        self.gradients = [param.grad for param in self.params]
+        for position in found:
+            result = compressor.decompress(sent[position], contexts[position])
+            if position in rows:
+                self.params[position].grad = rows[position].gradient(result)
+            else:
+                self._store(position, dense[position], result)
+
+    def run(self) -> None:
+        """For an exchange that all ranks are known to be making."""
+        if not self.try_directly():
+            self.run_carefully()
+
+    def write_tally(self, request: _core.Request) -> None:
+        request.tally = (self.terms.weight, *self.news)
+
+    def read_tally(self, request: _core.Request) -> None:
+        self.total_weight, *news = request.tally
+        self.news = News(*news)
 
     def _run_alone(self) -> None:
         """Leaves the gradients on their device."""
-        if self.multiplier is None or (divisor := self.multiplier * self.tally[0]) in (0, 1):
+        self.total_weight, multiplier = self.terms
+        if multiplier is None or (divisor := multiplier * self.total_weight) in (0, 1):
             return
         scaled = [None if g is None or g.is_sparse else g for g in self.gradients]
         _separate(scaled)
@@ -132,56 +155,47 @@ class Exchange:
                     param.grad = (given if gradient is None else gradient) / divisor
 
     def _is_direct(self) -> bool:
-        if self.rule.compression is not NoCompression:
+        if self.rule.compressor is not NoCompression:
             return False
         present = [gradient for gradient in self.gradients if gradient is not None]
         return not any(any(map(test, present)) for test in _OBSTACLES)
 
-    def _request(self, tensors: Sequence[Tensor | None]) -> _core.Request:
-        op, factor = self.rule.op, self.rule.predivide
-        scales = 1 / factor, factor / (self.multiplier or 1)
-        request = _core.Request(ALLREDUCE, export(tensors), None, _NAME, op, *scales)
-        request.tally, request.weighted = self.tally, self.multiplier is not None
+    def _request(self, tensors: Sequence[Tensor | None], is_carried: bool) -> _core.Request:
+        request = self.rule.request(tensors, NAME, self.terms, is_carried)
+        self.write_tally(request)
         return request
 
-    def _as_dense(self, position: int) -> Tensor | None:
-        gradient, label = self.gradients[position], f"The gradient of {self.labels[position]!r}"
-        if gradient is None:
+    def _detached(self, position: int) -> Tensor | None:
+        if (gradient := self.gradients[position]) is None:
             return None
         if gradient.is_sparse:
-            if not self.rule.sparse_as_dense:
-                raise DistoptError(
-                    f"{label} is sparse. Wrap the optimizer with sparse_as_dense=True, or create "
-                    "the layer with sparse=False."
-                )
-            return gradient.detach().to_dense()
+            return gradient.detach().coalesce()
         # Under create_graph=True the graph may have saved the gradient, so a copy is reduced.
-        check_tensor(gradient, label)
+        check_tensor(gradient, f"The gradient of {self.labels[position]!r}")
         return gradient.detach().clone() if gradient.requires_grad else gradient
 
-    def _survey(self, dense: list[Tensor | None]) -> dict[int, tuple[bool, int]]:
-        """For each gradient that some rank has: is its layout the same on all, and is it sparse?"""
-        rows = []
-        for param, given, gradient in zip(self.params, self.gradients, dense, strict=True):
-            is_lazy = torch.nn.parameter.is_lazy(param)
-            order = () if is_lazy else axis_order(param if gradient is None else gradient)
+    def _survey(self, own: list[Tensor | None]) -> dict[int, tuple[bool, int]]:
+        """For each gradient that some rank has: is its layout the same on all, and is it sparse?
+
+        As in one process, it is sparse only if it is so on all ranks that have it.
+        """
+        table = []
+        for param, gradient in zip(self.params, own, strict=True):
+            like = param if gradient is None else gradient
+            order = () if torch.nn.parameter.is_lazy(like) or like.is_sparse else axis_order(like)
             layout = zlib.crc32(bytes(order or ()))
-            sparse_dims = given.sparse_dim() if given is not None and given.is_sparse else 0
-            rows.append((gradient is not None, layout, -layout, sparse_dims))
-        greatest = self._greatest(rows)
+            dims = gradient.sparse_dim() if gradient is not None and gradient.is_sparse else 0
+            table.append((layout, -layout, *((_ANY, _ANY) if gradient is None else (dims, -dims))))
+        greatest = self.rule.greatest(np.array(table, np.int64), self.purpose).tolist()
         return {
-            position: (highest == -lowest, sparse_dims)
-            for position, (exists, highest, lowest, sparse_dims) in enumerate(greatest)
-            if exists
+            position: (highest == -lowest, most if most == -fewest else 0)
+            for position, (highest, lowest, most, fewest) in enumerate(greatest)
+            if most != _ANY
         }
 
-    def _store(self, position: int, dense: Tensor | None, result: Tensor, sparse_dims: int) -> None:
-        assert dense is not None
+    def _store(self, position: int, dense: Tensor, result: Tensor) -> None:
         param, given = self.params[position], self.gradients[position]
-        if sparse_dims:
-            param.grad = result.to(param.device).to_sparse(sparse_dims)
-            return
-        if given is not None and given.requires_grad:
+        if given is not None and given.requires_grad and not given.is_sparse:
             # Keeps the local graph. The next exchange averages what flows back through it.
             with torch.enable_grad():
                 dense = given.clone()
@@ -192,18 +206,12 @@ class Exchange:
         if dense is not given:
             param.grad = dense
 
-    def _greatest(self, rows: Sequence[Sequence[int]]) -> list[list[int]]:
-        table = np.array(rows, np.int64)
-        request = _core.Request(ALLREDUCE, [table], None, _NAME, Max)
-        request.context = self.purpose
-        group_of(self.rule.process_set).engine.run(request)
-        greatest: list[list[int]] = table.tolist()
-        return greatest
-
     def warn_if_weights_differ(self) -> None:
         """All ranks call this."""
-        greatest = self._greatest([(value, -value) for value in map(_checksum, self.params)])
-        pairs = zip(self.labels, greatest, strict=True)
+        if self.rule.is_alone:
+            return
+        table = np.array([(value, -value) for value in map(_checksum, self.params)], np.int64)
+        pairs = zip(self.labels, self.rule.greatest(table, self.purpose).tolist(), strict=True)
         if differing := [label for label, (highest, lowest) in pairs if highest != -lowest]:
             warnings.warn(
                 f"{len(differing)} of {len(self.params)} parameters differ between ranks, first "
@@ -214,15 +222,36 @@ class Exchange:
             )
 
 
+def gradient_dtype(param: Tensor) -> torch.dtype:
+    return getattr(param, "grad_dtype", None) or param.dtype
+
+
+def overlapping(tensors: Sequence[Tensor | None]) -> Iterator[tuple[int, int]]:
+    """Pairs of dense tensors that share memory. Without the second of each, none does."""
+    spans = [(t.data_ptr(), t.nbytes, i) for i, t in enumerate(tensors) if t is not None]
+    end = holder = 0
+    for start, length, position in sorted(spans):
+        if start < end:
+            yield holder, position
+        else:
+            end, holder = start + length, position
+
+
+def _as_dense(param: Tensor, gradient: Tensor | None, rows: Rows | None) -> Tensor:
+    dtype = gradient_dtype(param) if gradient is None else gradient.dtype
+    if rows:
+        return rows.block(gradient, dtype)
+    if gradient is None:
+        return torch.zeros_like(param, dtype=dtype, requires_grad=False)
+    return gradient.to_dense() if gradient.is_sparse else gradient
+
+
 def _separate(tensors: list[Tensor | None]) -> None:
     """Autograd can give two parameters the same memory, which would be reduced twice."""
-    spans = [(t.data_ptr(), t.nbytes, i, t) for i, t in enumerate(tensors) if t is not None]
-    end = 0
-    for start, length, position, tensor in sorted(spans, key=lambda span: span[:3]):
-        if start < end:
-            tensors[position] = tensor.clone()
-        else:
-            end = start + length
+    for _, position in overlapping(tensors):
+        tensor = tensors[position]
+        assert tensor is not None
+        tensors[position] = tensor.clone()
 
 
 def _checksum(param: Tensor) -> int:

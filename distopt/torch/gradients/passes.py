@@ -19,6 +19,9 @@ class Listener(Protocol):
 
     def on_first_gradient(self) -> None: ...
 
+    def on_gradient(self, param: Tensor, is_final: bool) -> None:
+        """Unless `is_final`, another hook is about to see it."""
+
 
 class _Pass:
     """One outermost backward call. Only autograd holds it, so it is gone if that call fails."""
@@ -67,7 +70,7 @@ class Hooks:
         self._on_end = on_end
         self._params = [param for param in params if _can_have_gradient(param)]
         self._handles: list[RemovableHandle] = []
-        self._announces = False
+        self._announces = self._reports = False
         self._register(_register_post_hook, self._make_hook(True))
         self.remove = weakref.finalize(self, _remove_all, self._handles)
 
@@ -76,6 +79,21 @@ class Hooks:
         if not self._announces:
             self._announces = True
             self._register(Tensor.register_hook, self._make_hook(False))
+
+    def report_gradients(self) -> None:
+        """Calls `on_gradient` from now on, which takes a further hook."""
+        if self._reports:
+            return
+        self._reports, get_listener = True, self._listener
+
+        def hook(param: Tensor) -> None:
+            if (listener := get_listener()) is not None:
+                last = next(reversed((param._post_accumulate_grad_hooks or {}).values()), None)
+                listener.on_gradient(param, getattr(last, "__code__", None) is code)
+
+        code = hook.__code__
+        skip_frames_of(hook)
+        self._register(_register_post_hook, unserializable_hook(hook))
 
     def _register(self, register: Callable[..., RemovableHandle], hook: Any) -> None:
         for param in self._params:

@@ -7,9 +7,8 @@ order in which the optimizers were wrapped.
 
 from __future__ import annotations
 
-import itertools
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from operator import is_not
 from typing import Any, NamedTuple
 
@@ -18,28 +17,41 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt.collectives.arguments import check_name
-from distopt.collectives.objects import allgather_object
 from distopt.errors import DistoptError
-from distopt.torch.gradients.exchange import Rule
+from distopt.torch.compiling import untraced
+from distopt.torch.gradients import flight
+from distopt.torch.gradients.exchange import Exchange
+from distopt.torch.gradients.overlap import Overlap
+from distopt.torch.gradients.rule import Rule
 from distopt.torch.gradients.snapshot import Identities
-from distopt.torch.gradients.weights import Unit, Weighting, run_pass
+from distopt.torch.gradients.weights import Source, Unit, Weighting, run_pass
 from distopt.torch.gradients.window import MIXED, State, Window
 from distopt.torch.holders import holders_of
 from distopt.world.group import Group
 from distopt.world.lifecycle import is_initialized
-from distopt.world.process_sets import group_of
+from distopt.world.process_sets import ProcessSet
 
-# Ranks may have had different pasts before an `init()`, so each world counts from zero.
-_counters: weakref.WeakKeyDictionary[Group, Iterator[int]] = weakref.WeakKeyDictionary()
+# Ranks may have had different pasts before an `init()`, so each group counts from zero. A rank
+# outside a process set has no group, and counts for the set.
+Scope = Group | ProcessSet
+_counts: weakref.WeakKeyDictionary[Scope, int] = weakref.WeakKeyDictionary()
 _live: list[weakref.ref[Member]] = []  # oldest first
-# During `Member.backward`: the pass's weighting, and the windows that it has reached.
-_weighted_pass: tuple[Weighting, list[Member]] | None = None
+
+
+class _WeightedPass(NamedTuple):
+    weighting: Weighting
+    weight: float
+    reached: list[Member]
+
+
+_weighted_pass: _WeightedPass | None = None  # during `Member.backward`
 
 
 class Member(Window):
     """An optimizer's window, among those of the process's other wrapped optimizers.
 
-    A parameter that several optimizers hold is exchanged once, by the newest.
+    A parameter that several optimizers hold is exchanged once, by the newest of those whose
+    process set includes this rank.
     """
 
     def __init__(
@@ -48,14 +60,18 @@ class Member(Window):
         names: dict[int, str],
         rule: Rule,
         passes_per_step: int,
+        overlap: Overlap,
         is_copy: bool,
     ) -> None:
         super().__init__(rule, passes_per_step, _on_pass_end)
-        self._optimizer = weakref.ref(optimizer)
+        self.optimizer = weakref.ref(optimizer)
+        self.overlap = overlap
+        self._last_kind: tuple[Source | None, bool] = None, False  # and whether it kept the scale
         self.names = names
         self.unit = Unit()
-        self.numbers: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
+        self.numbers: weakref.WeakKeyDictionary[Scope, int] = weakref.WeakKeyDictionary()
         # One rank alone may copy or unpickle an optimizer, which must not shift later numbers.
+        self.is_unused_copy = is_copy
         if not is_copy:
             self.number()
         self._held: list[Tensor] = []
@@ -68,23 +84,43 @@ class Member(Window):
         self._borrowed: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
         _live.append(weakref.ref(self, _forget))
         self.refresh()
+        if not is_copy:
+            overlap.consider(self.params)
+            self._follow_overlap()
 
     def number(self) -> int:
         """What the optimizer is known by to the other ranks."""
-        group = group_of(self.rule.process_set)
-        if group not in self.numbers:
-            self.numbers[group] = next(_counters.setdefault(group, itertools.count()))
-        return self.numbers[group]
+        scope = self.rule.group if self.rule.is_member else self.rule.process_set
+        if scope not in self.numbers:
+            self.numbers[scope] = _counts.get(scope, 0)
+            _counts[scope] = self.numbers[scope] + 1
+            self.is_unused_copy = False
+        return self.numbers[scope]
 
     def source_of_passes(self) -> Optimizer | None:
         """The optimizer whose `backward` has made the gradients."""
-        group, source = group_of(self.rule.process_set), self.weighting and self.weighting.source
-        found = (each._optimizer() for each in _members() if each.numbers.get(group, -1) == source)
-        return next(found, None)
+        if self.weighting is None:
+            return None
+        set_id, number = self.weighting.source
+        for member in reversed(live_members()):
+            rule = member.rule
+            if rule.process_set.process_set_id == set_id:
+                scope = rule.group if rule.is_member else rule.process_set
+                if member.numbers.get(scope) == number:
+                    return member.optimizer()
+        return None
+
+    def set_params(self, params: list[Tensor], labels: list[str]) -> None:
+        super().set_params(params, labels)
+        self._follow_overlap()
+
+    def _follow_overlap(self) -> None:
+        if self.overlap.is_on:
+            self._hooks.report_gradients()
 
     def refresh(self) -> None:
         """Follows changes to the optimizer's parameter groups, however they were made."""
-        if (optimizer := self._optimizer()) is None:
+        if (optimizer := self.optimizer()) is None:
             return
         held = holders_of(optimizer)
         # torch.utils.swap_tensors keeps the objects, and gives them insides that have no hooks.
@@ -101,16 +137,15 @@ class Member(Window):
     ) -> None:
         """A weighted pass. It counts for every optimizer whose parameters it reaches."""
         global _weighted_pass
-        members, source = _members(), self.number()
+        members, source = live_members(), (self.rule.process_set.process_set_id, self.number())
         for member in members:
             member.refresh()
             if member is not self:
                 member.announce_passes()
                 member.notice_clearing()
         self.before_pass()
-        is_alone = group_of(self.rule.process_set).place.size == 1
         may_shrink = self.weighting is None and (bool(scale) or self._has_float16)
-        unit = self.unit.for_pass(loss, weight, is_alone, may_shrink)
+        unit = self.unit.for_pass(loss, weight, self.rule.is_alone, may_shrink)
         weighting = Weighting(source, (scale or 1) / unit, scale)
         if refusal := self.conflict_with(weighting) or self.refuse_extra_pass():
             raise DistoptError(refusal)
@@ -118,7 +153,7 @@ class Member(Window):
             if self.weighting is None and member.weighting is None:
                 member.weight_by_source.pop(source, None)
         self.adopt(weighting)
-        _weighted_pass = weighting, (reached := [self])
+        _weighted_pass = _WeightedPass(weighting, weight, reached := [self])
         try:
             run_pass(loss, weight * weighting.multiplier, options)
         except BaseException:
@@ -135,26 +170,56 @@ class Member(Window):
     def before_pass(self) -> None:
         if _weighted_pass is None:
             super().before_pass()
-        elif self not in _weighted_pass[1]:
-            weighting, reached = _weighted_pass
+        elif self not in _weighted_pass.reached:
             super().before_pass()
-            self.adopt(weighting)
-            reached.append(self)
+            self.adopt(_weighted_pass.weighting)
+            _weighted_pass.reached.append(self)
 
     def on_first_gradient(self) -> None:
         if _weighted_pass is None:
             super().on_first_gradient()
+        if not self.overlap.is_on:
+            return
+        # A pass of another kind than the last exchange's is seldom meant for this optimizer.
+        source, keeps_scale = self._last_kind
+        terms = None
+        if self.is_in_last_pass() and source == self._source() and is_initialized():
+            self.overlap.prepare_flight(self.number(), self.may_read())
+            terms = self.terms(keeps_scale, _weighted_pass.weight if _weighted_pass else 0.0)
+        self.overlap.begin_pass(terms)
+
+    @untraced
+    def on_gradient(self, param: Tensor, is_final: bool) -> None:
+        self.overlap.on_gradient(param, is_final)
+
+    def next_exchange(self, in_step: bool, required: bool) -> Exchange | None:
+        exchange = self.prepare_exchange(f"optimizer {self.number()}", in_step, required)
+        if exchange and self.overlap.is_on and (required or self.state is not State.REDUCED):
+            self.overlap.prepare_flight(self.number(), self.may_read())
+            return self.overlap.adapt(exchange)
+        return exchange
+
+    def finish_exchange(self, exchange: Exchange, in_step: bool) -> None:
+        self.overlap.after_exchange(exchange)
+        self._follow_overlap()
+        self._last_kind = self._source(), self.keeps_scale
+        super().finish_exchange(exchange, in_step)
+
+    def _source(self) -> Source | None:
+        return self.weighting.source if self.weighting else None
 
     def synchronize(self, in_step: bool) -> None:
         """Makes the gradients of all the optimizer's parameters the same on every rank."""
         self.refresh()
         members = [self]
         for owner, exchanges_seen in self._borrowed.items():
+            if not self.rule.is_member and owner.rule != self.rule:
+                continue
             if owner.rule != self.rule:
                 raise DistoptError(
                     "This optimizer shares parameters with one that was wrapped later, with "
-                    "another op, compression or predivide factor, but a parameter has only one "
-                    "gradient. Wrap both alike, or delete the one that is no longer used."
+                    "another op, compression, predivide factor or process set, but a parameter has "
+                    "only one gradient. Wrap both alike, or delete the one that is no longer used."
                 )
             # The owner may have stepped already, with gradients that this optimizer has yet to use.
             is_new = owner.state is not State.FRESH or owner.exchanges == exchanges_seen
@@ -164,14 +229,14 @@ class Member(Window):
 
     def end_update(self) -> None:
         super().end_update()
-        if any(self in member._borrowed for member in _members()):
+        if any(self in member._borrowed for member in live_members()):
             self._used = Identities(self.gradients())
         for owner in self._borrowed:
             self._borrowed[owner] = owner.exchanges
 
     def take(self, owners: Mapping[int, Member], force: bool) -> None:
         """Keeps the parameters that are this member's to exchange."""
-        labels = {id(p): self._label(p, i) for i, p in reversed(list(enumerate(self._held)))}
+        labels = {id(p): self.label(p, i) for i, p in reversed(list(enumerate(self._held)))}
         own = list({id(p): p for p in self._held if owners[id(p)] is self}.values())
         if force or list(map(id, own)) != list(map(id, self.params)):
             self._used = None
@@ -181,12 +246,21 @@ class Member(Window):
             {owner: self._borrowed.get(owner, owner.exchanges) for owner in others}
         )
 
-    def _label(self, param: Tensor, position: int) -> str:
+    def label(self, param: Tensor, position: int) -> str:
         return check_name(self.names.get(id(param), f"parameter {position}"))
 
 
-def _members() -> list[Member]:
+def live_members() -> list[Member]:
     return [member for reference in _live if (member := reference()) is not None]
+
+
+def numbered_in(group: Group) -> dict[int, Member]:
+    return {member.numbers[group]: member for member in live_members() if group in member.numbers}
+
+
+def has_numbered(group: Group, count: int = 1) -> bool:
+    """Whether so many optimizers have got a number, even if they are gone by now."""
+    return _counts.get(group, 0) >= count
 
 
 def _forget(reference: weakref.ref[Member]) -> None:
@@ -195,8 +269,9 @@ def _forget(reference: weakref.ref[Member]) -> None:
 
 
 def _assign_parameters(changed: Member | None) -> None:
-    members = _members()
-    owners = {key: member for member in members for key in member._held_ids}
+    members = live_members()
+    by_claim = sorted(members, key=lambda member: member.rule.is_member)
+    owners = {key: member for member in by_claim for key in member._held_ids}
     for member in members:
         member.take(owners, force=member is changed)
 
@@ -206,7 +281,7 @@ def _on_pass_end(touched: list[Member]) -> None:
         return
     for member in touched:
         member.refresh()
-    due = [member for member in _members() if member in touched and member.end_pass()]
+    due = [member for member in live_members() if member in touched and member.end_pass()]
     if is_initialized():
         _exchange(due, in_step=False)
 
@@ -222,37 +297,50 @@ class _Report(NamedTuple):
 
 
 def _exchange(members: list[Member], in_step: bool) -> None:
-    due = {}
+    """A process set at a time, in an order that all ranks have in common."""
+    by_set: dict[tuple[int, bool], dict[Member, Exchange]] = {}
     for member in sorted(members, key=Member.number):
-        if exchange := member.prepare_exchange(f"optimizer {member.number()}", in_step, False):
-            due[member] = exchange
-    if not due:
-        return
-    plan = [(m.number(), m.weighting, m.unit.wanted, m.keeps_scale) for m in due]
+        if exchange := member.next_exchange(in_step, False):
+            key = member.rule.process_set.process_set_id or 0, member.rule.is_alone
+            by_set.setdefault(key, {})[member] = exchange
+    for due in by_set.values():
+        for exchange in due.values():
+            exchange.start()
+    for key in sorted(by_set):
+        _exchange_in_set(by_set[key], in_step)
+
+
+def _exchange_in_set(due: dict[Member, Exchange], in_step: bool) -> None:
+    plan = f", of {[(m.number(), m.weighting, m.unit.wanted, m.keeps_scale) for m in due]}"
     first = next(iter(due))
     if len(due) == 1 and first.state is not State.REDUCED:
         due[first].route = first.route
-    if due[first].try_directly(f", of {plan}"):
+    if not first.rule.is_alone and _has_orphans(group := first.rule.group):
+        plan += f", once rank {group.place.rank} is rid of the buckets of a dropped optimizer"
+    if due[first].try_directly(plan):
         for member, exchange in due.items():
-            if member is not first and not exchange.try_directly():
-                exchange.run_carefully()
+            if member is not first:
+                exchange.run()
             member.unit.agreed = member.unit.wanted
             member.finish_exchange(exchange, in_step)
         return
     for member, reports in _due_anywhere(list(due)):
         is_weighted = _settle_weighting(member, reports)
         required = None if is_weighted else due.get(member)
-        required = required or member.prepare_exchange(
-            f"optimizer {member.number()}", in_step, True
-        )
+        required = required or member.next_exchange(in_step, True)
         assert required
         required.run_carefully()
         member.finish_exchange(required, in_step)
 
 
+def _has_orphans(group: Group) -> bool:
+    unfinished = flight.count_unfinished(group)
+    return bool(unfinished and unfinished.keys() - numbered_in(group).keys())
+
+
 def _due_anywhere(due: list[Member]) -> list[tuple[Member, list[_Report]]]:
-    group = group_of(due[0].rule.process_set)
-    live = {member.numbers[group]: member for member in _members() if group in member.numbers}
+    rule = due[0].rule
+    live = numbered_in(rule.group)
     own = {
         number: _Report(
             member in due,
@@ -263,11 +351,16 @@ def _due_anywhere(due: list[Member]) -> list[tuple[Member, list[_Report]]]:
         )
         for number, member in live.items()
     }
-    by_rank = allgather_object(own, "gradients", due[0].rule.process_set)
-    wanted = [{number for number, report in each.items() if report.is_due} for each in by_rank]
+    gathered = rule.gather_objects((own, flight.count_unfinished(rule.group)), "which are due")
+    by_rank, sent = zip(*gathered, strict=True)
     # An optimizer that the script has dropped may outlive its twins, until the collector runs.
-    common = set.union(*wanted).intersection(*by_rank)
-    if not common:
+    everywhere = set(own).intersection(*by_rank)
+    for number in sorted(set().union(*sent) - everywhere):
+        flight.write_off(rule, number, max(counts.get(number, 0) for counts in sent))
+        if number in live:
+            live[number].overlap.forget_buckets()
+    wanted = [{number for number, report in each.items() if report.is_due} for each in by_rank]
+    if not (common := set.union(*wanted) & everywhere):
         raise DistoptError(
             "Ranks are training with different optimizers: counting from the first that was "
             f"wrapped, the ranks want {list(map(sorted, wanted[:8]))}. Wrap the same optimizers, "

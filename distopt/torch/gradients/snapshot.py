@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 Gradients = Sequence[Tensor | None]
+# To read a value anywhere else makes the host wait for the device.
+is_on_host = operator.attrgetter("is_cpu")
 
 
 def first_nonzero(gradients: Gradients, order: Sequence[int]) -> int | None:
@@ -44,6 +46,11 @@ class Identities:
             if now is not None and (before is None or before() is not now)
         ]
 
+    def look_alike(self, gradients: Gradients) -> bool:
+        """Whether all is as it was, as far as can be told without reading a value."""
+        pairs = zip(self._tensors, gradients, strict=True)
+        return all(now is None if ref is None else ref() is now is not None for ref, now in pairs)
+
     def rearrange(self, sources: Sequence[int | None]) -> None:
         """Follows a change in the list of parameters. `sources` are their former positions."""
         self._tensors = [None if source is None else self._tensors[source] for source in sources]
@@ -54,23 +61,33 @@ class Contents(Identities):
 
     Version counters show most of them. Those made through `.data`, or by `GradScaler.unscale_`,
     leave the counters alone, so the size of one small gradient is kept as a witness too. If
-    `thorough`, that of every gradient is, at the cost of reading them all.
+    `thorough`, that of every gradient is, at the cost of reading them all. Unless `may_read`, the
+    witness stays on its device, where the host need not wait for it.
     """
 
-    def __init__(self, gradients: Gradients, order: Sequence[int], thorough: bool) -> None:
+    def __init__(
+        self, gradients: Gradients, order: Sequence[int], thorough: bool, may_read: bool
+    ) -> None:
         super().__init__(gradients)
         self._versions = _versions_of(gradients)
-        witness = first_nonzero(gradients, order)
-        witnesses = () if witness is None else order if thorough else [witness]
+        if may_read:
+            witness = first_nonzero(gradients, order)
+        else:
+            witness = next((i for i in order if gradients[i] is not None), None)
+        witnesses = () if witness is None else order if thorough and may_read else [witness]
         self._magnitudes = {position: _measure(gradients[position]) for position in witnesses}
 
     def was_all_zero(self) -> bool:
-        return not self._magnitudes
+        return not any(self._magnitudes.values())
+
+    def look_alike(self, gradients: Gradients) -> bool:
+        return super().look_alike(gradients) and _versions_of(gradients) == self._versions
 
     def edited(self, gradients: Gradients) -> list[int]:
         """The positions whose gradient was there and has changed. Dropping one is no edit."""
         changed = set(self.replaced(gradients))
-        changed.update(i for i, size in self._magnitudes.items() if _measure(gradients[i]) != size)
+        sizes = self._magnitudes.items()
+        changed.update(i for i, size in sizes if not are_equal(_measure(gradients[i]), size))
         if not changed and _versions_of(gradients) == self._versions:
             return []
         return [
@@ -101,11 +118,18 @@ def _versions_of(gradients: Gradients) -> list[int | None]:
     return [None if tensor is None else tensor._version for tensor in gradients]
 
 
-def _measure(gradient: Tensor | None) -> str:
-    """As text, so that NaN equals NaN."""
+def are_equal(first: Tensor | None, second: Tensor | None) -> bool:
+    """For single numbers. As text, NaN equals NaN."""
+    if first is None or second is None:
+        return first is second
+    return repr(first.item()) == repr(second.item())
+
+
+def _measure(gradient: Tensor | None) -> Tensor | None:
     if gradient is None or (values := _values(gradient)).numel() == 0:
-        return ""
-    return repr(torch.linalg.vector_norm(values, float("inf")).item())
+        return None
+    size: Tensor = torch.linalg.vector_norm(values, float("inf"))
+    return size
 
 
 def _values(gradient: Tensor) -> Tensor:

@@ -20,10 +20,13 @@ from distopt.collectives.arguments import check_real
 _LIGHTEST, _HEAVIEST = 1e-12, 1e15
 _SLACK = 64  # every change of unit costs a slower exchange
 
+# The optimizer whose `backward` made the passes: its process set's id, and its number there.
+Source = tuple[int | None, int]
+
 
 @dataclass(frozen=True)
 class Weighting:
-    source: int  # the number of the optimizer whose `backward` made the passes
+    source: Source
     multiplier: float
     scale: float | None  # the loss scale in the multiplier
 

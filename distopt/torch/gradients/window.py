@@ -12,10 +12,17 @@ import torch
 from torch import Tensor
 
 from distopt.errors import DistoptError
-from distopt.torch.gradients.exchange import Exchange, Route, Rule
+from distopt.torch.gradients.exchange import Exchange, News, Route
 from distopt.torch.gradients.passes import Hooks
-from distopt.torch.gradients.snapshot import Contents, Gradients, Identities, first_nonzero
-from distopt.torch.gradients.weights import Weighting
+from distopt.torch.gradients.rule import Rule, Terms
+from distopt.torch.gradients.snapshot import (
+    Contents,
+    Gradients,
+    Identities,
+    first_nonzero,
+    is_on_host,
+)
+from distopt.torch.gradients.weights import Source, Weighting
 
 
 class State(enum.Enum):
@@ -27,6 +34,7 @@ class State(enum.Enum):
 
 
 _WATCHED_UPDATES = 10
+_WATCHED_ON_DEVICE = 2  # where reading a value makes the host wait
 _gradient_of = operator.attrgetter("grad")
 
 MIXED = (
@@ -57,7 +65,7 @@ class Window:
         self.has_plain_passes = False
         self.weighting: Weighting | None = None
         # Passes count towards the total even if they miss this optimizer's parameters.
-        self.weight_by_source: defaultdict[int, float] = defaultdict(float)
+        self.weight_by_source: defaultdict[Source, float] = defaultdict(float)
         self.total_weight: float | None = None  # over all ranks, after a weighted exchange
         self.keeps_scale = False  # the next exchange is to leave the loss scale in
         self.kept_scale = 1.0
@@ -87,8 +95,12 @@ class Window:
         self.weights_compared = False
         self._hooks.remove()
         self._hooks = Hooks(self, self._on_pass_end, params)
+        self.set_passes_per_step(self.passes_per_step)
+
+    def set_passes_per_step(self, passes: int) -> None:
+        self.passes_per_step = passes
         # A single averaged pass is exchanged whatever came before it, and needs no look back.
-        if self.passes_per_step > 1 or not self.rule.can_repeat or self.weighting:
+        if passes > 1 or not self.rule.can_repeat or self.weighting:
             self.announce_passes()
 
     def announce_passes(self) -> None:
@@ -108,11 +120,17 @@ class Window:
         if self.weighting:
             self.fault = MIXED
 
+    def on_gradient(self, param: Tensor, is_final: bool) -> None:
+        pass
+
+    def is_in_last_pass(self) -> bool:
+        is_last = self.counts_passes and self.passes + 1 >= self.passes_per_step
+        return is_last and not self.waits_for_step
+
     def end_pass(self) -> bool:
         """Returns whether the exchange is due."""
+        is_last = self.is_in_last_pass()
         self.passes += self.counts_passes
-        is_last = self.counts_passes and self.passes >= self.passes_per_step
-        is_last &= not self.waits_for_step
         if is_last and not (self._would_count_twice or self.weighting or self.fault):
             return True
         self._snapshot = self._contents()
@@ -157,13 +175,15 @@ class Window:
         self._snapshot = self._contents()
 
     def notice_clearing(self) -> None:
-        if self._snapshot is not None and self._were_cleared(self.gradients()):
+        if self._snapshot is None or self._is_taken_as_unchanged(gradients := self.gradients()):
+            return
+        if self._were_cleared(gradients):
             self.clear()
 
     def prepare_exchange(self, name: str, in_step: bool, required: bool) -> Exchange | None:
         """What is left to send. None if that is nothing, unless the others have `required` it."""
         gradients = self.gradients()
-        self._look_back(gradients)
+        self._look_back(gradients, is_due=True)
         if self.fault:
             raise DistoptError(self.fault)
         if self._would_count_twice or self._is_stale(gradients, required):
@@ -173,8 +193,7 @@ class Window:
                 "gradients after each step, and set backward_passes_per_step to the number of "
                 "backward calls between steps, or use op=Average."
             )
-        purpose = f"update {self.updates + 1} of {name}, which has {len(self.params)} parameters"
-        purpose += self.settings
+        purpose = self.purpose(name)
         if self.state is State.REDUCED and not required:
             # The script has assigned gradients, or added parameters, since the exchange.
             assert self._snapshot
@@ -183,22 +202,30 @@ class Window:
                 return None
             gradients = [g if position in late else None for position, g in enumerate(gradients)]
             purpose += ", for gradients that were assigned after backward()"
-        weighting = self.weighting if self.state is State.LOCAL else None
-        weight = self.weight_by_source[weighting.source] if weighting else 1
-        tally = (weight, in_step, not self.weights_compared, 0)
-        multiplier = weighting.multiplier / self._scale_to_keep() if weighting else None
-        return Exchange(self.rule, self.params, self.labels, gradients, purpose, tally, multiplier)
+        terms = self.terms(self.keeps_scale) if self.state is State.LOCAL else Terms()
+        news = News(in_step, not self.weights_compared)
+        return Exchange(self.rule, self.params, self.labels, gradients, purpose, terms, news)
+
+    def purpose(self, name: str) -> str:
+        update = f"update {self.updates + 1} of {name}"
+        return f"{update}, which has {len(self.params)} parameters{self.settings}"
+
+    def terms(self, keeps_scale: bool, weight_to_come: float = 0.0) -> Terms:
+        if (weighting := self.weighting) is None:
+            return Terms()
+        weight = self.weight_by_source[weighting.source] + weight_to_come
+        return Terms(weight, weighting.multiplier / self._scale_to_keep(keeps_scale))
 
     def finish_exchange(self, exchange: Exchange, in_step: bool) -> None:
-        weight, ranks_in_step, ranks_with_new_weights, _ = exchange.tally
-        if exchange.multiplier is not None:
-            self.total_weight, self.kept_scale = weight, self._scale_to_keep()
+        if exchange.terms.multiplier is not None:
+            self.total_weight = exchange.total_weight
+            self.kept_scale = self._scale_to_keep(self.keeps_scale)
         if exchange.route:
             self.took_route, self._snapshot = True, None
             self._holds_reduced |= exchange.route.overwrites
         else:
-            self._note_reduced(bool(ranks_in_step) and not in_step)
-        if ranks_with_new_weights:
+            self._note_reduced(bool(exchange.news.in_step) and not in_step)
+        if exchange.news.has_new_weights:
             self.weights_compared = True
             exchange.warn_if_weights_differ()
 
@@ -228,10 +255,26 @@ class Window:
 
     def _contents(self) -> Contents:
         """A script that edits gradients nearly always does so from its first updates on."""
-        return Contents(self.gradients(), self._smallest_first, self.updates < _WATCHED_UPDATES)
+        thorough = self.updates < _WATCHED_UPDATES
+        return Contents(self.gradients(), self._smallest_first, thorough, self.may_read())
 
-    def _scale_to_keep(self) -> float:
-        return (self.weighting.scale or 1.0) if self.weighting and self.keeps_scale else 1.0
+    def may_read(self) -> bool:
+        return self.updates < _WATCHED_ON_DEVICE or all(map(is_on_host, self.params[:1]))
+
+    def _is_taken_as_unchanged(self, gradients: Gradients, is_due: bool = False) -> bool:
+        """On a device, values are read only where they matter and something speaks of a change."""
+        if self._snapshot is None or self.may_read():
+            return False
+        if not isinstance(self._snapshot, Contents):
+            # Reduced gradients are the same on all ranks, cleared in place or not.
+            return is_due and self._snapshot.look_alike(gradients)
+        is_short_window = is_due and self.has_plain_passes and self.state is State.LOCAL
+        if is_short_window and not self.waits_for_step:
+            return False  # in which a GradScaler may have unscaled
+        return self._snapshot.look_alike(gradients)
+
+    def _scale_to_keep(self, keeps_scale: bool) -> float:
+        return (self.weighting.scale or 1.0) if self.weighting and keeps_scale else 1.0
 
     def _begin(self) -> None:
         self.state, self.passes = State.FRESH, 0
@@ -239,12 +282,12 @@ class Window:
         self.weighting = self.total_weight = self.fault = None
         self.weight_by_source.clear()
 
-    def _look_back(self, gradients: Gradients) -> None:
+    def _look_back(self, gradients: Gradients, is_due: bool = False) -> None:
         """Acts on what the script has done to the gradients since the last pass or exchange."""
         if self._restore_parts and not self.fault:
             self._restore_parts()
             self._restore_parts = None
-        if self._snapshot is None:
+        if self._snapshot is None or self._is_taken_as_unchanged(gradients, is_due):
             return
         if self._were_cleared(gradients):
             self.clear()
@@ -270,7 +313,7 @@ class Window:
         if first_nonzero(gradients, self._smallest_first) is not None:
             return False
         before = self._snapshot
-        if isinstance(before, Contents) and before.was_all_zero() and self.state is State.LOCAL:
+        if isinstance(before, Contents) and self.state is State.LOCAL and before.was_all_zero():
             # A pass can give zeros, as when every token is masked, and still counts.
             return bool(before.edited(gradients)) or before.dropped(gradients)
         return not self._others_have_stepped and self.total_weight != 0

@@ -1,0 +1,80 @@
+"""The step under `op=Adasum` (Maleki et al., 2021).
+
+Each rank updates by its own gradients and its own optimizer state. What that has changed in a
+parameter is combined over the ranks, tensor by tensor, and added to where the parameter was.
+"""
+
+import functools
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from distopt.torch.compiling import untraced
+from distopt.torch.gradients.exchange import Exchange, News
+from distopt.torch.gradients.rule import Terms
+from distopt.torch.handover import hooks_set_aside
+from distopt.torch.holders import companions_of, params_of
+from distopt.torch.memory import as_real
+from distopt.torch.update import Update
+
+
+def check_combinable(optimizer: Optimizer) -> None:
+    if companions_of(optimizer):
+        raise ValueError(
+            f"{type(optimizer).__name__} also writes copies or averages of the weights, which "
+            "op=Adasum would leave different on each rank. Use op=Average, or a plain optimizer."
+        )
+
+
+class AdasumUpdate(Update):
+    _compared = 0  # how many parameters there were when the ranks' weights were last compared
+
+    def step(
+        self, optimizer: Any, plain_step: Any, closure: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self.options.rule.is_alone:
+            # Hooks see the step as a whole, and never this rank's own update.
+            whole = Optimizer.profile_hook_step(functools.partial(self._combined, plain_step))
+            plain_step = functools.partial(whole, optimizer)
+        return super().step(optimizer, plain_step, closure, *args, **kwargs)
+
+    @untraced
+    def _combined(self, plain_step: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """If this raises, the parameters are as they were."""
+        params = list({id(param): param for param in params_of(optimizer)}.values())
+        weights = [as_real(param.detach()) for param in params]
+        changes = [
+            weight.clone() if param.requires_grad or param.grad is not None else None
+            for param, weight in zip(params, weights, strict=True)
+        ]
+        try:
+            with hooks_set_aside(optimizer):
+                result = plain_step(*args, **kwargs)
+        finally:
+            # An optimizer may give a parameter new memory.
+            weights = [as_real(param.detach()) for param in params]
+            for weight, start in zip(weights, changes, strict=True):
+                if start is not None:
+                    change = weight - start
+                    weight.copy_(start)
+                    weight.grad = start.copy_(change)
+        self._combine(params, weights, changes)
+        for weight in weights:
+            if weight.grad is not None:
+                weight.add_(weight.grad)
+        return result
+
+    def _combine(
+        self, params: list[Tensor], weights: list[Tensor], changes: list[Tensor | None]
+    ) -> None:
+        """The changes travel as the gradients of `weights`."""
+        window = self.window
+        labels = [window.label(param, position) for position, param in enumerate(params)]
+        purpose = window.purpose(f"optimizer {window.number()}")
+        news = News(has_new_weights=self._compared != len(params))
+        exchange = Exchange(self.options.rule, weights, labels, changes, purpose, Terms(), news)
+        exchange.run()
+        if exchange.news.has_new_weights:
+            self._compared = len(params)
+            exchange.warn_if_weights_differ()

@@ -1,0 +1,217 @@
+"""One journey of an optimizer's buckets, which may begin while backward still runs.
+
+What travels is a copy, so nothing can race with autograd or the script, and sending it commits to
+nothing. When the exchange is due, the ranks find out which gradients are still what was sent.
+Those get their result, and the others go through the ordinary exchange.
+
+Every rank sends every bucket once for each exchange that takes place, in the same order, however
+its passes went. So the requests match with no negotiation.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distopt import _core
+from distopt.torch import distributed
+from distopt.torch.gradients.buckets import Bucket
+from distopt.torch.gradients.exchange import Exchange, News, overlapping
+from distopt.torch.gradients.rule import Rule, Table, Terms, request_for_greatest
+from distopt.torch.gradients.snapshot import are_equal, is_on_host
+from distopt.torch.tensors import axis_order
+from distopt.world.group import Group
+from distopt.world.process_sets import ProcessSet, group_of
+
+# What a rank says of each place. The greatest counts.
+_EMPTY, _GOOD, _STALE = range(3)
+
+# By optimizer number. The requests may outlive their optimizer, and must still be answered.
+_unfinished: weakref.WeakKeyDictionary[Group, dict[int, list[_core.Request]]]
+_unfinished = weakref.WeakKeyDictionary()
+
+
+class _Sent(NamedTuple):
+    """What a gradient was when it was copied."""
+
+    tensor: weakref.ref[Tensor]
+    version: int
+    total: Tensor | None  # shows an edit through `.data`, which leaves the version alone
+
+
+class Flight:
+    def __init__(self, rule: Rule, number: int, buckets: list[Bucket], is_watched: bool) -> None:
+        """Unless `is_watched`, no value is read from a device, as the host would have to wait."""
+        self.buckets = buckets
+        self.requests: list[_core.Request] = []
+        self.changed: list[Tensor] = []  # the parameters whose gradient turned out to be stale
+        self._rule, self._number, self._is_watched = rule, number, is_watched
+        self._terms: list[Terms] = []
+        self._sent: list[list[_Sent | None]] = []
+
+    @torch.no_grad()
+    def send_next(self, terms: Terms) -> None:
+        bucket = self.buckets[len(self.requests)]
+        is_watched = self._is_watched or is_on_host(bucket.memory)
+        sent: list[_Sent | None] = []
+        places, gradients = [], []
+        for param, place in zip(bucket.params, bucket.places, strict=True):
+            if (gradient := param.grad) is None or not _fits(gradient, place):
+                place.zero_()
+                sent.append(None)
+                continue
+            places.append(place)
+            gradients.append(gradient)
+            total = _total_of(gradient) if is_watched else None
+            sent.append(_Sent(weakref.ref(gradient), gradient._version, total))
+        if places:
+            torch._foreach_copy_(places, gradients)
+        _send(self._rule, self._number, [bucket.memory], terms, self.requests)
+        self._terms.append(terms)
+        self._sent.append(sent)
+
+    def send_rest(self, terms: Terms) -> None:
+        while len(self.requests) < len(self.buckets):
+            self.send_next(terms)
+
+    @torch.no_grad()
+    def inspect(self, gradients: Mapping[int, Tensor | None], terms: Terms) -> list[int]:
+        """This rank's word on each place. `gradients` are those to exchange, by parameter `id`."""
+        words, self.changed = [], []
+        for bucket, sent, terms_then in zip(self.buckets, self._sent, self._terms, strict=True):
+            for param, then in zip(bucket.params, sent, strict=True):
+                is_same = id(param) in gradients and _is_as_sent(gradients[id(param)], then)
+                if not is_same:
+                    self.changed.append(param)
+                is_stale = not is_same or terms_then != terms
+                words.append(_STALE if is_stale else _GOOD if then else _EMPTY)
+        # A result would overwrite another gradient, or be reduced again along with it.
+        keys, tensors = list(gradients), [_if_strided(each) for each in gradients.values()]
+        if shared := {keys[position] for pair in overlapping(tensors) for position in pair}:
+            pairs = zip(_params_of(self.buckets), words, strict=True)
+            return [_STALE if id(param) in shared else word for param, word in pairs]
+        return words
+
+    @torch.no_grad()
+    def land(self, words: Sequence[int], ranks: int) -> tuple[set[int], bool]:
+        """Stores the good results. Returns whose gradients are done, and whether all are."""
+        wait_for(self._rule.process_set, self._number)
+        done, remaining = set(), iter(words)
+        for bucket, request in zip(self.buckets, self.requests, strict=True):
+            # A rank may have sent a bucket and then called join(), and so has no word on it.
+            is_good = not request.declined and request.tally[1] == ranks
+            places, gradients = [], []
+            for param, place, word in zip(bucket.params, bucket.places, remaining, strict=False):
+                if word == _STALE or not is_good:
+                    continue
+                done.add(id(param))
+                if word == _GOOD:
+                    if (gradient := param.grad) is None:
+                        gradient = param.grad = torch.empty_like(param, dtype=place.dtype)
+                    places.append(place)
+                    gradients.append(gradient)
+            if places:
+                torch._foreach_copy_(gradients, places)
+        return done, len(done) == len(words)
+
+
+@dataclasses.dataclass(kw_only=True)
+class BucketedExchange(Exchange):
+    flight: Flight
+
+    def start(self) -> None:
+        self.flight.send_rest(self.terms)
+
+    def try_directly(self, plan: str = "") -> bool:
+        return self._conclude(plan, is_tentative=True)
+
+    def run_carefully(self) -> None:
+        self._conclude("", is_tentative=False)
+
+    def _conclude(self, plan: str, is_tentative: bool) -> bool:
+        self.start()
+        gradients = dict(zip(map(id, self.params), self.gradients, strict=True))
+        words = self.flight.inspect(gradients, self.terms)
+        placed = set(map(id, _params_of(self.flight.buckets)))
+        has_others = any(each is not None and key not in placed for key, each in gradients.items())
+        table: Table = np.array([has_others, *words], np.uint8)
+        request = request_for_greatest(table, f"{self.purpose}{plan}, in buckets")
+        request.tentative = is_tentative
+        self.write_tally(request)
+        group = self.rule.group
+        group.engine.run(request)
+        if request.declined:
+            return False
+        self.read_tally(request)
+        done, are_all = self.flight.land(table[1:].tolist(), group.place.size - request.joined)
+        if table[0] or not are_all:
+            rest = [None if key in done else each for key, each in gradients.items()]
+            purpose = f"{self.purpose}, outside the buckets"
+            Exchange(self.rule, self.params, self.labels, rest, purpose, self.terms, News()).run()
+        return True
+
+
+def count_unfinished(group: Group) -> dict[int, int]:
+    """By optimizer number, the buckets that this rank has sent and not yet waited for."""
+    return {number: len(requests) for number, requests in _unfinished.get(group, {}).items()}
+
+
+def wait_for(process_set: ProcessSet, number: int) -> None:
+    for request in _unfinished.get(group_of(process_set), {}).pop(number, ()):
+        distributed.runner_of(request, process_set).wait(request)
+
+
+def write_off(rule: Rule, number: int, count: int) -> None:
+    """Answers the buckets of an optimizer that some rank has dropped, until there are `count`."""
+    requests = _unfinished.get(rule.group, {}).get(number, [])
+    while len(requests) < count:
+        _send(rule, number, [], Terms(), requests)
+    wait_for(rule.process_set, number)
+
+
+def _send(
+    rule: Rule, number: int, tensors: list[Tensor], terms: Terms, requests: list[_core.Request]
+) -> None:
+    name = f"gradients of optimizer {number}, bucket {len(requests)}"
+    request = rule.request(tensors, name, terms, rule.is_carried(tensors))
+    request.tally, request.tentative = (terms.weight, 1, 0, 0), True
+    rule.runner_of(request).submit(request)
+    requests.append(request)
+    _unfinished.setdefault(rule.group, {})[number] = requests
+
+
+def _params_of(buckets: list[Bucket]) -> Iterator[Tensor]:
+    return (param for bucket in buckets for param in bucket.params)
+
+
+def _fits(gradient: Tensor, place: Tensor) -> bool:
+    """Whether it can be copied to its place, and be overwritten with the result."""
+    return (
+        _if_strided(gradient) is not None
+        and not gradient.requires_grad
+        and (gradient.dtype, gradient.device, gradient.shape)
+        == (place.dtype, place.device, place.shape)
+        and axis_order(gradient) is not None
+    )
+
+
+def _if_strided(gradient: Tensor | None) -> Tensor | None:
+    return gradient if type(gradient) is Tensor and gradient.layout is torch.strided else None
+
+
+def _total_of(gradient: Tensor) -> Tensor:
+    return gradient.sum(dtype=torch.promote_types(gradient.dtype, torch.float32))
+
+
+def _is_as_sent(gradient: Tensor | None, sent: _Sent | None) -> bool:
+    if gradient is None or sent is None:
+        return gradient is None and sent is None
+    if sent.tensor() is not gradient or sent.version != gradient._version:
+        return False
+    return sent.total is None or are_equal(sent.total, _total_of(gradient))

@@ -1,0 +1,143 @@
+"""Sends an optimizer's buckets during backward, and learns from each pass when that is safe.
+
+What a rank learns decides only when it sends. `flight` sees to it that a wrong guess costs time
+and nothing else.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from typing import Any
+
+from torch import Tensor
+
+from distopt.collectives.compression import NoCompression
+from distopt.settings import read_settings
+from distopt.torch.gradients.buckets import Bucket, Grouping, agree_on_buckets
+from distopt.torch.gradients.exchange import Exchange, gradient_dtype
+from distopt.torch.gradients.flight import BucketedExchange, Flight
+from distopt.torch.gradients.rule import Rule, Terms
+from distopt.world.group import Group
+
+_IDLE_EXCHANGES = 16  # after so many without a gradient, a parameter loses its place
+_STRIKES = 3  # and so does one whose gradient has changed after it was sent, so often in a row
+
+
+class Overlap:
+    def __init__(self, rule: Rule, grouping: Grouping, is_possible: bool) -> None:
+        settings = read_settings()
+        self.is_on = False
+        self.buckets: list[Bucket] = []  # alike on all ranks
+        self._rule, self._grouping, self._threshold = rule, grouping, settings.fusion_threshold
+        # A compressor may keep state, so it must see each gradient once, and only a final one.
+        is_possible &= rule.compressor is NoCompression
+        self._setting = settings.overlap if is_possible else False
+        self._group: Group | None = None  # that has agreed on the buckets
+        self._order: list[int] = []  # like all that follow, of parameters by `id`
+        self._ends: list[int] = []  # of the buckets in that order
+        self._flight: Flight | None = None
+        self._terms: Terms | None = None  # set during a pass that may send
+        self._ready = 0
+        self._lock = threading.Lock()  # autograd has a thread for each device
+
+        self._exchanges = 0
+        self._arrivals: dict[int, int] = {}  # counted in this pass, and ordered by the last
+        self._earlier: list[dict[int, int]] = [{}, {}]  # those of the two passes before
+        self._last_seen: dict[int, tuple[int, float]] = {}  # the exchange, and how late in a pass
+        self._strikes: dict[int, int] = {}
+        self._planned_for: dict[int, Any] = {}
+
+    def consider(self, params: list[Tensor]) -> None:
+        """Turns it on where it pays. A model can move to a GPU at any time."""
+        rule = self._rule
+        if self.is_on or self._setting is False or rule.is_alone:
+            return
+        is_slow = rule.group.spans_hosts or rule.is_carried(params)
+        self.is_on = bool(self._setting) or is_slow
+
+    def begin_pass(self, terms: Terms | None) -> None:
+        """With `terms`, the pass is expected to be the last before an exchange on those terms."""
+        self._learn()
+        self._terms, self._ready = terms, 0
+
+    def on_gradient(self, param: Tensor, is_final: bool) -> None:
+        """Unless `is_final`, another hook is about to see the gradient."""
+        with self._lock:
+            arrivals, (older, newer) = self._arrivals, self._earlier
+            arrivals[id(param)] = arrivals.pop(id(param), 0) + 1
+            if self._terms is None or (flight := self._flight) is None:
+                return
+            while self._ready < len(self._order):
+                key = self._order[self._ready]
+                expected = max(older.get(key, 0), newer.get(key, 0))
+                if arrivals.get(key, 0) < expected or (key == id(param) and not is_final):
+                    break
+                self._ready += 1
+            while (sent := len(flight.requests)) < len(self._ends):
+                if self._ends[sent] > self._ready:
+                    break
+                flight.send_next(self._terms)
+
+    def prepare_flight(self, number: int, is_watched: bool) -> None:
+        """One that has begun goes on, even if its pass has failed or was thrown away."""
+        if self.buckets and self._group is not self._rule.group:
+            self.forget_buckets()
+        if self.buckets and self._flight is None:
+            self._flight = Flight(self._rule, number, self.buckets, is_watched)
+
+    def adapt(self, exchange: Exchange) -> Exchange:
+        """Makes an exchange conclude the flight, if there is one."""
+        self.begin_pass(None)
+        if self._survey(exchange.params) != self._planned_for:
+            exchange.news = exchange.news._replace(wants_new_buckets=1)
+        return BucketedExchange(**vars(exchange), flight=self._flight) if self._flight else exchange
+
+    def after_exchange(self, exchange: Exchange) -> None:
+        """All ranks call this."""
+        self._exchanges += 1
+        if isinstance(exchange, BucketedExchange):
+            self._flight = None
+            barred = {key: count for key, count in self._strikes.items() if count >= _STRIKES}
+            changed = map(id, exchange.flight.changed)
+            self._strikes = {**barred, **{key: self._strikes.get(key, 0) + 1 for key in changed}}
+        if exchange.news.wants_new_buckets:
+            self._plan(exchange.params)
+        self.consider(exchange.params)
+
+    def forget_buckets(self) -> None:
+        """All ranks call this, and none of the buckets is under way."""
+        self._use([])
+        self._flight, self._planned_for = None, {}
+
+    def _learn(self) -> None:
+        if arrivals := self._arrivals:
+            for index, key in enumerate(arrivals):
+                self._last_seen[key] = self._exchanges, index / len(arrivals)
+            self._earlier, self._arrivals = [self._earlier[1], arrivals], {}
+
+    def _survey(self, params: list[Tensor]) -> dict[int, Any]:
+        """The form of each gradient that has arrived of late, or None if it is unfit."""
+        recent, forms = self._exchanges - _IDLE_EXCHANGES, {}
+        for param in params:
+            if self._last_seen.get(id(param), (recent,))[0] > recent:
+                is_sparse = param.grad is not None and param.grad.is_sparse
+                is_unfit = is_sparse or self._strikes.get(id(param), 0) >= _STRIKES
+                form = gradient_dtype(param), param.device, param.shape
+                forms[id(param)] = None if is_unfit else form
+        return forms
+
+    def _plan(self, params: list[Tensor]) -> None:
+        forms = self._planned_for = self._survey(params)
+        lateness = {key: self._last_seen[key][1] for key in forms}
+        unfit = {key for key, form in forms.items() if form is None}
+        unfit = unfit if self.is_on else set(map(id, params))
+        self._use([])  # frees their memory first
+        rule = self._rule
+        self._use(agree_on_buckets(rule, params, lateness, unfit, self._grouping, self._threshold))
+        self._group = rule.group
+
+    def _use(self, buckets: list[list[Tensor]]) -> None:
+        self.buckets = list(map(Bucket, buckets))
+        self._order = [id(param) for params in buckets for param in params]
+        self._ends = list(itertools.accumulate(map(len, buckets)))
