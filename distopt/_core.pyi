@@ -24,6 +24,7 @@ class Request:
     tentative: bool
     over_active: bool
     wire: str | None
+    joins: bool
     def __init__(
         self,
         kind: int,
@@ -39,6 +40,8 @@ class Request:
     def declined(self) -> bool: ...
     @property
     def joined(self) -> int: ...
+    @property
+    def last_to_join(self) -> int: ...
     @property
     def turn(self) -> int: ...
     def results(self) -> list[tuple[NDArray[np.uint8], list[int]]]:
@@ -66,10 +69,15 @@ class Alarm:
     def stop(self) -> None: ...
 
 class Wiring:
-    """How a rank reaches the others: the shared segment `segment_fd`, or MPI if that is -1."""
+    """How a rank reaches the others: its host's shared segment `segment_fd` unless -1, and MPI."""
 
     def __init__(
-        self, rank: int, size: int, mpi: MpiHandles | None, segment_fd: int, crowded: bool
+        self,
+        rank: int,
+        host_of: Sequence[int],
+        mpi: MpiHandles | None,
+        segment_fd: int,
+        crowded: bool,
     ) -> None: ...
 
 class Engine:
@@ -91,6 +99,10 @@ class Engine:
         /,
     ) -> None:
         """Runs an allreduce of one tensor, without the cost of a `Request`."""
+    def belong_to(self, world: Engine, process_set: int, ranks: Sequence[int], /) -> None:
+        """Makes a new engine that of a process set, whose members are these ranks of `world`."""
+    def start_timeline(self, path: bytes, mark_cycles: bool, /) -> None: ...
+    def stop_timeline(self) -> None: ...
     def leave(self) -> None: ...
     def wait_until_closed(self) -> None: ...
     @property
@@ -210,6 +222,7 @@ def write_call(
     members: str,
     wire: str,
     over_active: bool,
+    counts_active: bool,
     /,
 ) -> bytes:
     """All of a request but its tensors, as the TensorFlow ops and the XLA handler read it."""

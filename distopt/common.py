@@ -5,7 +5,7 @@ from distopt.batches.plan import BatchPlan, plan_batches
 from distopt.batches.sampler import BatchSampler
 from distopt.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue
 from distopt.collectives.arguments import Adasum, Average, Max, Min, Product, ReduceOp, Sum
-from distopt.collectives.calls import barrier, poll, synchronize
+from distopt.collectives.calls import barrier, join, poll, synchronize
 from distopt.collectives.objects import allgather_object, broadcast_object
 from distopt.errors import DistoptError, HorovodInternalError, MismatchError, StallError
 from distopt.loss_scale import LossScale
@@ -38,6 +38,7 @@ from distopt.world.queries import (
     rank,
     size,
 )
+from distopt.world.timeline import start_timeline, stop_timeline
 
 __all__ = [
     "Adasum",
@@ -77,6 +78,7 @@ __all__ = [
     "init",
     "is_homogeneous",
     "is_initialized",
+    "join",
     "local_rank",
     "local_size",
     "mpi_built",
@@ -90,5 +92,7 @@ __all__ = [
     "rocm_built",
     "shutdown",
     "size",
+    "start_timeline",
+    "stop_timeline",
     "synchronize",
 ]

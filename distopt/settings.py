@@ -12,6 +12,7 @@ LARGEST_BUCKET_BYTES = 1 << 40
 
 _TRANSPORTS = ("auto", "mpi", "torch")
 _OVERLAPS = {"": None, "auto": None, "on": True, "off": False}
+_SWITCH = {"1": True, "0": False, "true": True, "false": False}
 _LOG_LEVELS = {
     "trace": logging.DEBUG,
     "debug": logging.DEBUG,
@@ -23,8 +24,10 @@ _LOG_LEVELS = {
 _HOROVOD_FALLBACKS = {
     "STALL_WARNING_SECONDS": "HOROVOD_STALL_CHECK_TIME_SECONDS",
     "TIMEOUT_SECONDS": "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS",
+    "STALL_CHECK_DISABLE": "HOROVOD_STALL_CHECK_DISABLE",
     "LOG_LEVEL": "HOROVOD_LOG_LEVEL",
     "TIMELINE": "HOROVOD_TIMELINE",
+    "TIMELINE_MARK_CYCLES": "HOROVOD_TIMELINE_MARK_CYCLES",
     "FUSION_THRESHOLD": "HOROVOD_FUSION_THRESHOLD",
 }
 
@@ -38,17 +41,25 @@ class Settings:
     timeline: str | None = None
     fusion_threshold: int | None = None  # bytes in a bucket
     overlap: bool | None = None  # None: where it pays
+    marks_cycles: bool = False
+    warns_of_stalls: bool = True
 
 
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
+    is_unchecked = _switch(environment, "STALL_CHECK_DISABLE")
+    if is_unchecked:  # Horovod's deadline is part of its check
+        environment = {**environment, _HOROVOD_FALLBACKS["TIMEOUT_SECONDS"]: ""}
+    timeline = _look_up(environment, "TIMELINE")[1]
     return Settings(
         transport=_choice(environment, "TRANSPORT", _TRANSPORTS) or "auto",
         stall_warning_seconds=_seconds(environment, "STALL_WARNING_SECONDS") or 60.0,
         timeout_seconds=_seconds(environment, "TIMEOUT_SECONDS"),
         log_level=_LOG_LEVELS[_choice(environment, "LOG_LEVEL", _LOG_LEVELS) or "warning"],
-        timeline=_look_up(environment, "TIMELINE")[1] or None,
+        timeline=None if timeline in ("", "DYNAMIC") else timeline,
         fusion_threshold=_bytes(environment, "FUSION_THRESHOLD"),
         overlap=_OVERLAPS[_choice(environment, "OVERLAP", ("auto", "on", "off"))],
+        marks_cycles=_switch(environment, "TIMELINE_MARK_CYCLES"),
+        warns_of_stalls=not is_unchecked,
     )
 
 
@@ -65,6 +76,10 @@ def _choice(environment: Mapping[str, str], setting: str, valid: Collection[str]
     if value and value.lower() not in valid:
         raise DistoptError(f"{variable} must be one of {', '.join(valid)}, not {value!r}.")
     return value.lower()
+
+
+def _switch(environment: Mapping[str, str], setting: str) -> bool:
+    return _SWITCH[_choice(environment, setting, _SWITCH) or "0"]
 
 
 def _seconds(environment: Mapping[str, str], setting: str) -> float | None:

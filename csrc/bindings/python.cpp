@@ -216,6 +216,8 @@ void bind_request(nb::module_& module) {
   add_field<&Request::tentative>(cls, "tentative");
   add_field<&Request::over_active>(cls, "over_active");
   cls.def_prop_rw("wire", &PyRequest::wire, &PyRequest::set_wire, nb::for_setter(nb::arg().none()));
+  add_field<&Request::joins>(cls, "joins");
+  cls.def_prop_ro("last_to_join", [](const PyRequest& self) { return self.request->last_to_join; });
   cls.def_prop_ro("joined", [](const PyRequest& self) { return self.request->joined; });
   cls.def_prop_ro("turn", [](const PyRequest& self) { return self.request->turn; });
   cls.def_prop_ro("declined", [](const PyRequest& self) { return self.request->declined; });
@@ -248,6 +250,17 @@ void bind_engine(nb::module_& module) {
       .def("allreduce", &PyEngine::allreduce)
       .def("poll",
            [](PyEngine& self, PyRequest& call) { return self.engine().poll(*call.request); })
+      .def(
+          "belong_to",
+          [](PyEngine& self, PyEngine& world, int process_set, std::vector<int> ranks) {
+            self.engine().belong_to(world.engine(), process_set, std::move(ranks));
+          },
+          nb::call_guard<nb::gil_scoped_release>())
+      .def("start_timeline",
+           [](PyEngine& self, const nb::bytes& path, bool mark_cycles) {
+             self.engine().start_timeline({path.c_str(), path.size()}, mark_cycles);
+           })
+      .def("stop_timeline", [](PyEngine& self) { self.engine().stop_timeline(); })
       .def("leave", [](PyEngine& self) { self.engine().leave(); })
       .def(
           "wait_until_closed",

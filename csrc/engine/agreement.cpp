@@ -1,89 +1,109 @@
 #include "engine/agreement.h"
 
 #include <map>
-#include <unordered_map>
+#include <unordered_set>
 
 #include "collectives/collectives.h"
-#include "engine/wording.h"
+#include "engine/values.h"
 
 namespace distopt {
-namespace {
 
-template <class T>
-Stream stream_over(std::span<T> values) {
-  Stream stream;
-  std::byte* data = reinterpret_cast<std::byte*>(values.data());
-  stream.append(data, data, values.size_bytes());
-  return stream;
-}
-
-}  // namespace
-
-Verdict read_greetings(Inbox inbox, std::vector<Greeting>& greetings) {
+Summary read_greetings(Inbox inbox, std::vector<Greeting>& greetings) {
   greetings.resize(inbox.size());
-  Verdict verdict = Verdict::Agreed;
+  Summary summary;
+  const Greeting* first = nullptr;
   for (std::size_t peer = 0; peer < inbox.size(); ++peer) {
     Greeting& greeting = greetings[peer];
     std::memcpy(&greeting, inbox[peer], sizeof greeting);
-    if (greeting.presence == Presence::Left) {
-      verdict = Verdict::SomeoneLeft;
-    } else if (greeting.key != greetings[0].key) {
-      verdict = std::max(verdict, Verdict::RequestsDiffer);
-    } else if (greeting.signature != greetings[0].signature) {
-      verdict = std::max(verdict, Verdict::DetailsDiffer);
+    summary.records |= greeting.records;
+    summary.has_events |= greeting.has_events;
+    if (greeting.presence == Presence::StandsIn) {
+      ++summary.stand_ins;
+      continue;
     }
+    if (!first) first = &greeting;
+    if (greeting.presence == Presence::Left) {
+      summary.verdict = Verdict::SomeoneLeft;
+    } else if (greeting.key != first->key) {
+      summary.verdict = std::max(summary.verdict, Verdict::RequestsDiffer);
+    } else if (greeting.signature != first->signature) {
+      summary.verdict = std::max(summary.verdict, Verdict::DetailsDiffer);
+    }
+    summary.tentative &= greeting.tentative;
+    for (std::size_t i = 0; i < greeting.tally.size(); ++i) summary.tally[i] += greeting.tally[i];
   }
-  return verdict;
+  if (!first) summary.verdict = Verdict::AllJoined;
+  return summary;
 }
 
-std::string find_mismatch(Transport& transport, const Request& request,
-                          std::span<const Greeting> greetings) {
+std::vector<int> ranks_with(Presence presence, std::span<const Greeting> greetings) {
+  std::vector<int> ranks;
+  for (std::size_t peer = 0; peer < greetings.size(); ++peer) {
+    if (greetings[peer].presence == presence) ranks.push_back(static_cast<int>(peer));
+  }
+  return ranks;
+}
+
+std::string find_mismatch(Transport& transport, const Request* request,
+                          std::span<const Greeting> greetings, const Roster& roster) {
   // One rank speaks for all that have its signature.
   std::map<std::uint64_t, int> first_with;
-  std::vector<int> speakers;
+  std::vector<int> speakers(transport.size, kNoSpeaker);
   for (int peer = 0; peer < transport.size; ++peer) {
-    speakers.push_back(first_with.try_emplace(greetings[peer].signature, peer).first->second);
+    if (greetings[peer].presence == Presence::StandsIn) continue;
+    speakers[peer] = first_with.try_emplace(greetings[peer].signature, peer).first->second;
   }
   const bool speaks = speakers[transport.rank] == transport.rank;
-  return explain_mismatch(request, allgather_text(transport, speaks ? describe(request) : ""),
-                          speakers);
+  const auto descriptions = allgather_text(transport, speaks ? describe(*request, roster) : "");
+  return request ? explain_mismatch(*request, descriptions, speakers, roster) : "";
 }
 
-Order negotiate(Transport& transport, std::span<const Greeting> greetings,
-                std::span<const std::uint64_t> keys, bool blocked) {
-  const int leader =
-      std::ranges::min_element(greetings, {}, &Greeting::pending) - greetings.begin();
-  std::uint64_t count = keys.size();  // it may have grown since the greeting
-  broadcast(transport, stream_over(std::span(&count, 1)), leader);
-  std::vector<std::uint64_t> proposed(count);
-  if (transport.rank == leader) std::ranges::copy(keys, proposed.begin());
-  broadcast(transport, stream_over(std::span(proposed)), leader);
+Negotiation::Negotiation(Transport& transport, std::span<const Greeting> greetings, int& in_join)
+    : transport_(transport), greetings_(greetings) {
+  const std::vector<int> active = ranks_with(Presence::Active, greetings);
+  const auto pending_of = [&](int rank) { return greetings[rank].pending; };
+  std::uint64_t fresh = 0;
+  for (const Greeting& greeting : greetings) fresh += greeting.fresh;
 
-  // The k-th use of a key matches the k-th here, so each list is kept with its oldest use last.
-  std::unordered_map<std::uint64_t, std::vector<std::size_t>> uses;
-  for (const std::uint64_t key : proposed) uses.try_emplace(key);
-  for (std::size_t index = keys.size(); index--;) {
-    if (const auto found = uses.find(keys[index]); found != uses.end()) {
-      found->second.push_back(index);
+  // A rank that joins makes requests ready that are fresh nowhere.
+  const int joined_before = in_join;
+  in_join = transport.size - static_cast<int>(active.size());
+  if (active.empty()) {
+    leader_ = std::ranges::max_element(greetings, {}, &Greeting::pending) - greetings.begin();
+  } else if (const int fewest = std::ranges::min(active, {}, pending_of);
+             in_join != joined_before || pending_of(fewest) <= fresh) {
+    leader_ = fewest;
+  }
+}
+
+bool Negotiation::goes_along() const {
+  return greetings_[transport_.rank].presence != Presence::Active && !wants_all_keys();
+}
+
+std::vector<std::uint64_t> Negotiation::propose(std::span<const std::uint64_t> own) {
+  std::vector<std::uint64_t> keys;
+  if (leader_ >= 0) {
+    keys.resize(greetings_[leader_].pending);
+    if (wants_all_keys()) std::ranges::copy(own, keys.begin());
+    broadcast(transport_, stream_over(std::span(keys)), leader_);
+  } else {
+    std::vector<std::size_t> ends{0};
+    for (const Greeting& greeting : greetings_) ends.push_back(ends.back() + greeting.fresh);
+    keys.resize(ends.back());
+    std::ranges::copy(own, keys.begin() + ends[transport_.rank]);
+    std::vector<Stream> streams;
+    for (int peer = 0; peer < transport_.size; ++peer) {
+      streams.push_back(stream_over(std::span(keys).subspan(ends[peer], greetings_[peer].fresh)));
     }
+    allgather(transport_, streams);
   }
-  std::vector<std::size_t> matches(count);
-  std::vector<std::uint8_t> votes(count + 1);
-  for (std::size_t i = 0; i < count; ++i) {
-    std::vector<std::size_t>& unmatched = uses[proposed[i]];
-    if (unmatched.empty()) continue;
-    votes[i] = 1;
-    matches[i] = unmatched.back();
-    unmatched.pop_back();
-  }
-  votes.back() = blocked;
-  allreduce(transport, stream_over(std::span(votes)), DType::UInt8, {.op = ReduceOp::Min});
+  std::unordered_set<std::uint64_t> seen;
+  std::erase_if(keys, [&](std::uint64_t key) { return !seen.insert(key).second; });
+  return keys;
+}
 
-  Order order{.ready = {}, .all_blocked = votes.back() != 0};
-  for (std::size_t i = 0; i < count; ++i) {
-    if (votes[i]) order.ready.push_back(matches[i]);
-  }
-  return order;
+void Negotiation::count(std::vector<std::uint32_t>& votes) {
+  allreduce(transport_, stream_over(std::span(votes)), DType::UInt32, {.op = ReduceOp::Min});
 }
 
 std::vector<std::string> allgather_text(Transport& transport, const std::string& text) {

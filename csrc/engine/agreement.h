@@ -1,51 +1,92 @@
 // How ranks agree on what to do next, before any tensor is written.
 //
-// A round starts with a greeting: every rank shares a fixed-size note on its oldest request. If all
+// A round starts with a greeting: every rank shares a fixed-size note on its next request. If all
 // notes are alike, that request runs. If they name one request with different details, it fails
 // everywhere. If they name different requests, ranks negotiate an order.
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <limits>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "engine/request.h"
+#include "engine/wording.h"
 #include "transport/transport.h"
 
 namespace distopt {
 
-enum class Presence : std::uint32_t { Active, Left };
+enum class Presence : std::uint8_t {
+  Active,
+  Joining,   // in join(), and greets with a request that it made before
+  StandsIn,  // in join(), and goes along with the others' request
+  Left,
+};
 
 struct Greeting {
   Presence presence = Presence::Active;
-  std::uint32_t tentative = false;
+  bool tentative = false;
+  bool records = false;       // rank 0 of the job writes a timeline
+  bool has_events = false;    // for that timeline
+  std::uint32_t pending = 0;  // how many requests the rank has
+  std::uint64_t fresh = 0;    // how many of them are new since the last negotiation
   std::uint64_t key = 0;
   std::uint64_t signature = 0;
-  std::uint64_t pending = 0;  // how many requests the rank has
   Tally tally{};
+
+  // If all greetings are plain and have one signature, the request runs and nothing else is needed.
+  bool is_plain() const { return presence == Presence::Active && !records && !has_events; }
 };
 static_assert(sizeof(Greeting) == kCacheLine);
 
-enum class Verdict { Agreed, DetailsDiffer, RequestsDiffer, SomeoneLeft };
+enum class Verdict { Agreed, DetailsDiffer, RequestsDiffer, AllJoined, SomeoneLeft };
 
-// Reads everyone's greeting into `greetings`.
-Verdict read_greetings(Inbox inbox, std::vector<Greeting>& greetings);
-
-// The message for Verdict::DetailsDiffer. All ranks call it.
-std::string find_mismatch(Transport& transport, const Request& request,
-                          std::span<const Greeting> greetings);
-
-struct Order {
-  std::vector<std::size_t> ready;  // indices into this rank's keys, in the order to run them
-  bool all_blocked = false;
+// What the greetings say together.
+struct Summary {
+  Verdict verdict = Verdict::Agreed;
+  Tally tally{};
+  int stand_ins = 0;
+  bool tentative = true;
+  bool records = false;
+  bool has_events = false;
 };
 
-// Finds the requests that all ranks have. The rank with the fewest sends its keys to all, and a
-// vector of votes is reduced, so a rank's cost does not grow with the number of ranks.
-// `blocked` says that this rank will make no new request until one of these completes.
-Order negotiate(Transport& transport, std::span<const Greeting> greetings,
-                std::span<const std::uint64_t> keys, bool blocked);
+// Reads everyone's greeting into `greetings`.
+Summary read_greetings(Inbox inbox, std::vector<Greeting>& greetings);
+std::vector<int> ranks_with(Presence presence, std::span<const Greeting> greetings);
+
+// The message for Verdict::DetailsDiffer. All ranks call it; those that stand in, with null.
+std::string find_mismatch(Transport& transport, const Request* request,
+                          std::span<const Greeting> greetings, const Roster& roster);
+
+// Finds the requests that all ranks have. Either one rank proposes all its keys, or all ranks
+// propose their fresh ones, whichever is less. Then a vector of votes is reduced. So a rank's cost
+// grows neither with the number of ranks nor with the requests that have been waiting.
+class Negotiation {
+ public:
+  static constexpr std::uint32_t kAnyNumber = std::numeric_limits<std::uint32_t>::max();
+
+  // `in_join` is the number of ranks that were in join() at the last negotiation, and is updated.
+  Negotiation(Transport& transport, std::span<const Greeting> greetings, int& in_join);
+
+  bool wants_all_keys() const { return leader_ == transport_.rank; }
+
+  // Whether this rank votes for any key with kAnyNumber, and not with the uses that it has.
+  bool goes_along() const;
+
+  // Takes all keys of this rank if they are wanted, else its fresh ones. Returns each key once.
+  std::vector<std::uint64_t> propose(std::span<const std::uint64_t> own);
+
+  // Replaces each vote by the lowest.
+  void count(std::vector<std::uint32_t>& votes);
+
+ private:
+  Transport& transport_;
+  std::span<const Greeting> greetings_;
+  int leader_ = -1;
+};
 
 // Every rank's text, by rank.
 std::vector<std::string> allgather_text(Transport& transport, const std::string& text);

@@ -4,8 +4,6 @@
 #include <pthread.h>
 #include <signal.h>
 
-#include <utility>
-
 #include "engine/wording.h"
 #include "errors.h"
 
@@ -30,25 +28,20 @@ void keep_until_exit(std::shared_ptr<void> object) {
 Engine::Engine(std::unique_ptr<Transport> transport, std::shared_ptr<Network> network,
                std::vector<std::string> hosts, Limits limits)
     : transport_(std::move(transport)),
-      hosts_(std::move(hosts)),
+      roster_(std::move(hosts)),
       limits_(limits),
       greeting_sizes_(size(), transport_->greeting_bytes()) {
-  watchdog_ = std::make_unique<Watchdog>(
-      std::move(network), rank(), hosts_, limits, [this](std::uint64_t key) {
-        const Lock lock(mutex_);
-        return std::ranges::any_of(pending_, [&](auto& request) { return request->key == key; });
-      });
+  watchdog_ = std::make_unique<Watchdog>(std::move(network), rank(), roster_, limits,
+                                         [this](std::uint64_t key) { return standing(key); });
+  family_->add(*this);
   transport_->waiter.on_long_wait = [this](Clock::time_point start) { on_long_wait(start); };
   progress_thread_ = std::thread(&Engine::progress_loop, this);
 }
 
 Engine::~Engine() {
-  {
-    const Lock lock(mutex_);
-    if (!ended_) abandoned_ = true;
-  }
-  work_arrived_.notify_all();
+  abandon({});
   progress_thread_.join();
+  family_->remove(*this);
   if (broken_ && size() > 1) {
     // The network may still write to their buffers.
     keep_until_exit(std::move(transport_));
@@ -92,13 +85,7 @@ void Engine::watch_elsewhere(const Request& request, Clock::time_point since) {
   if (broken_) std::rethrow_exception(ended_(request));
 }
 
-void Engine::give_up(std::string reason) {
-  {
-    const Lock lock(mutex_);
-    if (!std::exchange(abandoned_, true)) reason_ = std::move(reason);
-  }
-  work_arrived_.notify_one();
-}
+void Engine::give_up(std::string reason) { abandon({.reason = std::move(reason)}); }
 
 void Engine::leave() {
   {
@@ -134,19 +121,29 @@ void Engine::enqueue(std::shared_ptr<Request> request) {
   if (ended_) std::rethrow_exception(ended_(*request));
   if (leaving_)
     throw Error(title_of(*request) + " was called after shutdown(); call init() first.");
+  if (join_) {
+    throw Error(roster_.title_of(*request) +
+                " was called while this rank is in join(). Have all threads finish their "
+                "collectives before one calls join().");
+  }
   if (!request->follows_up) {
     many_requesters_ |= requester_ != std::thread::id{} && requester_ != self;
     requester_ = self;
   }
   request->submitted = Clock::now();
-  pending_.push_back(std::move(request));
+  if (request->joins) {
+    join_ = std::move(request);
+  } else {
+    queue_.push(std::move(request));
+  }
 }
 
 void Engine::await(Lock& lock, Request& request, const Interrupt& interrupt) {
   if (!request.done) {
     // Where several threads make requests, one that waits does not mean that the rank is stuck.
     const Seconds grace = many_requesters_ ? limits_.warning : kBlockedAfter;
-    waits_.push_back({&request, Clock::now() + std::chrono::duration_cast<Clock::duration>(grace)});
+    waits_.push_back({&request, Clock::now() + std::chrono::duration_cast<Clock::duration>(grace),
+                      std::this_thread::get_id()});
     drive_until(lock, [&] { return request.done; }, interrupt);
   }
   if (request.error) std::rethrow_exception(request.error);
@@ -160,8 +157,7 @@ void Engine::drive_until(Lock& lock, const std::function<bool()>& finished,
       if (interrupt && !interruption) interrupt();
     } catch (const std::exception&) {
       interruption = std::current_exception();
-      const Lock inner(mutex_);
-      abandoned_ = true;
+      abandon({});
     }
   };
   if (driver_ == std::this_thread::get_id()) {
@@ -185,23 +181,6 @@ void Engine::drive_until(Lock& lock, const std::function<bool()>& finished,
   if (interruption) std::rethrow_exception(interruption);
 }
 
-template <class Task>
-void Engine::drive(Lock& lock, Task task, const Interrupt* interrupt) {
-  driver_ = std::this_thread::get_id();
-  interrupt_ = interrupt;
-  transport_->waiter.may_spin = interrupt != nullptr;
-  lock.unlock();
-  try {
-    std::invoke(task, this);
-  } catch (const std::exception& cause) {
-    break_down(cause);
-  }
-  lock.lock();
-  driver_ = {};
-  round_ended_.notify_all();
-  if (ended_) work_arrived_.notify_one();
-}
-
 void Engine::progress_loop() {
   // Signals belong to the program's own threads.
   sigset_t all;
@@ -222,8 +201,14 @@ void Engine::progress_loop() {
 
 bool Engine::blocked() const {
   const Clock::time_point now = Clock::now();
-  return leaving_ ||
+  return leaving_ || join_ ||
          std::ranges::any_of(waits_, [&](auto& wait) { return wait.blocked_from <= now; });
+}
+
+void Engine::check_not_abandoned() const {
+  if (!abandoned_) return;
+  if (abandoned_->stalled) throw StallError(abandoned_->reason);
+  throw Error(abandoned_->reason);
 }
 
 void Engine::complete(Request& request, std::exception_ptr error) {
@@ -235,8 +220,11 @@ void Engine::complete(Request& request, std::exception_ptr error) {
 
 void Engine::end_with(std::function<std::exception_ptr(const Request&)> error_for) {
   ended_ = std::move(error_for);
-  for (const auto& request : pending_) complete(*request, ended_(*request));
-  pending_.clear();
+  greeted_ = nullptr;
+  auto unfinished = queue_.take([](const Request&) { return true; });
+  std::ranges::move(std::exchange(stuck_, {}), std::back_inserter(unfinished));
+  if (join_) unfinished.push_back(std::move(join_));
+  for (const auto& request : unfinished) complete(*request, ended_(*request));
 }
 
 }  // namespace distopt

@@ -7,13 +7,16 @@
 #pragma once
 
 #include <condition_variable>
-#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 
 #include "engine/agreement.h"
+#include "engine/family.h"
+#include "engine/queue.h"
+#include "engine/stand_ins.h"
 #include "engine/watchdog.h"
 
 namespace distopt {
@@ -32,6 +35,14 @@ class Engine {
   int rank() const { return transport_->rank; }
   int size() const { return transport_->size; }
 
+  // Makes a new engine that of a process set in `world`, whose members are these ranks there.
+  void belong_to(Engine& world, int process_set, std::vector<int> ranks);
+
+  // For the whole job's engine. Only rank 0 uses the arguments.
+  void start_timeline(const std::string& path, bool mark_cycles);
+  void stop_timeline();
+
+  // After a request that `joins`, no other is accepted until it is done.
   void submit(std::shared_ptr<Request> request);
   bool poll(const Request& request);
 
@@ -62,6 +73,22 @@ class Engine {
   struct Wait {
     Request* request;
     Clock::time_point blocked_from;  // when to assume that no other thread will make a request
+    std::thread::id thread;
+  };
+
+  struct Failure {
+    std::string reason = "a wait for a collective was interrupted";
+    bool stalled = false;
+    bool announced = false;  // by the rank that had it first
+  };
+
+  // The rank, over all engines of its family.
+  struct Overview {
+    bool has_other_groups = false;
+    Clock::time_point last_completion;
+    const Engine* blocked_in = nullptr;
+    bool is_certain = false;  // that it makes no request before the wait ends
+    Chain chain;
   };
 
   // Under the lock.
@@ -70,48 +97,87 @@ class Engine {
   void drive_until(Lock& lock, const std::function<bool()>& finished, const Interrupt& interrupt);
   template <class Task>
   void drive(Lock& lock, Task task, const Interrupt* interrupt);
-  bool has_work() const { return !ended_ && (leaving_ || abandoned_ || !pending_.empty()); }
+  bool has_work() const { return !ended_ && (queue_.size() || join_ || leaving_ || abandoned_); }
+  bool has_news() const;
   bool blocked() const;
+  const Request* awaited() const;
+  void check_not_abandoned() const;
   void complete(Request& request, std::exception_ptr error);
   void end_with(std::function<std::exception_ptr(const Request&)> error_for);
 
   // The driver's, without the lock.
   void progress_loop();
   void run_round();
+  Greeting next_greeting();
+  void begin_transfer(const Summary& summary);
+  std::exception_ptr run_unusual(const Summary& summary);
+  void end_transfer(const Summary& summary, std::exception_ptr error);
   void serve_probes();
   void wait_for_news();
   void reorder();
   void report_deadlock();
-  void close_down();
-  void break_down(const std::exception& cause);
+  void close_down(const Summary& summary);
   void on_long_wait(Clock::time_point start);
+  Clock::time_point waiting_since(const Request& request) const;
+
+  // In family.cpp, without the lock.
+  void abandon(Failure failure);
+  void break_down(const std::exception& cause);
+  Overview look_around();
+  Standing standing(std::uint64_t key);
+  void trace_wait(const Request& awaited);
 
   std::unique_ptr<Transport> transport_;
-  std::vector<std::string> hosts_;
+  Roster roster_;
   Limits limits_;
+  std::shared_ptr<Family> family_ = std::make_shared<Family>();
   std::unique_ptr<Watchdog> watchdog_;
   std::vector<Greeting> greetings_;
   std::vector<std::size_t> greeting_sizes_;
   const Interrupt* interrupt_ = nullptr;
-  Clock::time_point last_check_, last_completion_;
-  std::uint64_t turns_ = 0;
+  Request* greeted_ = nullptr;                   // the request of this round
+  std::optional<Clock::time_point> agreed_;      // set if the round goes into the timeline
+  std::vector<std::shared_ptr<Request>> stuck_;  // while a deadlock is being reported
+  Clock::time_point last_check_;
+  std::uint64_t rounds_ = 0, turns_ = 0, join_round_ = 0;
+  int in_join_ = 0;  // at the last negotiation
   bool transferring_ = false;
   bool paused_ = false;
-  std::size_t pending_when_paused_ = 0;
-  bool blocked_when_paused_ = false;
+  bool joined_when_paused_ = false, blocked_when_paused_ = false;
 
   std::mutex mutex_;
   std::condition_variable round_ended_, work_arrived_;
-  std::deque<std::shared_ptr<Request>> pending_;
+  Queue queue_;
+  std::shared_ptr<Request> join_;
   std::vector<Wait> waits_;
+  std::uint64_t matches_ = 0;  // the rounds that have ended requests, which is alike on all ranks
+  Clock::time_point last_completion_;
+  Chain obstacles_;  // to the request that was made at `traced_`
+  Clock::time_point traced_;
   std::thread::id driver_, requester_;
   bool many_requesters_ = false;
   bool leaving_ = false;
-  bool abandoned_ = false;
-  std::string reason_ = "a wait for a collective was interrupted";
+  std::optional<Failure> abandoned_;
   bool broken_ = false;
   std::function<std::exception_ptr(const Request&)> ended_;  // set once no request can run any more
   std::thread progress_thread_;
 };
+
+template <class Task>
+void Engine::drive(Lock& lock, Task task, const Interrupt* interrupt) {
+  driver_ = std::this_thread::get_id();
+  interrupt_ = interrupt;
+  transport_->waiter.may_spin = interrupt != nullptr;
+  lock.unlock();
+  try {
+    std::invoke(task, this);
+  } catch (const std::exception& cause) {
+    break_down(cause);
+  }
+  lock.lock();
+  driver_ = {};
+  round_ended_.notify_all();
+  if (ended_) work_arrived_.notify_one();
+}
 
 }  // namespace distopt

@@ -1,7 +1,6 @@
 // What the engine's driver does. agreement.h describes a round.
 #include "engine/engine.h"
 #include "engine/execution.h"
-#include "engine/wording.h"
 #include "errors.h"
 
 namespace distopt {
@@ -13,118 +12,203 @@ constexpr std::chrono::milliseconds kCheckInterval{10};
 
 void Engine::run_round() {
   if (paused_) wait_for_news();
-
-  // Only the driver removes requests, so this one stays alive and at the front.
-  Request* request = nullptr;
-  Greeting own{.presence = Presence::Left};
-  {
-    const Lock lock(mutex_);
-    if (abandoned_) throw Error(reason_);
-    if (!pending_.empty()) {
-      request = pending_.front().get();
-      own = {Presence::Active,   request->tentative, request->key,
-             request->signature, pending_.size(),    request->tally};
+  const Greeting own = next_greeting();
+  std::optional<Execution> execution;
+  if (greeted_) execution.emplace(*transport_, *greeted_);
+  if (transport_->hierarchy) {
+    const std::uint64_t fingerprint = own.is_plain() ? own.signature | 1 : 0;
+    Execution* const early = execution ? &*execution : nullptr;
+    if (const auto tally = greet_hosts(*transport_, fingerprint, own.tally, early)) {
+      const Summary summary{.tally = *tally};
+      begin_transfer(summary);
+      execution->run();
+      return end_transfer(summary, nullptr);
     }
   }
+
   std::byte* outbox = transport_->outbox();
   std::memcpy(outbox, &own, sizeof own);
-  std::optional<Execution> execution;
-  if (request) {
-    execution.emplace(*transport_, *request);
+  if (execution) {
     execution->offer_early(outbox + sizeof own, transport_->greeting_bytes() - sizeof own);
   }
   transport_->share(greeting_sizes_);
   const Inbox inbox = transport_->receive();
-  const Verdict verdict = read_greetings(inbox, greetings_);
-  if (verdict != Verdict::Agreed) transport_->release();
-  if (verdict == Verdict::SomeoneLeft) return close_down();
-  if (verdict == Verdict::RequestsDiffer) return reorder();
-
-  request->tally = {};
-  for (const Greeting& greeting : greetings_) {
-    for (std::size_t i = 0; i < greeting.tally.size(); ++i) request->tally[i] += greeting.tally[i];
-  }
-  std::exception_ptr error;
-  if (verdict == Verdict::Agreed) {
-    transferring_ = true;
+  const Summary summary = read_greetings(inbox, greetings_);
+  if (summary.verdict == Verdict::Agreed && !summary.stand_ins) {
+    begin_transfer(summary);
     execution->finish(inbox, sizeof own);
-    transferring_ = false;
-    if (!request->tensors.empty() && request->tensors[0].elsewhere) request->turn = ++turns_;
-  } else if (std::ranges::all_of(greetings_, &Greeting::tentative)) {
-    request->declined = true;
-  } else {
-    error =
-        std::make_exception_ptr(MismatchError(find_mismatch(*transport_, *request, greetings_)));
+    return end_transfer(summary, nullptr);
   }
-  last_completion_ = Clock::now();
+  transport_->release();
+  if (summary.verdict == Verdict::SomeoneLeft) return close_down(summary);
+  if (summary.verdict == Verdict::RequestsDiffer) return reorder();
+  begin_transfer(summary);
+  end_transfer(summary, run_unusual(summary));
+}
+
+Greeting Engine::next_greeting() {
+  Greeting own;
+  if (roster_.ranks[0] == 0) {
+    own.records = rank() == 0 && family_->timeline.is_on();
+    own.has_events = family_->timeline.has_events();
+  }
+  ++rounds_;
   const Lock lock(mutex_);
-  complete(*request, std::move(error));
-  pending_.pop_front();
+  check_not_abandoned();
+  // Only the driver removes requests, so this one stays alive.
+  greeted_ = queue_.next();
+  own.pending = static_cast<std::uint32_t>(queue_.size());
+  own.fresh = queue_.fresh();
+  if (greeted_) {
+    own.tentative = greeted_->tentative;
+    own.key = greeted_->key;
+    own.signature = greeted_->signature;
+    own.tally = greeted_->tally;
+  }
+  if (leaving_ && !queue_.size()) {
+    own.presence = Presence::Left;
+  } else if (join_) {
+    own.presence = greeted_ ? Presence::Joining : Presence::StandsIn;
+    if (!join_round_) join_round_ = rounds_;
+  }
+  return own;
+}
+
+void Engine::begin_transfer(const Summary& summary) {
+  Timeline& timeline = family_->timeline;
+  if (roster_.process_set == 0 && rank() != 0) timeline.turn(summary.records);
+  agreed_.reset();
+  if (roster_.ranks[0] == 0 ? summary.records : timeline.is_on()) agreed_ = Clock::now();
+  if (greeted_) {
+    greeted_->tally = summary.tally;
+    greeted_->joined = summary.stand_ins;
+    const bool is_elsewhere = !greeted_->tensors.empty() && greeted_->tensors[0].elsewhere;
+    if (is_elsewhere && summary.verdict == Verdict::Agreed && !summary.stand_ins) {
+      greeted_->turn = ++turns_;
+    }
+  }
+  transferring_ = true;
+}
+
+std::exception_ptr Engine::run_unusual(const Summary& summary) {
+  if (summary.verdict == Verdict::AllJoined) {
+    join_->last_to_join = find_last_to_join(*transport_, {join_round_, join_->submitted}, roster_);
+    join_round_ = in_join_ = 0;
+  } else if (summary.verdict == Verdict::Agreed) {
+    const std::string refusal =
+        run_with_stand_ins(*transport_, greeted_, greetings_, summary, roster_);
+    if (!refusal.empty()) return std::make_exception_ptr(Error(refusal));
+  } else if (summary.tentative) {
+    if (greeted_) greeted_->declined = true;
+  } else {
+    const std::string mismatch = find_mismatch(*transport_, greeted_, greetings_, roster_);
+    if (greeted_) return std::make_exception_ptr(MismatchError(mismatch));
+  }
+  return nullptr;
+}
+
+void Engine::end_transfer(const Summary& summary, std::exception_ptr error) {
+  const bool ends_join = summary.verdict == Verdict::AllJoined;
+  Clock::time_point now = Clock::now();
+  if (agreed_) {
+    const Request& request = greeted_ ? *greeted_ : *join_;
+    Outcome outcome = error              ? Outcome::Failed
+                      : request.declined ? Outcome::Declined
+                                         : Outcome::Done;
+    if (!greeted_ && !ends_join) outcome = Outcome::StoodIn;
+    family_->timeline.record(request, roster_.process_set, outcome,
+                             {waiting_since(request), *agreed_, now});
+  }
+  if (summary.records || summary.has_events) {
+    family_->timeline.hand_over(*transport_, roster_);
+    now = Clock::now();
+  }
+  transferring_ = false;
+
+  const Lock lock(mutex_);
+  last_completion_ = now;
+  ++matches_;
+  if (ends_join) complete(*std::exchange(join_, nullptr), nullptr);
+  if (greeted_) complete(*greeted_, std::move(error));
+  queue_.pop(std::exchange(greeted_, nullptr));
 }
 
 void Engine::reorder() {
-  std::vector<std::uint64_t> keys;
-  {
-    const Lock lock(mutex_);
-    for (const auto& request : pending_) keys.push_back(request->key);
-    pending_when_paused_ = keys.size();
-    blocked_when_paused_ = blocked();
+  Negotiation negotiation(*transport_, greetings_, in_join_);
+  const Greeting& own = greetings_[rank()];
+  Lock lock(mutex_);
+  std::vector<std::uint64_t> keys = queue_.park(own.fresh);
+  if (negotiation.wants_all_keys()) keys = queue_.parked_keys();
+  joined_when_paused_ = own.presence != Presence::Active;
+  blocked_when_paused_ = blocked();
+  // The last vote says that this rank makes no new request until one of these completes.
+  const bool stuck = blocked_when_paused_ && !has_news();
+  lock.unlock();
+
+  // Only the driver changes what is parked.
+  keys = negotiation.propose(keys);
+  std::vector<std::uint32_t> votes;
+  for (const std::uint64_t key : keys) {
+    votes.push_back(negotiation.goes_along() ? Negotiation::kAnyNumber : queue_.parked(key));
   }
-  const Order order = negotiate(*transport_, greetings_, keys, blocked_when_paused_);
-  if (order.ready.empty() && order.all_blocked) return report_deadlock();
-  if (order.ready.empty()) {
-    transport_->pause();
-    paused_ = true;
-    return;
-  }
+  votes.push_back(stuck);
+  negotiation.count(votes);
+
   // With the common requests at the front of every queue, the next greetings match.
-  const Lock lock(mutex_);
-  std::deque<std::shared_ptr<Request>> reordered;
-  for (const std::size_t index : order.ready) reordered.push_back(std::move(pending_[index]));
-  for (auto& request : pending_) {
-    if (request) reordered.push_back(std::move(request));
+  bool any_is_ready = false;
+  lock.lock();
+  greeted_ = nullptr;
+  for (std::size_t i = 0; i < keys.size(); ++i) {
+    queue_.make_ready(keys[i], votes[i]);
+    any_is_ready |= votes[i] != 0;
   }
-  pending_ = std::move(reordered);
+  lock.unlock();
+  if (any_is_ready) return;
+  if (votes.back()) return report_deadlock();
+  transport_->pause();
+  paused_ = true;
+}
+
+bool Engine::has_news() const {
+  return queue_.fresh() || bool(join_) != joined_when_paused_ || blocked() != blocked_when_paused_;
 }
 
 void Engine::wait_for_news() {
   transport_->waiter.until([this] {
     if (transport_->resumed_elsewhere()) return true;
     const Lock lock(mutex_);
-    return pending_.size() != pending_when_paused_ || blocked() != blocked_when_paused_;
+    return has_news();
   });
   paused_ = false;
   transport_->resume();
 }
 
 void Engine::report_deadlock() {
-  std::vector<Request*> stuck;
-  std::string doing;
-  {
-    const Lock lock(mutex_);
-    for (const auto& request : pending_) {
-      const auto is_for_it = [&](const Wait& wait) { return wait.request == request.get(); };
-      if (leaving_ || std::ranges::any_of(waits_, is_for_it)) stuck.push_back(request.get());
-    }
-    doing = (leaving_ ? "exit with an unfinished " : "") + title_of(*stuck.at(0));
-  }
+  const auto is_stuck = [this](const Request& request) {
+    const auto is_for_it = [&](const Wait& wait) { return wait.request == &request; };
+    return leaving_ || (!join_ && std::ranges::any_of(waits_, is_for_it));
+  };
+  Lock lock(mutex_);
+  stuck_ = queue_.take(is_stuck);
+  const std::string doing =
+      stuck_.empty() ? "join" : (leaving_ ? "exit with an unfinished " : "") + title_of(*stuck_[0]);
+  lock.unlock();
   const std::string message =
-      "Ranks wait for different collectives, so none can complete: " +
-      list_by_value(allgather_text(*transport_, doing)) +
+      "Ranks wait for different collectives" + roster_.where() +
+      ", so none can complete: " + roster_.list_by_value(allgather_text(*transport_, doing)) +
       ". No tensor was changed. Make the same calls, with the same names, on every rank, and look "
-      "for one that depends on the rank or its data.";
+      "for one that depends on the rank or its data. If ranks have different numbers of batches, "
+      "call join() after the last.";
+  lock.lock();
   last_completion_ = Clock::now();
-  const Lock lock(mutex_);
-  for (Request* request : stuck)
+  ++matches_;
+  for (const auto& request : std::exchange(stuck_, {})) {
     complete(*request, std::make_exception_ptr(MismatchError(message)));
-  std::erase_if(pending_, [](const auto& request) { return request->done; });
+  }
 }
 
-void Engine::close_down() {
-  std::vector<int> gone;
-  for (int peer = 0; peer < size(); ++peer) {
-    if (greetings_[peer].presence == Presence::Left) gone.push_back(peer);
-  }
+void Engine::close_down(const Summary& summary) {
+  if (summary.has_events) family_->timeline.hand_over(*transport_, roster_);
   watchdog_->stop_probing();
   transport_->waiter.until([this] { return watchdog_->settled(); });
   transport_->outbox();
@@ -134,31 +218,30 @@ void Engine::close_down() {
   transport_->waiter.until([this] { return watchdog_->settled(); });
   watchdog_->close();
 
+  const std::string cause =
+      " cannot complete, because " +
+      roster_.list_with_hosts(ranks_with(Presence::Left, greetings_)) +
+      " exited or called shutdown()" + (roster_.process_set ? " or remove_process_set()" : "") +
+      ". Every rank must make the same calls. If ranks have different numbers of batches, call "
+      "join() on every rank after its last.";
   const Lock lock(mutex_);
-  end_with([who = list_ranks(gone, hosts_)](const Request& request) {
-    return std::make_exception_ptr(
-        Error(title_of(request) + " cannot complete, because " + who +
-              " exited or called shutdown(). Every rank must make the same calls; in training, "
-              "give all ranks the same number of batches."));
-  });
-}
-
-void Engine::break_down(const std::exception& cause) {
-  const bool stalled = dynamic_cast<const StallError*>(&cause) != nullptr;
-  const std::string reason = cause.what();
-  watchdog_->announce_failure(reason, stalled);
-  const Lock lock(mutex_);
-  broken_ = true;
-  end_with([stalled, reason](const Request& request) {
-    const std::string message = title_of(request) + " failed: " + reason +
-                                (reason.ends_with('.') ? "" : ".") +
-                                " The job cannot communicate any more, and must be restarted.";
-    return stalled ? std::make_exception_ptr(StallError(message))
-                   : std::make_exception_ptr(Error(message));
+  end_with([this, cause](const Request& request) {
+    return std::make_exception_ptr(Error(roster_.title_of(request) + cause));
   });
 }
 
 void Engine::serve_probes() { watchdog_->serve(); }
+
+const Request* Engine::awaited() const {
+  if (!transferring_ && !waits_.empty()) return waits_.front().request;
+  if (transferring_ && greeted_) return greeted_;
+  return join_ ? join_.get() : greeted_ ? greeted_ : queue_.next();
+}
+
+// Rounds that only negotiate are no progress.
+Clock::time_point Engine::waiting_since(const Request& request) const {
+  return std::max(request.submitted, last_completion_);
+}
 
 void Engine::on_long_wait(Clock::time_point start) {
   const Clock::time_point now = Clock::now();
@@ -166,17 +249,15 @@ void Engine::on_long_wait(Clock::time_point start) {
   last_check_ = now;
   if (interrupt_) (*interrupt_)();
 
-  const Request* awaited = nullptr;
-  {
-    const Lock lock(mutex_);
-    if (abandoned_) throw Error(reason_);
-    if (!pending_.empty()) awaited = pending_.front().get();
-    if (!waits_.empty() && !transferring_) awaited = waits_.front().request;
-  }
+  Lock lock(mutex_);
+  check_not_abandoned();
+  const Request* request = awaited();
+  lock.unlock();
   watchdog_->serve();
-  // Rounds that only negotiate are no progress.
-  const bool agreeing = awaited && !transferring_;
-  watchdog_->watch(awaited, agreeing ? std::max(awaited->submitted, last_completion_) : start);
+  if (!request || transferring_) return watchdog_->watch(request, start);
+  if (request->joins && roster_.process_set) return;  // the whole job's engine watches that wait
+  watchdog_->watch(request, waiting_since(*request));
+  trace_wait(*request);
 }
 
 }  // namespace distopt

@@ -3,7 +3,6 @@
 #include <cstdio>
 #include <utility>
 
-#include "engine/wording.h"
 #include "errors.h"
 
 namespace distopt {
@@ -21,14 +20,34 @@ std::string in_seconds(Seconds time) {
 
 }  // namespace
 
-Watchdog::Watchdog(std::shared_ptr<Network> network, int rank, std::vector<std::string> hosts,
-                   Limits limits, HasRequest has_request)
+std::string Link::sentence() const {
+  return "rank " + std::to_string(rank) + " waits for " + title;
+}
+
+void Chain::add(int rank, Clock::time_point since, const std::string& title) {
+  Link& link = links[length++] = {rank, since, {}};
+  // The end names the group.
+  const std::size_t room = sizeof link.title - 1, tail = room / 3;
+  const std::string shown = title.size() <= room ? title
+                                                 : title.substr(0, room - tail - 3) + "..." +
+                                                       title.substr(title.size() - tail);
+  shown.copy(link.title, room);
+}
+
+void Chain::add(const Chain& rest) {
+  for (const Link& link : rest) {
+    if (length < std::size(links)) links[length++] = link;
+  }
+}
+
+Watchdog::Watchdog(std::shared_ptr<Network> network, int rank, const Roster& roster, Limits limits,
+                   Answer answer)
     : network_(std::move(network)),
       rank_(rank),
-      hosts_(std::move(hosts)),
+      roster_(roster),
       limits_(limits),
-      has_request_(std::move(has_request)),
-      peers_(hosts_.size()) {
+      answer_(std::move(answer)),
+      peers_(roster.ranks.size()) {
   if (network_) listen();
 }
 
@@ -49,13 +68,15 @@ void Watchdog::serve() {
     Peer& peer = peers_.at(note.sender);
     peer.heard = Clock::now();
     if (note.type == Note::Probe) {
-      send(note.sender, {Note::Answer, 0, note.key, has_request_(note.key), {}});
+      send(note.sender, {Note::Answer, 0, note.key, answer_(note.key), {}});
     } else if (note.type == Note::Answer) {
       peer.asked = false;
-      peer.has_request = note.has_request;
+      peer.key = note.key;
+      peer.standing = note.standing;
     } else {
-      failure_known_ = true;
-      const std::string message = list_ranks({note.sender}, hosts_) + " gave up: " + note.reason;
+      heard_of_failure_ = true;
+      const std::string message =
+          roster_.list_with_hosts({note.sender}) + " gave up: " + note.reason;
       if (note.type == Note::Stall) throw StallError(message);
       throw Error(message);
     }
@@ -69,12 +90,14 @@ void Watchdog::watch(const Request* awaited, Clock::time_point since) {
     since_ = since;
     next_report_ = since + ticks(period);
     next_warning_ = since + ticks(limits_.warning);
+    next_trace_ = {};
     probed_ = false;
   }
   const Clock::time_point now = Clock::now();
   const Clock::duration time_to_answer = ticks(std::min(Seconds{2}, period / 2));
   if (!probed_ && now >= next_report_ - time_to_answer) {
-    probe_all(awaited ? awaited->key : 0);
+    for (std::size_t rank = 0; rank < peers_.size(); ++rank)
+      probe(rank, awaited ? awaited->key : 0);
     probed_ = true;
     // If this rank was itself held up, the others still get their time to answer.
     next_report_ = std::max(next_report_, now + time_to_answer);
@@ -88,39 +111,73 @@ void Watchdog::watch(const Request* awaited, Clock::time_point since) {
   }
 }
 
-void Watchdog::probe_all(std::uint64_t key) {
-  for (int rank = 0; probing_ && rank < static_cast<int>(peers_.size()); ++rank) {
-    if (rank == rank_ || peers_[rank].asked) continue;
-    peers_[rank].asked = true;
-    send(rank, {Note::Probe, 0, key, false, {}});
+Chain Watchdog::trace(const Request& awaited, std::uint64_t matches) {
+  const Clock::time_point now = Clock::now();
+  // A probe just before a report would look unanswered.
+  if (now >= next_trace_ && !probed_ && limits_.idle_ranks_answer) {
+    for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
+      const Peer& peer = peers_[rank];
+      const bool is_there = peer.heard > since_ && peer.key == awaited.key &&
+                            peer.standing.has != Has::Nothing && peer.standing.matches == matches;
+      if (!is_there) probe(rank, awaited.key);
+    }
+    next_trace_ = now + std::min(ticks(Seconds{4}), (now - since_) / 4);
   }
+  for (const Peer& peer : peers_) {
+    // One with more matches lacks the request because it has run there already.
+    if (peer.key == awaited.key && peer.standing.has == Has::Nothing && peer.standing.is_blocked &&
+        peer.standing.matches <= matches) {
+      return peer.standing.chain;
+    }
+  }
+  return {};
+}
+
+void Watchdog::probe(int rank, std::uint64_t key) {
+  if (!probing_ || rank == rank_ || std::exchange(peers_[rank].asked, true)) return;
+  send(rank, {Note::Probe, 0, key, {}, {}});
 }
 
 void Watchdog::report(const Request* awaited, Clock::time_point now) {
+  const bool joins = awaited && awaited->joins;
   std::vector<int> absent, silent;
+  std::string elsewhere;
+  Seconds waited = now - since_, stillness = waited;
   bool first_to_wait = true, silent_too_long = false;
   for (int rank = 0; rank < static_cast<int>(peers_.size()); ++rank) {
     const Peer& peer = peers_[rank];
+    const Standing& standing = peer.standing;
     if (rank == rank_) continue;
+    if (!peer.asked) stillness = std::min(stillness, standing.idle);
     if (peer.asked && limits_.idle_ranks_answer) {
       silent.push_back(rank);
       const Seconds quiet = now - std::max(since_, peer.heard);
       silent_too_long |= quiet >= limits_.timeout.value_or(limits_.silence);
-    } else if ((peer.asked || !peer.has_request) && !(awaited && awaited->done)) {
+    } else if ((peer.asked || standing.has == Has::Nothing) && !(awaited && awaited->done)) {
       absent.push_back(rank);
-    } else if (rank < rank_) {
+      if (!peer.asked && standing.chain.length && elsewhere.empty()) {
+        elsewhere = " Meanwhile " + standing.chain.links[0].sentence() + ".";
+      }
+    } else if (rank < rank_ && (joins || standing.has != Has::Joined)) {
       first_to_wait = false;
     }
   }
-  // A rank that has finished waits for as long as the others work.
+  // A rank that has finished waits for as long as the others work. So does one in join(), if their
+  // work shows in the collectives of some group.
   if (!awaited && silent.empty()) return;
+  if (joins && silent.empty()) {
+    if (stillness < std::min(limits_.warning, limits_.timeout.value_or(Seconds::max()))) return;
+    waited = stillness;
+  }
 
-  const Seconds waited = now - since_;
-  std::string message = list_ranks({rank_}) + " has waited " + in_seconds(waited) +
-                        (awaited ? " for " + title_of(*awaited) : " to exit") + ".";
-  if (awaited && !absent.empty()) message += " Not there yet: " + list_ranks(absent, hosts_) + ".";
+  std::string message = roster_.list({rank_}) + " has waited " + in_seconds(waited) +
+                        (awaited ? " for " + roster_.title_of(*awaited) : " to exit") + ".";
+  if (awaited && !absent.empty()) {
+    message += " Not there yet: " + roster_.list_with_hosts(absent) + "." + elsewhere;
+  }
   if (!silent.empty()) {
-    message += " Not answering (stopped, dead or cut off): " + list_ranks(silent, hosts_) + ".";
+    message +=
+        " Not answering (stopped, dead or cut off): " + roster_.list_with_hosts(silent) + ".";
   } else if (absent.empty()) {
     message += " All ranks are there, but its data do not move.";
   }
@@ -136,8 +193,8 @@ void Watchdog::report(const Request* awaited, Clock::time_point now) {
 }
 
 void Watchdog::announce_failure(const std::string& reason, bool stalled) {
-  if (!network_ || std::exchange(failure_known_, true)) return;
-  Note note{stalled ? Note::Stall : Note::Failure, 0, 0, false, {}};
+  if (!network_) return;
+  Note note{stalled ? Note::Stall : Note::Failure, 0, 0, {}, {}};
   reason.copy(note.reason, sizeof note.reason - 1);
   try {
     for (int rank = 0; rank < static_cast<int>(peers_.size()); ++rank) {

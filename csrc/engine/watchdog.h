@@ -11,7 +11,7 @@
 #include <string>
 #include <vector>
 
-#include "engine/request.h"
+#include "engine/wording.h"
 #include "transport/network.h"
 
 namespace distopt {
@@ -28,13 +28,44 @@ struct Limits {
   bool idle_ranks_answer = true;
 };
 
+// One rank's wait for one request.
+struct Link {
+  int rank = 0;  // in the whole job
+  Clock::time_point since;
+  char title[112] = {};
+
+  std::string sentence() const;
+};
+
+// Waits of which none can end before the next. What does not fit is left out.
+struct Chain {
+  Link links[8];
+  std::size_t length = 0;
+
+  void add(int rank, Clock::time_point since, const std::string& title);
+  void add(const Chain& rest);
+  const Link* begin() const { return links; }
+  const Link* end() const { return links + length; }
+};
+
+enum class Has : std::uint8_t { Nothing, Request, Joined };
+
+// A rank's answer to a probe.
+struct Standing {
+  Has has = Has::Nothing;
+  bool is_blocked = false;    // it makes no request before the chain's first wait has ended
+  std::uint64_t matches = 0;  // how many requests have run in this group
+  Seconds idle{};             // since the last one in any group
+  Chain chain;                // if it waits in another group
+};
+
 // Used by one thread at a time, like the transport.
 class Watchdog {
  public:
-  using HasRequest = std::function<bool(std::uint64_t key)>;
+  using Answer = std::function<Standing(std::uint64_t key)>;
 
-  Watchdog(std::shared_ptr<Network> network, int rank, std::vector<std::string> hosts,
-           Limits limits, HasRequest has_request);
+  Watchdog(std::shared_ptr<Network> network, int rank, const Roster& roster, Limits limits,
+           Answer answer);
 
   // Answers probes. Throws if another rank has given up.
   void serve();
@@ -43,8 +74,13 @@ class Watchdog {
   // Throws StallError at a deadline.
   void watch(const Request* awaited, Clock::time_point since);
 
-  // Tells the others that this rank has given up, unless one of them said so first.
+  // Call after watch(), with the number of requests that have run. Returns the chain of a rank that
+  // cannot make the request before a wait in another group has ended, if one is known.
+  Chain trace(const Request& awaited, std::uint64_t matches);
+
+  // Tells the others that this rank has given up.
   void announce_failure(const std::string& reason, bool stalled);
+  bool heard_of_failure() const { return heard_of_failure_; }
 
   // To close, each rank stops probing, waits until it is settled, joins a barrier, and then closes.
   // No message is left in the network, which MPI would complain of.
@@ -57,7 +93,7 @@ class Watchdog {
     enum Type : int { Probe, Answer, Failure, Stall } type;
     int sender;
     std::uint64_t key;
-    bool has_request;
+    Standing standing;
     char reason[1000];
   };
   struct Sent {
@@ -65,31 +101,32 @@ class Watchdog {
     Network::Ticket ticket;
   };
   struct Peer {
-    bool asked = false;  // and has not answered yet
-    bool has_request = false;
+    bool asked = false;     // and has not answered yet
+    std::uint64_t key = 0;  // what its last answer was about
+    Standing standing;
     Clock::time_point heard;
   };
 
   void listen();
   void send(int peer, Note note);
-  void probe_all(std::uint64_t key);
+  void probe(int rank, std::uint64_t key);
   void report(const Request* awaited, Clock::time_point now);
 
   std::shared_ptr<Network> network_;
   int rank_;
-  std::vector<std::string> hosts_;
+  const Roster& roster_;
   Limits limits_;
-  HasRequest has_request_;
+  Answer answer_;
 
   Note incoming_{};
   std::optional<Network::Ticket> listening_;
   std::list<Sent> sent_;
   std::vector<Peer> peers_;
   bool probing_ = true;
-  bool failure_known_ = false;
+  bool heard_of_failure_ = false;
 
   // The present wait.
-  Clock::time_point since_, next_report_, next_warning_;
+  Clock::time_point since_, next_report_, next_warning_, next_trace_;
   bool probed_ = false;
 };
 

@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cstdio>
 #include <map>
+#include <numeric>
 #include <sstream>
 
 namespace distopt {
@@ -69,45 +70,64 @@ std::string join_groups(const std::vector<int>& ranks, const std::vector<std::st
 }  // namespace
 
 std::string title_of(const Request& request) {
-  const std::string kind = name_of(request.kind);
+  const std::string kind = request.joins ? "join" : name_of(request.kind);
   return request.name.empty() ? kind : kind + ' ' + in_quotes(request.name);
 }
 
-std::string list_ranks(const std::vector<int>& ranks) {
-  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
-  for (std::size_t first = 0, last = 0; first < ranks.size(); first = ++last) {
-    while (last + 1 < ranks.size() && ranks[last + 1] == ranks[last] + 1) ++last;
-    text += (first ? ", " : "") + std::to_string(ranks[first]);
-    if (last > first) text += (last > first + 1 ? "-" : ", ") + std::to_string(ranks[last]);
+Roster::Roster(std::vector<std::string> hosts)
+    : hosts(std::move(hosts)), ranks(this->hosts.size()) {
+  std::iota(ranks.begin(), ranks.end(), 0);
+}
+
+std::string Roster::where() const {
+  return process_set ? " in process set " + std::to_string(process_set) : "";
+}
+
+std::string Roster::title_of(const Request& request) const {
+  return distopt::title_of(request) + where();
+}
+
+std::string Roster::list(const std::vector<int>& positions) const {
+  std::vector<int> listed;
+  for (const int position : positions) listed.push_back(ranks[position]);
+  std::string text = listed.size() == 1 ? "rank " : "ranks ";
+  for (std::size_t first = 0, last = 0; first < listed.size(); first = ++last) {
+    while (last + 1 < listed.size() && listed[last + 1] == listed[last] + 1) ++last;
+    text += (first ? ", " : "") + std::to_string(listed[first]);
+    if (last > first) text += (last > first + 1 ? "-" : ", ") + std::to_string(listed[last]);
   }
   return text;
 }
 
-std::string list_ranks(const std::vector<int>& ranks, const std::vector<std::string>& hosts) {
-  return join_groups(ranks, hosts, [](const std::string& host, const std::vector<int>& group) {
-    return list_ranks(group) + " on " + escaped(host);
+std::string Roster::list_with_hosts(const std::vector<int>& positions) const {
+  return join_groups(positions, hosts, [&](const std::string& host, const std::vector<int>& group) {
+    return list(group) + " on " + escaped(host);
   });
 }
 
-std::string list_by_value(const std::vector<std::string>& values) {
-  std::vector<int> ranks;
-  for (std::size_t rank = 0; rank < values.size(); ++rank) ranks.push_back(static_cast<int>(rank));
-  return join_groups(ranks, values, [](const std::string& value, const std::vector<int>& group) {
-    return value + " on " + list_ranks(group);
-  });
+std::string Roster::list_by_value(const std::vector<std::string>& values) const {
+  std::vector<int> positions;
+  for (std::size_t position = 0; position < values.size(); ++position) {
+    if (!values[position].empty()) positions.push_back(static_cast<int>(position));
+  }
+  return join_groups(positions, values,
+                     [&](const std::string& value, const std::vector<int>& group) {
+                       return value + " on " + list(group);
+                     });
 }
 
-std::string describe(const Request& request) {
+std::string describe(const Request& request, const Roster& roster) {
   std::string text;
   const auto add = [&](const std::string& aspect, const std::string& value) {
     text += aspect + '\t' + value + '\n';
   };
   add("what it is for", request.context.empty() ? "no stated purpose" : escaped(request.context));
   add("op", std::string(request.weighted ? "weighted " : "") + name_of(request.reduction.op));
+  add("whether ranks in join() count", request.over_active ? "no" : "yes");
   add("prescale_factor", shortest(request.reduction.prescale));
   add("postscale_factor", shortest(request.reduction.postscale));
   add("compression", request.wire ? name_of(*request.wire) : "none");
-  add("root_rank", std::to_string(request.root));
+  add("root_rank", std::to_string(roster.ranks[request.root]));
   add("the number of tensors", std::to_string(request.tensors.size()));
   for (const Tensor& tensor : request.tensors) {
     const std::string label = label_of(request, tensor);
@@ -124,20 +144,23 @@ std::string describe(const Request& request) {
 }
 
 std::string explain_mismatch(const Request& request, const std::vector<std::string>& descriptions,
-                             const std::vector<int>& speakers) {
-  const std::string opening = "Ranks disagree in " + title_of(request) + " on ";
+                             const std::vector<int>& speakers, const Roster& roster) {
+  const std::string opening = "Ranks disagree in " + roster.title_of(request) + " on ";
   const std::string remedy = ". No tensor was changed. Make the same call on every rank.";
   std::vector<std::istringstream> readers(descriptions.begin(), descriptions.end());
   std::vector<std::string> aspects(readers.size()), values(readers.size());
-  while (readers[0]) {
+  const int first = *std::ranges::find_if(speakers, [](int rank) { return rank != kNoSpeaker; });
+  while (readers[first]) {
     for (std::size_t rank = 0; rank < readers.size(); ++rank) {
       std::getline(std::getline(readers[rank], aspects[rank], '\t'), values[rank]);
     }
-    if (std::ranges::all_of(speakers, [&](int rank) { return values[rank] == values[0]; }))
-      continue;
+    const auto agrees = [&](int rank) {
+      return rank == kNoSpeaker || values[rank] == values[first];
+    };
+    if (std::ranges::all_of(speakers, agrees)) continue;
     std::vector<std::string> by_rank;
-    for (const int speaker : speakers) by_rank.push_back(values[speaker]);
-    return opening + aspects[0] + ": " + list_by_value(by_rank) + remedy;
+    for (const int rank : speakers) by_rank.push_back(rank == kNoSpeaker ? "" : values[rank]);
+    return opening + aspects[first] + ": " + roster.list_by_value(by_rank) + remedy;
   }
   return opening + "its details" + remedy;
 }

@@ -11,18 +11,32 @@ namespace distopt {
 // "allreduce 'loss'". Users' text is escaped and shortened, so it cannot break a log's lines.
 std::string title_of(const Request& request);
 
-// "rank 3" or "ranks 0-2, 5", from ascending ranks. With `hosts`, each host is named too.
-std::string list_ranks(const std::vector<int>& ranks);
-std::string list_ranks(const std::vector<int>& ranks, const std::vector<std::string>& hosts);
+// The members of a group. Its methods take their positions in it, and name their ranks in the job.
+struct Roster {
+  explicit Roster(std::vector<std::string> hosts);
 
-// "float32 on ranks 0-2; int32 on rank 3", from one value per rank.
-std::string list_by_value(const std::vector<std::string>& values);
+  std::vector<std::string> hosts;
+  std::vector<int> ranks;  // ascending
+  int process_set = 0;
+
+  // " in process set 2", or nothing for the whole job.
+  std::string where() const;
+  std::string title_of(const Request& request) const;
+
+  // "rank 3" or "ranks 0-2, 5", from ascending positions.
+  std::string list(const std::vector<int>& positions) const;
+  std::string list_with_hosts(const std::vector<int>& positions) const;
+
+  // "float32 on ranks 0-2; int32 on rank 3", from one value per member. Empty values are left out.
+  std::string list_by_value(const std::vector<std::string>& values) const;
+};
 
 // What ranks must agree on, as lines of "aspect<TAB>value".
-std::string describe(const Request& request);
+std::string describe(const Request& request, const Roster& roster);
 
 // Names the first aspect in which descriptions differ. Rank r's is descriptions[speakers[r]].
+inline constexpr int kNoSpeaker = -1;  // for a rank in join()
 std::string explain_mismatch(const Request& request, const std::vector<std::string>& descriptions,
-                             const std::vector<int>& speakers);
+                             const std::vector<int>& speakers, const Roster& roster);
 
 }  // namespace distopt

@@ -80,9 +80,12 @@ class Requests(ABC, Generic[T]):
         prescale: float,
         postscale: float,
         process_set: ProcessSet,
+        wire: str | None = None,
     ) -> Call[list[T]]:
         details = (op, *_check_factors(prescale, postscale))
-        return self._same_shape(ALLREDUCE, tensors, in_place, name, details, process_set)
+        call = self._same_shape(ALLREDUCE, tensors, in_place, name, details, process_set)
+        call.request.wire = wire
+        return call
 
     def broadcast(
         self, tensors: list[T], in_place: bool, root: int, name: str | None, process_set: ProcessSet
@@ -103,9 +106,12 @@ class Requests(ABC, Generic[T]):
         prescale: float,
         postscale: float,
         process_set: ProcessSet,
+        wire: str | None = None,
     ) -> Call[list[tuple[T, list[int]]]]:
         details = (op, *_check_factors(prescale, postscale))
-        return self._new_rows(arguments.REDUCESCATTER, tensors, name, details, process_set)
+        call = self._new_rows(arguments.REDUCESCATTER, tensors, name, details, process_set)
+        call.request.wire = wire
+        return call
 
     def alltoall(
         self, tensor: T, splits: Any, name: str | None, process_set: ProcessSet

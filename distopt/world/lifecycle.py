@@ -131,9 +131,17 @@ def _connecting() -> Iterator[None]:
 
 def _open(world: Group, sets: list[ProcessSet]) -> None:
     """What remains of `init()` once the ranks are connected."""
+    settings, problem = world.settings, None
+    if settings.timeline:
+        try:
+            world.engine.start_timeline(os.fsencode(settings.timeline), settings.marks_cycles)
+        except DistoptError as error:
+            problem = str(error)
     with _connecting():
-        own = registry.reports_of(sets, world)
-        reports = world.comm.allgather(own) if world.comm else [own]
+        own = registry.reports_of(sets, world), problem
+        reports, problems = zip(*(world.comm.allgather(own) if world.comm else [own]), strict=True)
+        if problems[0]:
+            raise DistoptError(problems[0])
         registry.register(sets, registry.judge(reports), world.place.rank, world)
 
 

@@ -190,7 +190,7 @@ def duplicate(comm: Intracomm, settings: Settings) -> Intracomm:
         message = f"rank {comm.rank} has waited {waited:.0f} s for all ranks to call init()."
         if settings.timeout_seconds and waited > settings.timeout_seconds:
             raise StallError(f"{message} If they are only slow, raise DISTOPT_TIMEOUT_SECONDS.")
-        if waited > (warnings + 1) * settings.stall_warning_seconds:
+        if settings.warns_of_stalls and waited > (warnings + 1) * settings.stall_warning_seconds:
             logger.warning(message)
             warnings += 1
         time.sleep(min(waited / 16, 0.01))
@@ -214,7 +214,7 @@ def limits_of(settings: Settings, idle_ranks_answer: bool) -> _core.Limits:
     return _core.Limits(
         warning=settings.stall_warning_seconds,
         timeout=settings.timeout_seconds,
-        print_warnings=settings.log_level <= logging.WARNING,
+        print_warnings=settings.warns_of_stalls and settings.log_level <= logging.WARNING,
         idle_ranks_answer=idle_ranks_answer,
     )
 

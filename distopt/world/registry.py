@@ -40,7 +40,7 @@ def reports_of(sets: Sequence[ProcessSet], world: Group) -> list[Report]:
     ]
 
 
-def judge(by_rank: list[list[Report]], may_exist: bool = False) -> list[list[Ranks]]:
+def judge(by_rank: Sequence[list[Report]], may_exist: bool = False) -> list[list[Ranks]]:
     """For each given set, the sets that it makes: a split communicator makes one for each part."""
     size = len(by_rank)
     require_alike([len(reports) for reports in by_rank], "the number of process sets")
@@ -118,7 +118,9 @@ def _connect(registration: Registration | None, world: Group) -> None:
     assert world.comm is not None  # a job of one has no set but the global one
     with mpi.split(world.comm, registration.number if registration else None) as members:
         if registration:
-            registration.group = Group.connect(members, world.settings)
+            group = Group.connect(members, world.settings, crowded=world.place.cores < 1)
+            group.engine.belong_to(world.engine, registration.number, registration.ranks)
+            registration.group = group
 
 
 def groups() -> list[Group]:

@@ -12,9 +12,16 @@ import numpy as np
 import pytest
 
 import distopt
-from distopt import MismatchError, ProcessSet, Sum, global_process_set
+from distopt import (
+    MismatchError,
+    ProcessSet,
+    Sum,
+    add_process_set,
+    global_process_set,
+    remove_process_set,
+)
 from distopt.world.lifecycle import current_world
-from distopt.world.process_sets import add_process_set, registered, remove_process_set
+from distopt.world.process_sets import registered
 
 on_each_transport = pytest.mark.ranks(4, transports=["auto", "mpi"])
 

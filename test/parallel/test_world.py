@@ -52,6 +52,7 @@ def test_without_a_segment_mpi_carries_the_job(jobs, tmp_path, fault):
 
         os.chdir(str(MPI.COMM_WORLD.rank))
         segment.DIRECTORY = "missing" if {fault!r} == "no folder" else "."
+        segment.PROCESSES = "missing"
         if {fault!r} == "no room":
             reserve = os.posix_fallocate
             def reserve_under_a_limit(*arguments):

@@ -1,0 +1,143 @@
+// What the engines of one process do for each other: they break together, and know what the rank
+// waits for.
+//
+// Ranks that wait in different groups never meet in a round, so probes must find such a deadlock. A
+// rank that lacks the request, and waits in another group, answers with a chain: its own wait, the
+// wait of a rank that it needs, and so on. No wait in a chain can end before the next, so a rank
+// that finds its own present wait there is stuck for good.
+#include "engine/engine.h"
+#include "errors.h"
+
+namespace distopt {
+namespace {
+
+constexpr std::chrono::seconds kTraceAfter{1};
+
+}  // namespace
+
+void Engine::belong_to(Engine& world, int process_set, std::vector<int> ranks) {
+  const auto adopt = [&](Engine*) {
+    family_->remove(*this);
+    family_ = world.family_;
+    {
+      const Lock lock(mutex_);
+      roster_.process_set = process_set;
+      roster_.ranks = std::move(ranks);
+    }
+    family_->add(*this);
+  };
+  Lock lock(mutex_);
+  round_ended_.wait(lock, [this] { return driver_ == std::thread::id{}; });
+  drive(lock, adopt, nullptr);
+}
+
+void Engine::start_timeline(const std::string& path, bool mark_cycles) {
+  if (rank() == 0) return family_->timeline.start(path, mark_cycles, roster_.hosts);
+  family_->timeline.turn(true);
+}
+
+void Engine::stop_timeline() { family_->timeline.turn(false); }
+
+void Engine::abandon(Failure failure) {
+  {
+    const Lock lock(mutex_);
+    if (!abandoned_ && !ended_) abandoned_ = std::move(failure);
+  }
+  work_arrived_.notify_one();
+}
+
+void Engine::break_down(const std::exception& cause) {
+  Failure failure{cause.what(), dynamic_cast<const StallError*>(&cause) != nullptr,
+                  watchdog_->heard_of_failure()};
+  {
+    const Lock lock(mutex_);
+    failure.announced |= abandoned_ && abandoned_->announced;
+  }
+  if (!failure.announced) watchdog_->announce_failure(failure.reason, failure.stalled);
+  family_->for_each([&](Engine& engine) { engine.abandon(failure); });
+
+  if (Timeline& timeline = family_->timeline; timeline.is_on()) {
+    Lock lock(mutex_);
+    if (const Request* request = awaited()) {
+      const Clock::time_point now = Clock::now();
+      const Phases phases{waiting_since(*request), now, now};
+      timeline.record(*request, roster_.process_set, Outcome::Unfinished, phases);
+    }
+    lock.unlock();
+    timeline.flush();
+  }
+
+  const Lock lock(mutex_);
+  broken_ = true;
+  end_with([this, failure](const Request& request) {
+    const std::string message = roster_.title_of(request) + " failed: " + failure.reason +
+                                (failure.reason.ends_with('.') ? "" : ".") +
+                                " The job cannot communicate any more, and must be restarted.";
+    return failure.stalled ? std::make_exception_ptr(StallError(message))
+                           : std::make_exception_ptr(Error(message));
+  });
+}
+
+Engine::Overview Engine::look_around() {
+  Overview overview;
+  const std::thread::id first = family_->first_thread;
+  bool has_one_thread = true;
+  family_->for_each([&](Engine& engine) {
+    const Lock lock(engine.mutex_);
+    overview.has_other_groups |= &engine != this && !engine.ended_;
+    overview.last_completion = std::max(overview.last_completion, engine.last_completion_);
+    has_one_thread &= !engine.many_requesters_ &&
+                      (engine.requester_ == first || engine.requester_ == std::thread::id{});
+    if (engine.waits_.empty() || engine.waits_[0].request->joins) return;
+    const Wait& wait = engine.waits_[0];
+    overview.blocked_in = &engine;
+    overview.is_certain = wait.thread == first && engine.waits_.size() == 1;
+    overview.chain = {};
+    overview.chain.add(engine.roster_.ranks[engine.rank()], wait.request->submitted,
+                       engine.roster_.title_of(*wait.request) +
+                           (engine.roster_.process_set ? "" : " with all ranks"));
+    if (engine.traced_ == wait.request->submitted) overview.chain.add(engine.obstacles_);
+  });
+  // Another thread may yet make the request that the others wait for.
+  overview.is_certain &= has_one_thread;
+  return overview;
+}
+
+Standing Engine::standing(std::uint64_t key) {
+  Standing standing;
+  // The rank is seen to lack the request after it was seen to wait, so it lacked it while waiting.
+  const Overview overview = look_around();
+  standing.idle = Clock::now() - overview.last_completion;
+  if (overview.blocked_in && overview.blocked_in != this) {
+    standing.chain = overview.chain;
+    standing.is_blocked = overview.is_certain;
+  }
+  const Lock lock(mutex_);
+  standing.has = queue_.holds(key) ? Has::Request : join_ ? Has::Joined : Has::Nothing;
+  standing.matches = matches_;
+  return standing;
+}
+
+void Engine::trace_wait(const Request& awaited) {
+  if (Clock::now() - waiting_since(awaited) < kTraceAfter) return;
+  const Overview overview = look_around();
+  if (!overview.has_other_groups || overview.blocked_in != this || !overview.is_certain) return;
+  const Link& own = overview.chain.links[0];
+  if (own.since != awaited.submitted) return;
+
+  const Chain obstacles = watchdog_->trace(awaited, matches_);
+  std::string cycle = own.sentence();
+  for (const Link& link : obstacles) {
+    if (link.rank == own.rank && link.since == own.since) {
+      throw StallError("Ranks wait in different process sets, each for the next: " + cycle +
+                       ". Make the collectives of overlapping sets in the same order on every "
+                       "rank, or start them with the *_async forms.");
+    }
+    cycle += "; " + link.sentence();
+  }
+  const Lock lock(mutex_);
+  traced_ = awaited.submitted;
+  obstacles_ = obstacles;
+}
+
+}  // namespace distopt
