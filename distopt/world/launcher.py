@@ -4,7 +4,10 @@ A launcher that the MPI library does not understand starts N copies that each th
 alone. They would train N separate models without any error, so `init()` compares the two.
 """
 
+import contextlib
 import os
+import signal
+import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -65,6 +68,27 @@ def find_launcher(environment: Mapping[str, str] = os.environ) -> Launcher | Non
 def needs_mpi(launcher: Launcher | None) -> bool:
     """Not for one process that is offered no PMI, as in a Slurm step of one task."""
     return launcher is not None and (launcher.size != 1 or _offers_pmi())
+
+
+def leaves_others_waiting() -> bool:
+    """Whether the launcher lets the others wait for ever if this rank fails before MPI starts."""
+    return is_child_of_mpich_launcher() or _is_task_of_srun()
+
+
+def end_other_ranks() -> None:
+    """What is left to a rank that cannot call MPI_Abort. It may not return."""
+    if is_child_of_mpich_launcher():
+        signal.raise_signal(signal.SIGKILL)  # it ends the others for a rank that dies of a signal
+    elif _is_task_of_srun():
+        step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            subprocess.run(["scancel", "--signal=KILL", step], timeout=30)
+
+
+def _is_task_of_srun() -> bool:
+    """Not a task's child, nor a task of a step without PMI, whose tasks are independent."""
+    is_in_step = {"SLURM_JOB_ID", "SLURM_STEP_ID"} <= os.environ.keys()
+    return is_in_step and os.environ.get("SLURM_TASK_PID") == str(os.getpid()) and _offers_pmi()
 
 
 def is_child_of_mpich_launcher() -> bool:
