@@ -8,6 +8,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import distopt.torch as dist
 from benchmarks import torch_models as models
+from benchmarks.gloo import gloo
 from benchmarks.measure import interleave
 from benchmarks.rows import Row
 
@@ -34,7 +35,7 @@ def _zero(model: nn.Module, inputs: Tensor) -> models.Step:
 
 def run() -> Iterator[Row]:
     dist.init()
-    with models.gloo():
+    with gloo():
         for name in models.MODELS:
             contenders = {
                 "distopt": _sharded(*models.build(name)),

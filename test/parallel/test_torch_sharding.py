@@ -82,6 +82,29 @@ def test_tensors_of_many_pieces_and_dtypes(clip):
 
 
 @pytest.mark.ranks(2, 3)
+def test_float32_parameters_that_exceed_the_cache():
+    torch.manual_seed(0)
+    twins = Twins(nn.ParameterList(map(torch.randn, [4_300_003, 45])), adamw, shard=True)
+    twins.train(3, lambda params, rank: sum((p.sin() + p * (rank + 2)).sum() for p in params))
+
+
+@pytest.mark.ranks(3)
+@both_layouts
+def test_a_process_set_shards_among_its_members(make):
+    members = dist.add_process_set([1, 2])
+    twins = Twins(make=make, shard=True, process_set=members)
+    if members.included():
+        for _ in range(3):
+            twins.zero_grad()
+            twins.loss(twins.model, dist.rank()).backward()
+            (sum(twins.loss(twins.reference, rank) for rank in (1, 2)) / 2).backward()
+            twins.step()
+            dist.broadcast_optimizer_state(twins.optimizer, 2, process_set=members)
+        torch.testing.assert_close(*(list(m.parameters()) for m in (twins.model, twins.reference)))
+        assert_equal_states(twins)
+
+
+@pytest.mark.ranks(2, 3)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.complex64])
 def test_other_dtypes_equal_the_unsharded_step(dtype):
     torch.manual_seed(0)

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch.optim import LBFGS, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from distopt import _core
 from distopt.clipping import NoClip
@@ -119,15 +118,16 @@ class ShardedUpdate(Update):
     def after_load(self) -> None:
         self._layout, self._is_half_done = None, False
 
-    def before_broadcast(self, optimizer: Any, root_rank: int) -> None:
+    def before_broadcast(self, optimizer: Any, root: int) -> None:
+        ranks = self._process_set.ranks
         are_whole = allgather_object(self.is_whole, "optimizer state", self._process_set)
         if not any(are_whole):
             self._make_whole(optimizer)
-        elif not are_whole[root_rank]:
+        elif not are_whole[root]:
             raise DistoptError(
-                f"Rank {are_whole.index(True)} has loaded a state in place of its shard, so the "
-                f"state of rank {root_rank} cannot be completed. Broadcast from the rank that "
-                "loaded it."
+                f"Rank {ranks[are_whole.index(True)]} has loaded a state in place of its shard, so "
+                f"the state of rank {ranks[root]} cannot be completed. Broadcast from the rank "
+                "that loaded it."
             )
         elif self._layout:
             optimizer.state.clear()
@@ -172,7 +172,7 @@ class ShardedUpdate(Update):
             if not self._is_fit(gradients):
                 raise Skipped(None)
             applied = handover.factor_applied(optimizer, self.plain_class, gradients)
-            with _hooks_set_aside(optimizer), applied, self._changing_parameters():
+            with handover.hooks_set_aside(optimizer), applied, self._changing_parameters():
                 result = layout.update(optimizer, lambda: plain_step(*args, **kwargs))
             self.finish()
             return result
@@ -221,10 +221,11 @@ class ShardedUpdate(Update):
         forms = [(p.shape, p.dtype, h.requires_grad) for p, h in _pairs(optimizer)]
         own = (repr(forms), is_fit and repr(list(map(axis_order, params_of(optimizer)))))
         by_rank = allgather_object(own, "sharded layout", self._process_set)
-        if other := [rank for rank, each in enumerate(by_rank) if each[0] != by_rank[0][0]]:
+        ranks = self._process_set.ranks
+        if other := [ranks[i] for i, each in enumerate(by_rank) if each[0] != by_rank[0][0]]:
             raise MismatchError(
-                f"The optimizer's parameters on rank {other[0]} differ from those on rank 0, in "
-                "shape, dtype or requires_grad. Build the same model on every rank."
+                f"The optimizer's parameters on rank {other[0]} differ from those on rank "
+                f"{ranks[0]}, in shape, dtype or requires_grad. Build the same model on every rank."
             )
         if kernel and is_fit and all(each == own for each in by_rank):
             self._layout = Parts(optimizer, self._process_set, kernel)
@@ -251,17 +252,3 @@ def _pairs(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
 
 def _route_to_owners(layout: Layout) -> Route:
     return Route("reduced to their owners", layout.reduce_only, overwrites=True)
-
-
-@contextlib.contextmanager
-def _hooks_set_aside(optimizer: Any) -> Iterator[None]:
-    tables = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
-    tables += _global_optimizer_pre_hooks, _global_optimizer_post_hooks
-    kept = [dict(table) for table in tables]
-    for table in tables:
-        table.clear()
-    try:
-        yield
-    finally:
-        for table, hooks in zip(tables, kept, strict=True):
-            table.update(hooks)
