@@ -26,9 +26,24 @@ def test_horovods_variables_are_the_fallback():
     assert read_settings(environment) == Settings("mpi", 0.5, 9, logging.DEBUG)
 
 
+def test_horovods_switches_and_timeline():
+    unchecked = {"HOROVOD_STALL_CHECK_DISABLE": "1", "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": "9"}
+    settings = read_settings(unchecked)
+    assert (settings.warns_of_stalls, settings.timeout_seconds) == (False, None)
+    assert read_settings({**unchecked, "DISTOPT_TIMEOUT_SECONDS": "5"}).timeout_seconds == 5
+    assert read_settings({**unchecked, "DISTOPT_STALL_CHECK_DISABLE": "0"}).timeout_seconds == 9
+
+    settings = read_settings({"HOROVOD_TIMELINE": "a b.json", "HOROVOD_TIMELINE_MARK_CYCLES": "1"})
+    assert (settings.timeline, settings.marks_cycles) == ("a b.json", True)
+    settings = read_settings({"HOROVOD_TIMELINE": "DYNAMIC", "HOROVOD_FUSION_THRESHOLD": "0"})
+    assert (settings.timeline, settings.fusion_threshold) == (None, 0)
+
+
 @pytest.mark.parametrize(
     ("variable", "value"),
     [
+        ("HOROVOD_STALL_CHECK_DISABLE", "maybe"),
+        *(("HOROVOD_FUSION_THRESHOLD", value) for value in ("-1", "64M", "9" * 30)),
         ("DISTOPT_TRANSPORT", "nccl"),
         ("DISTOPT_LOG_LEVEL", "loud"),
         ("HOROVOD_STALL_CHECK_TIME_SECONDS", "1m"),

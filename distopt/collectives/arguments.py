@@ -44,7 +44,9 @@ def check_op(op: object, average: object = None) -> ReduceOp:
     if op is None:
         return Average
     if type(op) is not ReduceOp:
-        raise TypeError(f"op must be distopt's Average, Sum, Min, Max or Product, not {op!r}.")
+        raise TypeError(
+            f"op must be distopt's Average, Sum, Min, Max, Product or Adasum, not {op!r}."
+        )
     return op
 
 

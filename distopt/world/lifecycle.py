@@ -20,7 +20,7 @@ from distopt.errors import DistoptError, StallError
 from distopt.settings import Settings, read_settings
 from distopt.world import companions, membership, mpi, registry
 from distopt.world.group import Group
-from distopt.world.launcher import Launcher, find_launcher, is_child_of_mpich_launcher, needs_mpi
+from distopt.world.launcher import Launcher, find_launcher, leaves_others_waiting, needs_mpi
 from distopt.world.membership import ProcessSet
 from distopt.world.topology import Place
 
@@ -309,7 +309,7 @@ def _failed_before_init() -> bool:
         return False
     launcher = find_launcher()
     is_one_of_several = launcher is not None and launcher.size != 1
-    return is_one_of_several and (mpi.is_running() or is_child_of_mpich_launcher())
+    return is_one_of_several and (mpi.is_running() or leaves_others_waiting())
 
 
 def _at_exit() -> None:

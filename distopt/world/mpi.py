@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ from distopt.world.launcher import (
     Launcher,
     check_before_start,
     check_world_size,
-    is_child_of_mpich_launcher,
+    end_other_ranks,
 )
 
 if TYPE_CHECKING:
@@ -259,7 +258,6 @@ def abort(status: int) -> NoReturn:
             from mpi4py import MPI
 
             MPI.COMM_WORLD.Abort(status)
-        elif is_child_of_mpich_launcher():
-            # Before MPI has started, it ends the others only for a rank that dies of a signal.
-            signal.raise_signal(signal.SIGKILL)
+        else:
+            end_other_ranks()
         os._exit(status)

@@ -73,12 +73,14 @@ def remove_process_set(process_set: ProcessSet) -> bool:
     """
     if (registration := _check_type(process_set).registration) is None:
         return False
-    if not lifecycle.is_worker():
-        lifecycle.run_leaving_hooks()
-        if registration.group:
-            companions.settle(registration.group)
-        wanted = lifecycle.exchange("remove_process_set", registration.batch[0])
-        registry.require_alike(wanted, "the process_set_id to remove")
+    if lifecycle.is_worker():  # the groups are its parent's to leave
+        registry.end(registration.batch)
+        return True
+    lifecycle.run_leaving_hooks()
+    if registration.group:
+        companions.settle(registration.group)
+    wanted = lifecycle.exchange("remove_process_set", registration.batch[0])
+    registry.require_alike(wanted, "the process_set_id to remove")
     for group in registry.end(registration.batch):
         registry.close(group)
     return True

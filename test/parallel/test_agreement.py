@@ -76,6 +76,31 @@ def test_named_requests_in_any_order_and_at_any_time():
             assert np.array_equal(distopt.synchronize(handles[number]), expected)
 
 
+@pytest.mark.ranks(3)
+def test_thousands_of_names_that_are_made_at_once_or_one_by_one():
+    rank, count = distopt.rank(), 10_000
+    order = random.Random(rank).sample(range(count), count)
+    handles = {n: distopt.allreduce_async(n + rank, name=str(n), op=Sum) for n in order}
+    assert all(distopt.synchronize(handles[n]) == 3 * n + 3 for n in order)
+
+    # Each rank has many requests waiting, which the others then make in turn.
+    own = {n: distopt.allreduce_async(n, name=str(n)) for n in range(rank, 90, 3)}
+    for n in reversed(range(90)):
+        result = distopt.synchronize(own[n]) if n in own else distopt.allreduce(n, name=str(n))
+        assert result == n
+
+
+@pytest.mark.ranks(2, 3)
+def test_a_barrier_does_not_wait_for_a_pending_named_request():
+    early = distopt.rank() == 0
+    handle = distopt.allreduce_async(1, name="loss", op=Sum) if early else None
+    assert distopt.barrier() is None
+    assert not (early and distopt.poll(handle))
+    distopt.barrier()
+    handle = handle or distopt.allreduce_async(1, name="loss", op=Sum)
+    assert distopt.synchronize(handle) == distopt.size()
+
+
 @pytest.mark.ranks(2, 3)
 def test_unnamed_requests_keep_their_order_among_named_ones():
     handles = []
@@ -115,12 +140,23 @@ def test_threads_with_names_of_their_own():
 
 @pytest.mark.ranks(1, 2)
 def test_a_name_in_flight_is_refused():
-    handle = distopt.allreduce_async(np.ones(2), name="loss")
-    for again in (distopt.allreduce, distopt.allreduce_, distopt.allreduce_async):
-        with pytest.raises(ValueError, match=r"'loss'.*in flight"):
-            again(np.ones(2), name="loss")
-    distopt.synchronize(handle)
-    assert distopt.allreduce(np.ones(2), name="loss").tolist() == [1, 1]
+    """It is held for its own kind of collective alone, until `synchronize`, even once done."""
+    kinds = ["allreduce", "broadcast", "allgather", "reducescatter", "alltoall"]
+
+    def call(function):
+        tensor = [np.ones(2)] if function.startswith("grouped") else np.ones(2)
+        root = {"root_rank": 0} if function.startswith("broadcast") else {}
+        return getattr(distopt, function)(tensor, name="loss", **root)
+
+    handles = [call(f"{kind}_async") for kind in kinds]
+    while not all(map(distopt.poll, handles)):
+        time.sleep(0.001)
+    for kind, handle in zip(kinds, handles, strict=True):
+        for form in filter(re.compile(f"(grouped_)?{kind}(_async)?_?").fullmatch, distopt.__all__):
+            with pytest.raises(ValueError, match=r"'loss'.*in flight"):
+                call(form)
+        distopt.synchronize(handle)
+        assert set(call(kind).tolist()) == {1}
 
 
 @on_each_transport
@@ -165,7 +201,9 @@ def test_a_mismatch_in_a_group_fails_that_request_alone():
 @pytest.mark.ranks(2, 3)
 def test_ranks_that_wait_for_different_collectives_are_told_at_once():
     values = np.full(2, distopt.rank())
-    with pytest.raises(MismatchError, match=r"barrier on rank 0; allreduce 'loss' on rank"):
+    with pytest.raises(
+        MismatchError, match=r"barrier on rank 0; allreduce 'loss' on rank.*join\(\)"
+    ):
         distopt.allreduce_(values, name="loss") if distopt.rank() else distopt.barrier()
     assert (values == distopt.rank()).all()
     assert_job_goes_on()

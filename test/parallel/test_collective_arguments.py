@@ -1,5 +1,7 @@
 """A wrong argument gets an error that names it, and nothing is sent or changed."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -108,3 +110,42 @@ def test_unfit_tensors():
         torch.vmap(module.allreduce)(torch.ones(2, 2))
     with pytest.raises(ValueError, match="expanded"):
         module.allreduce_(torch.ones(1).expand(2))
+
+
+@pytest.mark.ranks(3)
+def test_integers_are_truncated_after_prescaling_and_after_averaging():
+    own = np.array([[1, -1, 3, 7], [1, -1, 3, 7], [2, -2, 3, 9]])[distopt.rank()]
+    assert distopt.allreduce(own).tolist() == [1, -1, 3, 7]
+    assert distopt.allreduce(own, op=Sum, prescale_factor=0.5).tolist() == [1, -1, 3, 10]
+    assert distopt.allreduce(own, op=Sum, postscale_factor=0.5).tolist() == [2, -2, 4, 11]
+    assert distopt.reducescatter(np.tile(own, 3), prescale_factor=0.5).tolist() == [0, 0, 1, 3]
+
+
+@pytest.mark.ranks(2)
+def test_horovods_order_of_arguments():
+    def both():
+        return [np.array([1, 2]), np.array([3.0])]
+
+    for form in filter(re.compile(r"(grouped_)?allreduce.*").fullmatch, distopt.__all__):
+        function, is_grouped = getattr(distopt, form), form.startswith("grouped")
+        middle = ["x", distopt.Compression.none] if form.endswith("allreduce") else ["x"]
+        for arguments, factor in [
+            ([], 1),
+            ([False], 2),
+            ([True], 1),
+            ([None, *middle, Sum, 2, 3, distopt.global_process_set], 12),
+        ]:
+            result = function(both() if is_grouped else both()[0], *arguments)
+            result = distopt.synchronize(result) if "async" in form else result
+            assert (result[0] if is_grouped else result).tolist() == [factor, 2 * factor]
+    everyone, rows = distopt.global_process_set, np.arange(2)
+    share = distopt.reducescatter(rows + 1, "x", distopt.Compression.none, Sum, everyone, 2, 3)
+    handle = distopt.reducescatter_async(rows + 1, "x", Sum, everyone, 2, 3)
+    assert share == distopt.synchronize(handle) == 12 * (distopt.rank() + 1)
+    moved, received = distopt.synchronize(distopt.alltoall_async(rows, [2, 0], "x", everyone))
+    assert (moved.tolist(), received.tolist()) == [([0, 1, 0, 1], [2, 2]), ([], [0, 0])][
+        distopt.rank()
+    ]
+    for function in (distopt.reducescatter, distopt.reducescatter_async):
+        with pytest.raises(RuntimeError, match="Adasum is not defined for reducescatter"):
+            function(np.ones(2), op=distopt.Adasum)

@@ -5,6 +5,7 @@ import gc
 import os
 import pickle
 import random
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -205,3 +206,97 @@ def test_removal_frees_threads_memory_and_communicators():
     for _ in range(8):
         cycle()
     assert all(now <= then for now, then in zip(held(), before, strict=True))
+
+
+@pytest.mark.ranks(4)
+def test_errors_name_the_set_and_ranks_of_the_whole_job():
+    rank, odd = distopt.rank(), add_process_set([1, 3])
+    where = {"process_set": odd}
+    if not odd.included():
+        return distopt.shutdown()
+    with pytest.raises(MismatchError, match=r"'x' in process set 1 .*1 on rank 1; 3 on rank 3"):
+        distopt.broadcast(1, rank, "x", **where)
+    with pytest.raises(MismatchError, match=r"set 1, .*'1' on rank 1; allreduce '3' on rank 3"):
+        distopt.allreduce(1, name=str(rank), **where)
+    assert distopt.allreduce(rank, op=Sum, **where) == 4
+    if rank == 1:
+        with pytest.raises(distopt.DistoptError, match=r"set 1 cannot .* rank 3 on .* exited"):
+            distopt.barrier(odd)
+
+
+_WITH_SETS = """
+    import os, sys, time, distopt
+    from mpi4py import MPI
+
+    distopt.init()
+    rank = distopt.rank()
+
+    def start_again(**variables):  # short deadlines are not meant for the start of MPI
+        distopt.shutdown()
+        MPI.COMM_WORLD.Barrier()
+        os.environ.update({f"DISTOPT_{name}_SECONDS": value for name, value in variables.items()})
+        distopt.init()
+
+    def report(call):
+        try:
+            call()
+        except distopt.DistoptError as error:
+            print(f"rank {rank} got {type(error).__name__}: {error}")
+        MPI.COMM_WORLD.Barrier()
+"""
+
+
+def test_ranks_that_wait_in_different_sets_break_the_whole_job(jobs):
+    body = """
+    first, second = distopt.add_process_set([0, 1]), distopt.add_process_set([1, 2])
+    own = [first, second, distopt.global_process_set][rank]
+    report(lambda: distopt.allreduce(1, name=f"on {rank}", process_set=own))
+    report(distopt.barrier)
+    """
+    outcome = jobs.run(_WITH_SETS + body, 3)
+    errors = re.findall(r"rank \d got StallError: .*different process sets.*", outcome.output)
+    assert outcome.status != 0 and len(errors) == 6
+    for error in errors:
+        assert "rank 0 waits for allreduce 'on 0' in process set 1" in error
+        assert "rank 1 waits for allreduce 'on 1' in process set 2" in error
+        assert "rank 2 waits for allreduce 'on 2' with all ranks" in error
+
+
+def test_a_deadline_in_a_set_reaches_a_rank_outside_it(jobs):
+    body = """
+    pair = distopt.add_process_set([1, 2])
+    engine = distopt.world.lifecycle.current_world().engine
+    if rank == 1:
+        report(lambda: distopt.allreduce(1, name="loss", process_set=pair))
+    else:
+        while not engine.broken:
+            time.sleep(0.01)
+        report(distopt.barrier)
+    """
+    start = """
+    start_again(STALL_WARNING="1.5", TIMEOUT="2")"""
+    outcome = jobs.run(_WITH_SETS + start + body, 3)
+    stall = r"rank 1 has waited .* 'loss' in process set 1\. Not (there yet|answering.*): rank 2 on"
+    assert outcome.status != 0 and re.search(f"distopt: {stall}", outcome.output)
+    assert len(re.findall(f"got StallError: .*{stall}", outcome.output)) == 3
+
+
+def test_join_waits_while_the_others_work_in_a_set_and_no_longer(jobs):
+    body = """
+    start_again(STALL_WARNING="2", TIMEOUT="2")
+    pair = distopt.add_process_set([1, 2])
+    engine = distopt.world.lifecycle.current_world().engine
+    if rank == 0:
+        report(distopt.join)
+    else:
+        end = time.monotonic() + 2.6
+        while distopt.broadcast_object(time.monotonic() < end, 1, process_set=pair):
+            time.sleep(0.01)
+        print("worked")
+        while not engine.broken:
+            time.sleep(0.01)
+        MPI.COMM_WORLD.Barrier()
+    """
+    outcome = jobs.run(_WITH_SETS + body, 3)
+    assert outcome.output.count("worked\n") == 2 and "distopt: rank 0 has" not in outcome.output
+    assert re.search(r"got StallError: .* for join\. Not there yet: ranks 1, 2 on", outcome.output)
