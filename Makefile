@@ -9,7 +9,7 @@ CXX_FILES := $(shell find csrc test -name '*.cpp' -o -name '*.h')
 # What depends on the MPI library. The adapters reach it only through the core.
 MPI_TESTS := $(patsubst %,test/parallel/test_%.py,world launch faults agreement moves torch_optimizer)
 
-.PHONY: demo test test-full test-openmpi test-sanitizers bench lint format core clean
+.PHONY: demo test test-full test-openmpi test-sanitizers soak bench lint format core clean
 
 demo: core
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/digits.py
@@ -26,6 +26,9 @@ test-openmpi: .venv/developer core
 test-sanitizers: .venv/installed
 	$(call run_sanitized,address,address$(COMMA)undefined)
 	$(call run_sanitized,thread,thread)
+
+soak: .venv/developer core
+	SOAK_OPERATIONS=100000 $(BIN)/pytest test/parallel/test_soak.py -rP $(ARGS)
 
 bench: .venv/developer core
 	$(BIN)/python -m benchmarks --publish $(ARGS)
