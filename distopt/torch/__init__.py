@@ -8,6 +8,7 @@ from distopt.torch.batch_norm import SyncBatchNorm
 from distopt.torch.compiling import untraced as _untraced
 from distopt.torch.compression import Compression
 from distopt.torch.fused import AdamMathType, FusedAdamSWA
+from distopt.torch.joining import join
 from distopt.torch.max_batch import find_max_batch
 from distopt.torch.optimizer import DistributedOptimizer
 from distopt.torch.sparse import sparse_allreduce_async
@@ -78,6 +79,7 @@ __all__ = [
     "grouped_reducescatter",
     "grouped_reducescatter_async",
     "init",
+    "join",
     "reducescatter",
     "reducescatter_async",
     "sparse_allreduce_async",

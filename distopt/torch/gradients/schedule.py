@@ -258,9 +258,9 @@ def numbered_in(group: Group) -> dict[int, Member]:
     return {member.numbers[group]: member for member in live_members() if group in member.numbers}
 
 
-def has_numbered(group: Group, count: int = 1) -> bool:
-    """Whether so many optimizers have got a number, even if they are gone by now."""
-    return _counts.get(group, 0) >= count
+def count_numbered(group: Group) -> int:
+    """Also those that are gone by now."""
+    return _counts.get(group, 0)
 
 
 def _forget(reference: weakref.ref[Member]) -> None:

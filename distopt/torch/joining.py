@@ -1,0 +1,98 @@
+"""What `join()` means for wrapped optimizers: the ranks that have stopped early catch up."""
+
+import gc
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from distopt.collectives import calls
+from distopt.collectives.objects import allgather_object, broadcast_object
+from distopt.errors import DistoptError
+from distopt.torch.compiling import untraced
+from distopt.torch.gradients import flight
+from distopt.torch.gradients.schedule import Member, count_numbered, live_members, numbered_in
+from distopt.torch.gradients.weights import Unit
+from distopt.torch.holders import weights_of
+from distopt.torch.scaler import Scaler
+from distopt.torch.state import broadcast_optimizer_state, broadcast_tensors
+from distopt.world.process_sets import ProcessSet, group_of, registered
+
+
+@untraced
+def join(device: int = -1) -> int:
+    """Says that this rank has run out of data, and returns once all have: the last to do so.
+
+    Until then, optimizers on the other ranks average over those that are active. When it returns,
+    every rank has the parameters, optimizer state and loss scale of the last.
+
+    >>> for batch in this_ranks_batches:
+    ...     train_on(batch)
+    >>> join()
+    """
+    return calls.join(device)
+
+
+class _Progress(NamedTuple):
+    updates: int
+    scaler: Scaler
+    unit: Unit
+
+
+def _refuse_shards() -> None:
+    sets = [each for each in registered().values() if each.included() and each.size() > 1]
+    groups = list(map(group_of, sets))
+    if _find(lambda m: m.waits_for_step and any(g in m.numbers for g in groups)):
+        raise DistoptError(
+            "join() cannot be used with shard=True, as every rank updates a part of the parameters "
+            "in every step. Give all ranks the same number of steps, with weight=0 for those that "
+            "have no data, or wrap with shard=False."
+        )
+
+
+def _catch_up(last: Mapping[ProcessSet, int]) -> None:
+    for process_set in sorted(last, key=lambda each: each.ranks):
+        if process_set.size() > 1:
+            _catch_up_in(process_set, last[process_set])
+
+
+def _catch_up_in(process_set: ProcessSet, root_rank: int) -> None:
+    group = group_of(process_set)
+    for number in flight.count_unfinished(group):
+        flight.wait_for(process_set, number)
+    own = {number: _progress_of(member) for number, member in numbered_in(group).items()}
+    latest = broadcast_object(own, root_rank, "join", process_set)
+    # A copy gets its number at its first exchange, which this rank may have missed.
+    for member in _find(lambda m: m.is_unused_copy and m.rule.process_set is process_set):
+        if count_numbered(group) <= max(latest, default=-1):
+            member.number()
+    live = numbered_in(group)
+    by_rank = allgather_object({n: each.updates for n, each in live.items()}, "join", process_set)
+    for number, member in sorted(live.items()):
+        member.overlap.forget_buckets()
+        counts = {updates.get(number) for updates in by_rank}
+        if None not in counts and len(counts) > 1:
+            _take_over(member, latest[number], root_rank)
+
+
+def _progress_of(member: Member) -> _Progress:
+    optimizer: Any = member.optimizer()
+    return _Progress(member.updates, optimizer._distopt.scaler, member.unit)
+
+
+def _take_over(member: Member, progress: _Progress, root_rank: int) -> None:
+    optimizer: Any = member.optimizer()
+    process_set, weights = member.rule.process_set, weights_of(optimizer)
+    labels = [member.label(weight, position) for position, weight in enumerate(weights)]
+    broadcast_tensors(weights, labels, root_rank, "parameters", process_set)
+    broadcast_optimizer_state(optimizer, root_rank, process_set=process_set)
+    member.updates, optimizer._distopt.scaler, member.unit = progress
+
+
+def _find(test: Callable[[Member], bool]) -> list[Member]:
+    """An optimizer that the script has dropped does not count."""
+    if any(map(test, live_members())):
+        gc.collect()
+    return list(filter(test, live_members()))
+
+
+calls.before_join(_refuse_shards)
+calls.after_join(_catch_up)
