@@ -372,10 +372,24 @@ def test_what_cannot_work_is_refused():
         models.trainer(strategy(), devices=3)
     with pytest.raises(ValueError, match="num_nodes=2"):
         models.trainer(strategy(), num_nodes=2)
-    with pytest.raises(ValueError, match="sync_batchnorm"):
-        models.fit(models.Regression, strategy(), sync_batchnorm=True)
+    with pytest.raises(TypeError, match="does not take process_set"):
+        strategy(process_set=dist.global_process_set)
     with pytest.raises(ValueError, match="training_step must return"):
         models.fit(models.Regression, strategy(weight_key="tokens"))
+
+
+@pytest.mark.ranks(2)
+def test_sync_batchnorm_normalises_by_the_whole_batch():
+    models = load()
+
+    class Normalised(models.Regression):
+        def __init__(self):
+            super().__init__()
+            self.net.insert(2, torch.nn.BatchNorm1d(8))
+
+    module = models.fit(Normalised, models.DistoptStrategy(), sync_batchnorm=True)
+    models.assert_same(module, models.fit(Normalised), tolerance=1e-5)
+    assert type(module.net[2]) is torch.nn.BatchNorm1d
 
 
 @pytest.mark.ranks(2)

@@ -25,6 +25,7 @@ from distopt.collectives.calls import require_same
 from distopt.torch.holders import params_of
 from distopt.torch.lightning import collectives, metrics
 from distopt.torch.lightning.environment import Environment, fit_devices
+from distopt.torch.lightning.layers import synchronized_batch_norms
 from distopt.torch.lightning.loaders import check_same_updates, without_padding
 from distopt.torch.state import broadcast_tensors
 
@@ -33,6 +34,7 @@ T = TypeVar("T")
 _SET_BY_LIGHTNING = {
     "named_parameters": "the names come from the LightningModule",
     "backward_passes_per_step": "use Trainer(accumulate_grad_batches=...)",
+    "process_set": "a Trainer runs on all ranks",
 }
 _UNEVEN_EVALUATION = (
     "Ranks can have different numbers of samples and batches in evaluation, where each sample "
@@ -136,6 +138,8 @@ class DistoptStrategy(ParallelStrategy):
         if trainer.state.fn == "fit":
             self._check_training()
             self._between_runs.close()
+            if self._layer_sync is not None:
+                self._during_run.enter_context(synchronized_batch_norms(self._module))
             if self._scales_loss and isinstance(self.precision_plugin, MixedPrecision):
                 self.precision_plugin.scaler = None
         super().setup(trainer)
@@ -300,11 +304,6 @@ class DistoptStrategy(ParallelStrategy):
         )
 
     def _check_training(self) -> None:
-        if self._layer_sync is not None and self.world_size > 1:
-            raise ValueError(
-                "DistoptStrategy does not support sync_batchnorm=True, which needs "
-                "torch.distributed. Leave it out, or use a norm without batch statistics."
-            )
         if self._weight_key is not None and not self._module.automatic_optimization:
             raise ValueError(
                 "weight_key is for automatic optimization. In manual optimization, call "
