@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 import distopt.torch as dist
 from benchmarks import torch_models as models
+from benchmarks.gloo import gloo
 from benchmarks.measure import interleave
 from benchmarks.rows import Row
 
@@ -51,7 +52,7 @@ def _with_loss_scale(model: nn.Module, inputs: Tensor) -> models.Step:
 
 def run() -> Iterator[Row]:
     dist.init()
-    with models.gloo():
+    with gloo():
         for name, (against_ddp, against_no_exchange) in _TARGETS.items():
             timings = interleave(
                 {
