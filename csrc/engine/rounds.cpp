@@ -222,8 +222,8 @@ void Engine::close_down(const Summary& summary) {
       " cannot complete, because " +
       roster_.list_with_hosts(ranks_with(Presence::Left, greetings_)) +
       " exited or called shutdown()" + (roster_.process_set ? " or remove_process_set()" : "") +
-      ". Every rank must make the same calls. If ranks have different numbers of batches, call "
-      "join() on every rank after its last.";
+      ". Every rank must make the same calls; in training, give all ranks the same number of "
+      "batches, or have each call join() after its last.";
   const Lock lock(mutex_);
   end_with([this, cause](const Request& request) {
     return std::make_exception_ptr(Error(roster_.title_of(request) + cause));
