@@ -48,10 +48,17 @@ def against_no_exchange(
         yield interleave(steps, seconds=4).compare(f"{family}, {shape}", NO_EXCHANGE, 0.85)
 
 
-def tensorflow_step(model: Any, shape: str) -> Callable[[], object]:
+def dataset_for(shape: str) -> Any:
     import tensorflow as tf
 
-    dataset = tf.data.Dataset.from_tensors(batch_for(shape)).repeat()
+    # Freeing an iterator waits out the sleep of its autotuner, which grows to a minute.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return tf.data.Dataset.from_tensors(batch_for(shape)).repeat().with_options(options)
+
+
+def tensorflow_step(model: Any, shape: str) -> Callable[[], object]:
+    dataset = dataset_for(shape)
     model.fit(dataset, steps_per_epoch=1, shuffle=False, verbose=0)
     batches = iter(dataset)
     return lambda: model.train_function(batches)["loss"].numpy()

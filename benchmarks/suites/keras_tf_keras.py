@@ -11,13 +11,13 @@ from mpi4py import MPI
 import distopt.keras as dist
 from benchmarks.measure import Contender, interleave
 from benchmarks.rows import Row
-from benchmarks.suites._keras_steps import NO_EXCHANGE, WIDTHS, batch_for, create, tensorflow_step
+from benchmarks.suites._keras_steps import NO_EXCHANGE, WIDTHS, create, dataset_for, tensorflow_step
 
 # The strategy's collectives need a second thread between operations.
 ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "2", "TF_NUM_INTEROP_THREADS": "2"}
 
 STRATEGY = "MultiWorkerMirroredStrategy"
-ONLY_ON_REQUEST = True  # it can stall, with the strategy and distopt in one process
+WIDTHS["wide"] = 1024  # at 2048, the strategy's steps alone take a minute
 
 
 def strategy_on_loopback() -> Any:
@@ -33,12 +33,9 @@ def strategy_on_loopback() -> Any:
 def strategy_step(strategy: Any, shape: str) -> Callable[[], object]:
     with strategy.scope():
         model = create(tf_keras, shape)
-    dataset = strategy.distribute_datasets_from_function(
-        lambda _: tf.data.Dataset.from_tensors(batch_for(shape)).repeat()
-    )
-    model.fit(dataset, steps_per_epoch=1, verbose=0)
-    batches = iter(dataset)
-    return lambda: model.train_function(batches)["loss"].numpy()
+        step = model.make_train_function()
+    batches = iter(strategy.distribute_datasets_from_function(lambda _: dataset_for(shape)))
+    return lambda: step(batches)["loss"].numpy()
 
 
 def run() -> Iterator[Row]:
