@@ -1,7 +1,9 @@
 """A collective without its tensors, in a form that a traced graph can hold."""
 
+import dataclasses
 import functools
 import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,85 +11,186 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distopt import _core
-from distopt.collectives import arguments
+from distopt.collectives import arguments, calls
 from distopt.collectives.arguments import ReduceOp, check_name
+from distopt.collectives.compression import Compressor, NoCompression, check_compression, wire_of
 from distopt.collectives.requests import Requests
 from distopt.errors import DistoptError
 from distopt.log import logger
-from distopt.world.process_sets import global_process_set, group_of
+from distopt.world import lifecycle, process_sets, queries
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of, is_member, root_in
 
 T = TypeVar("T")
 
 XLA_TARGET = "distopt_exchange"
-_FAILURE = -1  # kFailure in csrc/bindings/graphs.cpp
+_FAILURE, _QUESTION = -1, -2  # kinds of CallHeader in csrc/bindings/graphs.cpp
+# What "included" answers in place of 0 or 1.
+PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET = -1, -2
 
 
 @dataclass(frozen=True)
 class GraphCall:
-    """Made by `reduction`, `broadcast` or `move`, which check their arguments."""
+    """Made by `reduction`, `broadcast` or `move`, which check their arguments.
+
+    A rank outside the process set may trace a call, as in a branch that it never takes.
+    """
 
     kind: int
     name: str
     op: ReduceOp = arguments.Sum
     prescale: float = 1.0
     postscale: float = 1.0
-    root: int = 0
+    root: int = 0  # a position in the process set
     context: str = ""
     labels: tuple[str, ...] = ()
+    process_set: ProcessSet = global_process_set
+    wire: str | None = None
+    over_active: bool = False  # ranks in join() neither count in an average nor stop an allgather
+    # The last tensor, an int32 zero, is not sent. It becomes the number of ranks not in join().
+    counts_active: bool = False
 
     def encode(self) -> NDArray[np.uint8]:
-        how = (self.op, self.prescale, self.postscale, self.root)
-        call = _core.write_call(self.kind, self.name, *how, self.context, self.labels)
-        return np.frombuffer(call, np.uint8)
+        how = (self.op, self.prescale, self.postscale, self.root, self.context, self.labels)
+        who = (members_of(self.process_set), self.wire or "", self.over_active, self.counts_active)
+        return np.frombuffer(_core.write_call(self.kind, self.name, *how, *who), np.uint8)
 
-    def run(self, requests: Requests[T], tensors: list[T]) -> list[T]:
+    def run(self, requests: Requests[T], tensors: list[T], in_place: bool = False) -> list[T]:
         """Runs an allreduce or a broadcast at once, on tensors that hold their values."""
         if self.kind == _FAILURE:
             raise DistoptError(self.context)
-        where = global_process_set
+        where, sent = self.process_set, tensors[:-1] if self.counts_active else tensors
         if self.kind == arguments.BROADCAST:
-            call = requests.broadcast(tensors, False, self.root, self.name, where)
+            call = requests.broadcast(sent, in_place, where.ranks[self.root], self.name, where)
         else:
             how = (self.op, self.prescale, self.postscale)
-            call = requests.allreduce(tensors, False, self.name, *how, where)
-        call.request.context, call.request.labels = self.context, self.labels
-        return call.run()
+            call = requests.allreduce(sent, in_place, self.name, *how, where)
+        request = call.request
+        request.context, request.labels = self.context, self.labels
+        request.wire, request.over_active = self.wire, self.over_active
+        results = call.run()
+        zeros: list[Any] = tensors[len(sent) :]
+        return results + [zero + (self.size - request.joined) for zero in zeros]
+
+    @property
+    def size(self) -> int:
+        return len(self.process_set.ranks)
+
+    @property
+    def rank(self) -> int:
+        """This rank's position in the set. One that has none never runs what it traces."""
+        return self.process_set.rank() if self.process_set.included() else 0
+
+    def plain(self, kind: int, name: str, **fields: Any) -> "GraphCall":
+        """Another call among the same ranks."""
+        ranks: dict[str, Any] = {"process_set": self.process_set, "over_active": self.over_active}
+        return GraphCall(kind, name, **ranks, **fields)
+
+    def compressed(
+        self,
+        compression: Compressor,
+        tensors: Sequence[T],
+        collective: Callable[["GraphCall", list[T]], list[T]],
+    ) -> list[T]:
+        """Leaves the compression to the core, where that can do it."""
+        if compression is NoCompression:
+            return collective(self, list(tensors))
+        wire = wire_of(check_compression(compression))
+        if wire and self.kind != arguments.ALLGATHER and self.op is not arguments.Adasum:
+            return collective(dataclasses.replace(self, wire=wire), list(tensors))
+        pairs = list(map(compression.compress, tensors))
+        results = collective(self, [sent for sent, _ in pairs])
+        return list(map(compression.decompress, results, [context for _, context in pairs]))
 
 
-def move(kind: int, name: Any, labels: Any = (), context: str = "", **how: Any) -> GraphCall:
-    group_of(global_process_set)  # fails before init(), while the traceback still helps
-    labels = tuple(map(check_name, labels))
-    return GraphCall(kind, check_name(name), context=check_name(context), labels=labels, **how)
+def move(
+    kind: int,
+    name: Any,
+    labels: Any = (),
+    context: str = "",
+    process_set: ProcessSet = global_process_set,
+    **how: Any,
+) -> GraphCall:
+    is_member(process_set)  # fails before init(), while the traceback still helps
+    words: dict[str, Any] = {
+        "context": check_name(context),
+        "labels": tuple(map(check_name, labels)),
+    }
+    return GraphCall(kind, check_name(name), process_set=process_set, **words, **how)
 
 
 def reduction(
-    kind: int,
-    name: Any,
-    op: Any,
-    prescale: Any,
-    postscale: Any,
-    labels: Any = (),
-    context: str = "",
+    kind: int, name: Any, op: Any, prescale: Any = 1.0, postscale: Any = 1.0, **details: Any
 ) -> GraphCall:
+    """`details` are further fields of a `GraphCall`."""
     return move(
         kind,
         name,
-        labels,
-        context,
         op=arguments.check_op(op),
         prescale=_check_factor("prescale_factor", prescale),
         postscale=_check_factor("postscale_factor", postscale),
+        **details,
     )
 
 
-def broadcast(root_rank: Any, name: Any, labels: Any = (), context: str = "") -> GraphCall:
-    root = arguments.check_integer("root_rank", root_rank, 0, global_process_set.size() - 1)
-    return move(arguments.BROADCAST, name, labels, context, root=root)
+def broadcast(
+    root_rank: Any, name: Any, process_set: ProcessSet = global_process_set, **details: Any
+) -> GraphCall:
+    root = root_in(process_set, root_rank)
+    return move(arguments.BROADCAST, name, process_set=process_set, root=root, **details)
 
 
 def failure(message: str) -> GraphCall:
     """No collective, but an error that a compiled graph can raise."""
     return GraphCall(_FAILURE, "", context=check_name(message))
+
+
+def question(name: str, process_set_id: int = 0) -> GraphCall:
+    """No collective, but turns an int32 scalar into `answer(name, process_set_id)` as it runs."""
+    return GraphCall(_QUESTION, name, root=process_set_id)
+
+
+def answer(name: str, process_set_id: int) -> int:
+    if name == "join":
+        return calls.join()
+    if name not in ("size", "included"):
+        return {
+            "rank": queries.rank,
+            "local_rank": queries.local_rank,
+            "local_size": queries.local_size,
+        }[name]()
+    if name == "included" and not lifecycle.is_initialized():
+        return PROCESS_SET_ERROR_INIT
+    known = process_sets.registered()
+    if name == "included":
+        chosen = known.get(process_set_id)
+        return PROCESS_SET_ERROR_UNKNOWN_SET if chosen is None else int(is_member(chosen))
+    if process_set_id not in known:
+        raise ValueError(f"process_set_id must be one of {list(known)}, not {process_set_id}.")
+    return len(known[process_set_id].ranks)
+
+
+def members_of(process_set: ProcessSet) -> str:
+    """Names a set in a graph or a file. Its id would not do, since ids are used again."""
+    if process_set is global_process_set:
+        return ""
+    is_member(process_set)
+    return ",".join(map(str, process_set.ranks))
+
+
+def set_of(members: str) -> ProcessSet:
+    return process_sets.with_ranks(map(int, members.split(","))) if members else global_process_set
+
+
+def engine_of(members: str) -> _core.Engine:
+    """For the core, when a graph first needs the set."""
+    if not lifecycle.is_initialized():
+        raise DistoptError("distopt is not initialised; call init() first.")
+    return group_of(set_of(members)).engine
+
+
+def ranks_together(process_set: ProcessSet) -> int:
+    """How many ranks this one trains with. Outside the set, it is alone."""
+    return (process_set.size() or 1) if is_member(process_set) else 1
 
 
 def _check_factor(argument: str, value: Any) -> float:

@@ -6,8 +6,10 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstring>
+#include <map>
 #include <mutex>
 #include <optional>
 
@@ -19,16 +21,25 @@ namespace nb = nanobind;
 namespace distopt::graphs {
 namespace {
 
-// A call is this header, and then the name, the context and the labels, each after its length.
+// A call is this header, and then the members, the name, the context and the labels, each after its
+// length.
 struct CallHeader {
-  static constexpr std::int32_t kVersion = 1;   // a SavedModel may hold calls
-  static constexpr std::int32_t kFailure = -1;  // a kind that only throws its context
+  static constexpr std::int32_t kVersion = 2;    // a SavedModel may hold calls
+  static constexpr std::int32_t kFailure = -1;   // a kind that only throws its context
+  static constexpr std::int32_t kQuestion = -2;  // a kind that Python answers with an integer
   std::int32_t version, kind, op, root;
   double prescale, postscale;
+  std::int32_t wire;
+  std::int16_t over_active, counts_active;
 };
 
+constexpr std::pair<std::string_view, std::optional<DType>> kWires[] = {
+    {"", std::nullopt}, {"float16", DType::Float16}, {"bfloat16", DType::BFloat16}};
+
 nb::bytes write_call(int kind, const std::string& name, int op, double prescale, double postscale,
-                     int root, const std::string& context, const std::vector<std::string>& labels) {
+                     int root, const std::string& context, const std::vector<std::string>& labels,
+                     const std::string& members, const std::string& wire, bool over_active,
+                     bool counts_active) {
   std::string call;
   const auto put = [&](const auto& value) {
     call.append(reinterpret_cast<const char*>(&value), sizeof value);
@@ -37,42 +48,61 @@ nb::bytes write_call(int kind, const std::string& name, int op, double prescale,
     put(static_cast<std::uint32_t>(text.size()));
     call += text;
   };
-  put(CallHeader{CallHeader::kVersion, kind, op, root, prescale, postscale});
+  const auto known = std::ranges::find_if(kWires, [&](auto& entry) { return entry.first == wire; });
+  if (known == std::end(kWires)) throw std::invalid_argument("unknown wire type");
+  put(CallHeader{CallHeader::kVersion, kind, op, root, prescale, postscale,
+                 static_cast<std::int32_t>(known - kWires), over_active, counts_active});
+  put_text(members);
   put_text(name);
   put_text(context);
   for (const std::string& label : labels) put_text(label);
   return nb::bytes(call.data(), call.size());
 }
 
-// The engine that graphs last used. Python is asked for another only when this one has left.
-class CurrentEngine {
+// Gives `ask` the module distopt.graph_calls, and turns Python's errors into the core's.
+template <class Ask>
+auto ask_python(Ask ask) {
+  if (!nb::is_alive()) throw Error("a graph made a collective while Python was exiting.");
+  const nb::gil_scoped_acquire gil;
+  try {
+    return ask(nb::module_::import_("distopt.graph_calls"));
+  } catch (const nb::python_error& error) {
+    const std::string message = nb::str(error.value()).c_str();
+    const nb::module_ errors = nb::module_::import_("distopt.errors");
+    if (error.matches(errors.attr("MismatchError"))) throw MismatchError(message);
+    if (error.matches(errors.attr("StallError"))) throw StallError(message);
+    if (error.matches(PyExc_ValueError)) throw std::invalid_argument(message);
+    throw Error(message);
+  }
+}
+
+// The engines that graphs last used. Python is asked for another only when one has left.
+class Engines {
  public:
-  std::shared_ptr<Engine> known() {
+  std::shared_ptr<Engine> known(const std::string& members) {
     const std::lock_guard lock(mutex_);
-    return owner_ == getpid() ? engine_.lock() : nullptr;
+    const Entry& entry = entries_[members];
+    return entry.owner == getpid() ? entry.engine.lock() : nullptr;
   }
 
-  std::shared_ptr<Engine> ask_python() {
-    if (!nb::is_alive()) throw Error("a graph made a collective while Python was exiting.");
-    const nb::gil_scoped_acquire gil;
-    try {
-      const nb::object world =
-          nb::module_::import_("distopt.world.lifecycle").attr("current_world");
-      const std::shared_ptr<Engine> engine = python::engine_of(world().attr("engine"));
-      const std::lock_guard lock(mutex_);
-      engine_ = engine;
-      owner_ = getpid();
-      return engine;
-    } catch (const nb::python_error& error) {
-      throw Error(nb::str(error.value()).c_str());
-    }
+  std::shared_ptr<Engine> current(const std::string& members) {
+    const std::shared_ptr<Engine> engine = ask_python([&](const nb::module_& calls) {
+      return python::engine_of(calls.attr("engine_of")(members));
+    });
+    const std::lock_guard lock(mutex_);
+    entries_[members] = {engine, getpid()};
+    return engine;
   }
 
  private:
+  struct Entry {
+    std::weak_ptr<Engine> engine;
+    pid_t owner = 0;
+  };
+
   std::mutex mutex_;
-  std::weak_ptr<Engine> engine_;
-  pid_t owner_ = 0;
-} current_engine;
+  std::map<std::string, Entry> entries_;
+} engines;
 
 struct Interrupted : Error {
   Interrupted() : Error("a wait for a collective was interrupted.") {}
@@ -131,21 +161,45 @@ class CtrlCWatch {
   unsigned seen_ = signals_;
 };
 
-int run_on(Engine& engine, const std::shared_ptr<Request>& request) {
-  std::optional<CtrlCWatch> watch;
-  engine.run(request, [&] { (watch ? *watch : watch.emplace()).check(); });
-  return engine.rank();
+// Returns the engine that ran the request.
+std::shared_ptr<Engine> run_request(const Call& call) {
+  const auto run_on = [&](const std::shared_ptr<Engine>& engine) {
+    std::optional<CtrlCWatch> watch;
+    engine->run(call.request, [&] { (watch ? *watch : watch.emplace()).check(); });
+    return engine;
+  };
+  const std::shared_ptr<Engine> known = engines.known(call.members);
+  if (!known) return run_on(engines.current(call.members));
+  try {
+    return run_on(known);
+  } catch (const Error&) {
+    if (call.request->done) throw;
+    // It was not even accepted: init() or add_process_set() may have made a new group since.
+    const std::shared_ptr<Engine> current = engines.current(call.members);
+    if (current == known) throw;
+    return run_on(current);
+  }
+}
+
+void require(bool holds) {
+  if (!holds) throw Error("this graph comes from another version of distopt; trace it again.");
+}
+
+// Takes the last tensor out of the request.
+std::int32_t& take_answer(Request& request) {
+  require(!request.tensors.empty());
+  const Tensor last = std::move(request.tensors.back());
+  request.tensors.pop_back();
+  require(last.out && last.dtype == DType::Int32 && last.shape.empty());
+  return *reinterpret_cast<std::int32_t*>(last.out);
 }
 
 }  // namespace
 
-std::shared_ptr<Request> read_call(std::span<const std::byte> call) {
-  const auto require = [](bool holds) {
-    if (!holds) throw Error("this graph comes from another version of distopt; trace it again.");
-  };
-  const auto take = [&](std::size_t bytes) {
-    require(bytes <= call.size());
-    return reinterpret_cast<const char*>(std::exchange(call, call.subspan(bytes)).data());
+Call read_call(std::span<const std::byte> bytes) {
+  const auto take = [&](std::size_t count) {
+    require(count <= bytes.size());
+    return reinterpret_cast<const char*>(std::exchange(bytes, bytes.subspan(count)).data());
   };
   const auto take_text = [&] {
     std::uint32_t length;
@@ -154,33 +208,38 @@ std::shared_ptr<Request> read_call(std::span<const std::byte> call) {
   };
   CallHeader header;
   std::memcpy(&header, take(sizeof header), sizeof header);
-  require(header.version == CallHeader::kVersion && header.kind >= CallHeader::kFailure &&
+  require(header.version == CallHeader::kVersion && header.kind >= CallHeader::kQuestion &&
           header.kind <= int(Kind::Alltoall) && header.op >= 0 &&
-          header.op <= int(ReduceOp::Product));
+          header.op <= int(ReduceOp::Adasum) && header.wire >= 0 &&
+          header.wire < std::ssize(kWires));
 
-  auto request = std::make_shared<Request>();
-  request->reduction = {ReduceOp(header.op), header.prescale, header.postscale};
-  request->root = header.root;
-  request->name = take_text();
-  request->context = take_text();
-  if (header.kind == CallHeader::kFailure) throw Error(request->context);
-  request->kind = Kind(header.kind);
-  while (!call.empty()) request->labels.push_back(take_text());
-  return request;
+  const Call call{std::make_shared<Request>(), take_text(), header.counts_active != 0,
+                  header.kind == CallHeader::kQuestion};
+  Request& request = *call.request;
+  request.reduction = {ReduceOp(header.op), header.prescale, header.postscale};
+  request.root = header.root;
+  request.wire = kWires[header.wire].second;
+  request.over_active = header.over_active;
+  request.name = take_text();
+  request.context = take_text();
+  if (header.kind == CallHeader::kFailure) throw Error(request.context);
+  if (!call.is_question) request.kind = Kind(header.kind);
+  while (!bytes.empty()) request.labels.push_back(take_text());
+  return call;
 }
 
-int run(const std::shared_ptr<Request>& request) {
-  const std::shared_ptr<Engine> known = current_engine.known();
-  if (!known) return run_on(*current_engine.ask_python(), request);
-  try {
-    return run_on(*known, request);
-  } catch (const Error&) {
-    if (request->done) throw;
-    // It was not even accepted: init() may have made a new world since.
-    const std::shared_ptr<Engine> current = current_engine.ask_python();
-    if (current == known) throw;
-    return run_on(*current, request);
+int run(const Call& call) {
+  Request& request = *call.request;
+  if (call.is_question) {
+    take_answer(request) = ask_python([&](const nb::module_& calls) {
+      return nb::cast<std::int32_t>(calls.attr("answer")(request.name, request.root));
+    });
+    return 0;
   }
+  std::int32_t* const active = call.counts_active ? &take_answer(request) : nullptr;
+  const std::shared_ptr<Engine> engine = run_request(call);
+  if (active) *active = engine->size() - request.joined;
+  return engine->rank();
 }
 
 Failure current_failure() {
@@ -194,7 +253,7 @@ Failure current_failure() {
   } catch (const Interrupted& error) {
     return failure(kCancelled, "DistoptError", error);
   } catch (const MismatchError& error) {
-    return failure(kInvalid, "MismatchError", error);
+    return failure(kFailedPrecondition, "MismatchError", error);
   } catch (const StallError& error) {
     return failure(kDeadlineExceeded, "StallError", error);
   } catch (const std::invalid_argument& error) {

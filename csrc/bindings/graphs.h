@@ -1,7 +1,7 @@
 // Collectives that a compiled graph makes by itself, on the framework's threads and without Python.
 //
 // A graph passes a collective's tensors, and one more tensor of bytes that describes the rest: the
-// "call". It names no engine, so a graph outlives shutdown() and init().
+// "call". It names ranks and no engine, so a graph outlives shutdown() and init().
 #pragma once
 
 #include <cstddef>
@@ -13,11 +13,19 @@
 
 namespace distopt::graphs {
 
-// A request that still lacks its tensors.
-std::shared_ptr<Request> read_call(std::span<const std::byte> call);
+// distopt/graph_calls.py explains the fields.
+struct Call {
+  std::shared_ptr<Request> request;
+  std::string members;
+  bool counts_active = false;
+  bool is_question = false;
+};
 
-// Runs the request in the current world, and returns this process's rank there.
-int run(const std::shared_ptr<Request>& request);
+// Its request still lacks its tensors.
+Call read_call(std::span<const std::byte> bytes);
+
+// Runs the call in the current world, and returns this process's position among the members.
+int run(const Call& call);
 
 // TensorFlow and XLA number their status codes alike.
 struct Failure {

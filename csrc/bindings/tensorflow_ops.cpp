@@ -128,26 +128,26 @@ Tensor input(Context* context, int index, Status* status) {
 }
 
 // The inputs begin with `count` tensors and the call.
-std::shared_ptr<Request> read_inputs(Context* context, int count, Status* status) {
-  const Tensor call = input(context, count, status);
-  const auto request = read_call({call.in, call.bytes()});
-  request->tensors.reserve(count);
-  for (int i = 0; i < count; ++i) request->tensors.push_back(input(context, i, status));
-  return request;
+Call read_inputs(Context* context, int count, Status* status) {
+  const Tensor bytes = input(context, count, status);
+  const Call call = read_call({bytes.in, bytes.bytes()});
+  call.request->tensors.reserve(count);
+  for (int i = 0; i < count; ++i) call.request->tensors.push_back(input(context, i, status));
+  return call;
 }
 
 void exchange(Context* context, Status* status) {
   const int count = tf->NumOutputs(context);
-  const auto request = read_inputs(context, count, status);
+  const Call call = read_inputs(context, count, status);
   for (int i = 0; i < count; ++i) {
-    Tensor& tensor = request->tensors[i];
+    Tensor& tensor = call.request->tensors[i];
     int forwarded;
     const auto output = own(tf->ForwardInputOrAllocateOutput(
         context, &i, 1, i, tensor.shape.data(), tensor.shape.size(), &forwarded, status));
     check(status);
     tensor.out = tf->TensorData(output.get());
   }
-  run(request);
+  run(call);
 }
 
 void set_rows(Context* context, const Tensor& like, std::int64_t rows, const Rows& result,
@@ -167,13 +167,14 @@ void set_rows(Context* context, const Tensor& like, std::int64_t rows, const Row
 
 void exchange_rows(Context* context, Status* status) {
   const int count = tf->NumOutputs(context) - 1;
-  const auto request = read_inputs(context, count, status);
+  const Call call = read_inputs(context, count, status);
+  Request* const request = call.request.get();
   if (request->kind == Kind::Alltoall) {
     const Tensor splits = input(context, count + 1, status);
     const auto* first = reinterpret_cast<const std::int64_t*>(splits.in);
     request->splits.assign(first, first + splits.bytes() / sizeof *first);
   }
-  const int rank = run(request);
+  const int rank = run(call);
 
   std::vector<std::int64_t> all_counts;
   for (int i = 0; i < count; ++i) {

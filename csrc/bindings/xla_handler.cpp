@@ -121,19 +121,19 @@ DType dtype_of(int code) {
 
 void execute(const Frame& frame) {
   const std::int64_t count = frame.results.size - 1;
-  const Buffer& call = *frame.operands.buffers[count + 1];
-  const auto request = read_call({call.data, static_cast<std::size_t>(call.dims[0])});
-  request->tensors.resize(count);
+  const Buffer& bytes = *frame.operands.buffers[count + 1];
+  const Call call = read_call({bytes.data, static_cast<std::size_t>(bytes.dims[0])});
+  call.request->tensors.resize(count);
   for (std::int64_t i = 0; i < count; ++i) {
     const Buffer& operand = *frame.operands.buffers[i];
-    Tensor& tensor = request->tensors[i];
+    Tensor& tensor = call.request->tensors[i];
     tensor.in = operand.data;
     tensor.out = frame.results.buffers[i]->data;
     tensor.dtype = dtype_of(operand.dtype);
     tensor.shape.assign(operand.dims, operand.dims + operand.rank);
     tensor.position = i;
   }
-  run(request);
+  run(call);
 }
 
 XlaError* handle(Frame* frame) {

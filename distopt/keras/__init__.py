@@ -12,10 +12,14 @@ from distopt.keras.values import (
     allgather,
     allreduce,
     broadcast,
-    broadcast_global_variables,
     broadcast_variables,
     init,
     reducescatter,
+)
+from distopt.sessions import (  # type: ignore[assignment]
+    allgather_object,
+    broadcast_global_variables,
+    broadcast_object,
 )
 
 __all__ = [
@@ -23,9 +27,11 @@ __all__ = [
     "DistributedOptimizer",
     "PartialDistributedOptimizer",
     "allgather",
+    "allgather_object",
     "allreduce",
     "broadcast",
     "broadcast_global_variables",
+    "broadcast_object",
     "broadcast_variables",
     "init",
     "load_model",

@@ -1,4 +1,7 @@
-"""Callbacks for `fit`, with Horovod's arguments. Each works in both Keras 3 and tf_keras."""
+"""Callbacks for `fit`, with Horovod's arguments. Each works in both Keras 3 and tf_keras.
+
+A rank outside a callback's `process_set` exchanges nothing, and writes no checkpoint.
+"""
 
 import importlib
 import math
@@ -8,10 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from distopt.collectives.arguments import check_integer, check_real
+from distopt.graph_calls import ranks_together
 from distopt.keras import metrics, model_state, rates
 from distopt.keras.library import library_in_use, library_of
-from distopt.world.process_sets import ProcessSet, global_process_set, group_of
-from distopt.world.queries import rank, size
+from distopt.world.process_sets import ProcessSet, global_process_set, is_member, root_in
 
 __all__ = [
     "BestModelCheckpoint",
@@ -31,6 +34,10 @@ class _Callback(_Base):  # type: ignore[misc]
     _model: Any = None
     _supports_tf_logs = False
 
+    def __init__(self, process_set: ProcessSet = global_process_set) -> None:
+        super().__init__()
+        self.process_set = _check_set(process_set)
+
     @property
     def model(self) -> Any:
         # While JAX trains, the variables' values are outside the model.
@@ -41,6 +48,12 @@ class _Callback(_Base):  # type: ignore[misc]
     @model.setter
     def model(self, model: Any) -> None:
         self._model = model
+
+    def _size(self) -> int:
+        return ranks_together(self.process_set)
+
+    def _is_first(self) -> bool:
+        return is_member(self.process_set) and self.process_set.rank() == 0
 
     def _implements_train_batch_hooks(self) -> bool:
         hooks = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
@@ -65,9 +78,7 @@ class BroadcastGlobalVariablesCallback(_Callback):
     def __init__(
         self, root_rank: int, device: str = "", process_set: ProcessSet = global_process_set
     ) -> None:
-        super().__init__()
-        if process_set is not global_process_set:
-            group_of(process_set)
+        super().__init__(process_set)
         self.root_rank = check_integer("root_rank", root_rank, 0)
         self._local: list[Any] = []
         self._is_done = False
@@ -77,8 +88,11 @@ class BroadcastGlobalVariablesCallback(_Callback):
         self._local.append(var)
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        check_integer("root_rank", self.root_rank, 0, size() - 1)
-        self._is_done = size() == 1 or model_state.build_alike(self.model, self.root_rank)
+        if is_member(self.process_set):
+            root_in(self.process_set, self.root_rank)
+        self._is_done = self._size() == 1 or model_state.build_alike(
+            self.model, self.root_rank, self.process_set
+        )
         if self._is_done:
             self._broadcast()
 
@@ -88,8 +102,8 @@ class BroadcastGlobalVariablesCallback(_Callback):
             self._broadcast()
 
     def _broadcast(self) -> None:
-        if size() > 1:
-            model_state.broadcast(self.model, self.root_rank, self._local)
+        if self._size() > 1:
+            model_state.broadcast(self.model, self.root_rank, self.process_set, self._local)
 
 
 class MetricAverageCallback(_Callback):
@@ -99,8 +113,8 @@ class MetricAverageCallback(_Callback):
     number is averaged over the ranks that have it.
     """
 
-    def __init__(self, device: str = "") -> None:
-        super().__init__()
+    def __init__(self, device: str = "", *, process_set: ProcessSet = global_process_set) -> None:
+        super().__init__(process_set)
         self._before_validation: metrics.Snapshot | None = None
 
     def set_params(self, params: Any) -> None:
@@ -117,12 +131,13 @@ class MetricAverageCallback(_Callback):
         self._before_validation = None
 
     def on_test_begin(self, logs: Logs = None) -> None:
-        if size() > 1:
+        if self._size() > 1:
             self._before_validation = metrics.snapshot(self.model)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        if size() > 1:
-            metrics.combine(self.model, {} if logs is None else logs, self._before_validation)
+        if self._size() > 1:
+            logs = {} if logs is None else logs
+            metrics.combine(self.model, logs, self._before_validation, self.process_set)
 
 
 class LearningRateScheduleCallback(_Callback):
@@ -203,17 +218,19 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         momentum_correction: bool = True,
         steps_per_epoch: int | None = None,
         verbose: int = 0,
+        *,
+        process_set: ProcessSet = global_process_set,
     ) -> None:
         epochs = _check_amount("warmup_epochs", warmup_epochs)
         super().__init__(
             initial_lr, self._ramp, 0, epochs, False, momentum_correction, steps_per_epoch
         )
-        self.verbose = verbose
+        self.verbose, self.process_set = verbose, _check_set(process_set)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if epoch < self.end_epoch <= epoch + 1:
             self._set_rate(self.end_epoch)  # steps_per_execution hides the last batches
-            if self.verbose and rank() == 0:
+            if self.verbose and self._is_first():
                 print(
                     f"\nEpoch {epoch + 1}: the learning rate has warmed up to {self.initial_lr:g}."
                 )
@@ -221,11 +238,11 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
 
     def _ramp(self, epoch: float) -> float:
         progress = min(1.0, (epoch + 1 / self._steps) / self.end_epoch)
-        return (1 + (size() - 1) * progress) / size()
+        return (1 + (self._size() - 1) * progress) / self._size()
 
 
 class BestModelCheckpoint(_Callback):
-    """Keras's `ModelCheckpoint(filepath, save_best_only=True)`, on rank 0 alone.
+    """Keras's `ModelCheckpoint(filepath, save_best_only=True)`, on the set's first rank alone.
 
     It does not communicate. With `MetricAverageCallback`, it judges by all ranks' data.
     """
@@ -239,8 +256,9 @@ class BestModelCheckpoint(_Callback):
         save_freq: str | int = "epoch",
         *,
         filepath: str | os.PathLike[str] | None = None,
+        process_set: ProcessSet = global_process_set,
     ) -> None:
-        super().__init__()
+        super().__init__(process_set)
         if not isinstance(monitor, str) or monitor.endswith((".keras", ".h5")):
             raise ValueError(f"monitor must name a metric, not {monitor!r}; pass filepath=.")
         self.filepath, self.monitor, self.verbose = filepath, monitor, verbose
@@ -270,12 +288,19 @@ class BestModelCheckpoint(_Callback):
         self._checkpoint.on_epoch_begin(epoch, logs)
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
-        if rank() == 0:
+        if self._is_first():
             self._checkpoint.on_train_batch_end(batch, logs)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
-        if rank() == 0:
+        if self._is_first():
             self._checkpoint.on_epoch_end(epoch, logs)
+
+
+def _check_set(process_set: Any) -> ProcessSet:
+    """It need not be in use until `fit` begins."""
+    if not isinstance(process_set, ProcessSet):
+        raise TypeError(f"process_set must be a ProcessSet, not {type(process_set).__name__}.")
+    return process_set
 
 
 def _check_amount(argument: str, value: Any) -> float:

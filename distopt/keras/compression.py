@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from distopt.collectives import compression
-from distopt.collectives.compression import Compressor, NoCompression, check_compression
+from distopt.collectives.compression import Compressor, NoCompression, check_compression, wire_of
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -15,6 +14,10 @@ _FLOATS = ("float16", "bfloat16", "float32", "float64")
 @dataclass(frozen=True)
 class Cast:
     dtype: str
+
+    @property
+    def wire(self) -> str:
+        return self.dtype
 
     def compress(self, tensor: Any) -> tuple[Any, str]:
         dtype = _name_of(tensor.dtype)
@@ -37,10 +40,8 @@ BUILT_IN = {name: getattr(Compression, name) for name in ("none", "fp16", "bf16"
 
 def own_form_of(compressor: Any) -> Compressor:
     """Takes the other adapters' built-in compressors for the same as these."""
-    if compressor is compression.Compression.fp16:
-        return Compression.fp16
-    if type(compressor).__module__.startswith("distopt.") and hasattr(compressor, "dtype"):
-        return Cast(_name_of(compressor.dtype))
+    if wire := wire_of(compressor):
+        return Cast(wire)
     return check_compression(compressor)
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distopt.collectives.objects import allgather_object
+from distopt.world.process_sets import ProcessSet
 
 State = list[NDArray[Any]]
 
@@ -32,14 +33,16 @@ def snapshot(model: Any) -> Snapshot:
     ]
 
 
-def combine(model: Any, logs: dict[str, Any], before_validation: Snapshot | None) -> None:
+def combine(
+    model: Any, logs: dict[str, Any], before_validation: Snapshot | None, ranks: ProcessSet
+) -> None:
     """Changes `logs` in place, to the same numbers on every rank."""
     latest, own = snapshot(model), {}
     for key, value in logs.items():
         if (array := _array(value)).dtype.kind in "iuf":
             is_earlier = before_validation is not None and not key.startswith("val_")
             own[key] = _explain(key, array, (before_validation or []) if is_earlier else latest)
-    all_ranks = allgather_object(own, name="distopt.metrics")
+    all_ranks = allgather_object(own, "distopt.metrics", ranks)
     for key in dict.fromkeys(key for entries in all_ranks for key in entries):
         entries = [entries[key] for entries in all_ranks if key in entries]
         value = _combined(model, key, entries)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from distopt.clipping import Clip
-from distopt.collectives.arguments import Average, ReduceOp, check_integer
+from distopt.collectives.arguments import Adasum, Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.errors import DistoptError
 from distopt.keras.families import family_of
@@ -14,7 +14,8 @@ from distopt.keras.families.base import Distributed, Family, Reading
 from distopt.keras.settings import Settings
 from distopt.keras.update.pipeline import Pipeline
 from distopt.loss_scale import LossScale
-from distopt.world.process_sets import ProcessSet, global_process_set, group_of
+from distopt.tensorflow_arguments import check_groups, check_layers
+from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 
 def DistributedOptimizer(
@@ -53,20 +54,18 @@ def DistributedOptimizer(
         compression: How dense gradients travel, such as `Compression.fp16`.
         sparse_as_dense: Makes `IndexedSlices` dense, rather than gathering their rows.
         gradient_predivide_factor: With `Average`, divides before the sum and multiplies after it.
-        op: `Average` or `Sum`, over the ranks.
+        op: `Average` or `Sum` of the ranks' gradients, or `Adasum` of their own updates.
         backward_passes_per_step: Horovod's accumulation, in which `iterations` counts passes.
         average_aggregated_gradients: Averages those passes, rather than summing them.
-        process_set: The ranks that train together.
-        scale_local_gradients: With `Average`, divides local variables' gradients by `size()`.
+        process_set: The ranks that train together. Any other trains alone.
+        scale_local_gradients: With `Average`, divides local variables' gradients by the ranks.
         accumulate: The passes of one update, which equals that of one large batch.
         clip: Limits the whole batch's gradient, such as `ClipNorm(1.0)`.
         loss_scale: `"dynamic"`, a `LossScale` or a number.
         broadcast: Gives every rank the weights and optimizer state of rank 0 when training begins.
     """
-    group_of(process_set)
-    check_integer("num_groups", num_groups, 0)
-    if groups is not None and not isinstance(groups, list):
-        check_integer("groups, unless it is a list of lists of variables,", groups, 0)
+    is_member(process_set)
+    check_groups(num_groups, groups)
     unchecked: dict[str, Any] = {"name": name, "clip": clip, "loss_scale": loss_scale}
     settings = Settings(
         compression=compression,
@@ -78,6 +77,7 @@ def DistributedOptimizer(
         scale_local_gradients=scale_local_gradients,
         accumulate=accumulate,
         broadcast=broadcast,
+        process_set=process_set,
         **unchecked,
     )
     if loss_scale is not None and isinstance(optimizer, family_of(optimizer).scaling_class):
@@ -106,11 +106,7 @@ def PartialDistributedOptimizer(
 
     That is a layer or a list of them, built or not. Their shapes may differ between ranks.
     """
-    layers = list(local_layers) if isinstance(local_layers, list | tuple) else [local_layers]
-    layers = [] if local_layers is None else layers
-    for layer in layers:
-        if not (hasattr(layer, "weights") and hasattr(layer, "trainable_weights")):
-            raise TypeError(f"local_layers must be Keras layers, not {type(layer).__name__}.")
+    layers = check_layers(local_layers)
     wrapped = DistributedOptimizer(
         *(optimizer, name, device_dense, device_sparse, compression, sparse_as_dense),
         *(gradient_predivide_factor, op, backward_passes_per_step, average_aggregated_gradients),
@@ -193,6 +189,11 @@ def _check(family: Family, outermost: Any, settings: Settings) -> None:
         _check_scaling(family, outermost)
     elif getattr(optimizer, "_is_wrapped_by_loss_scale_optimizer", False):
         raise ValueError("optimizer is inside a LossScaleOptimizer; wrap that one instead.")
+    if settings.op is Adasum and any(getattr(part, "use_ema", False) for part in family.parts()):
+        raise ValueError(
+            "With op=Adasum, use_ema would average each rank's own update rather than the combined "
+            "one. Remove use_ema, or use op=Average."
+        )
     if settings.loss_scale.skips_overflows and getattr(optimizer, "loss_scale_factor", None):
         raise ValueError("optimizer has a loss_scale_factor. Remove that, or loss_scale=.")
 

@@ -21,7 +21,7 @@ from distopt.keras.families.base import Distributed
 from distopt.keras.optimizers import distribute, optimizers_of
 from distopt.keras.settings import Settings
 from distopt.loss_scale import check_scale
-from distopt.world.process_sets import global_process_set, group_of
+from distopt.world.process_sets import global_process_set, is_member
 
 _KEY = "distopt"
 _FORMAT = 1
@@ -49,7 +49,7 @@ def load_model(
         settings: Arguments of `DistributedOptimizer` that replace the saved ones; and Keras's
             `compile` and `safe_mode`.
     """
-    group_of(global_process_set)
+    is_member(global_process_set)
     options = {name: settings.pop(name) for name in ("compile", "safe_mode") if name in settings}
     if compression is not None:
         settings["compression"] = compression

@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from distopt import graph_calls
 from distopt.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, NoClip, check_clip
 from distopt.collectives.arguments import (
+    Adasum,
     Average,
     ReduceOp,
     Sum,
@@ -21,6 +23,7 @@ from distopt.collectives.compression import Compressor, NoCompression
 from distopt.errors import DistoptError
 from distopt.keras import compression as compressors
 from distopt.loss_scale import FixedScale, LossScale, NoScale, ScalePolicy, check_loss_scale
+from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 # Passes are counted in float32 when they are exchanged.
 _MOST_PASSES = 2**24
@@ -46,8 +49,11 @@ class Settings:
     clip: Clip = dataclasses.field(default_factory=NoClip)
     loss_scale: ScalePolicy = dataclasses.field(default_factory=NoScale)
     broadcast: bool = True
+    process_set: ProcessSet = global_process_set
 
     def __post_init__(self) -> None:
+        if self.process_set is not global_process_set:
+            is_member(self.process_set)
         checked: dict[str, Any] = {
             "name": check_name(self.name),
             "compression": compressors.own_form_of(self.compression),
@@ -65,10 +71,10 @@ class Settings:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
-        if self.op not in (Average, Sum):
-            raise ValueError(f"op must be Average or Sum for Keras, not {self.op.name}.")
+        if self.op not in (Average, Sum, Adasum):
+            raise ValueError(f"op must be Average, Sum or Adasum for Keras, not {self.op.name}.")
         if self.gradient_predivide_factor != 1 and self.op is not Average:
-            raise ValueError("gradient_predivide_factor needs op=Average, not op=Sum.")
+            raise ValueError(f"gradient_predivide_factor needs op=Average, not op={self.op.name}.")
         if self.accumulate > 1 and self.backward_passes_per_step > 1:
             raise ValueError(
                 "Pass accumulate or backward_passes_per_step, not both. Only accumulate equals "
@@ -80,13 +86,15 @@ class Settings:
         default, words = Settings(), []
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
-            if value != getattr(default, field.name):
+            if value != getattr(default, field.name) and field.name != "process_set":
                 is_plain = isinstance(value, str | int | float) or type(value) in _RULES.values()
                 words.append(f"{field.name}={repr(value) if is_plain else type(value).__name__}")
         return ", ".join(words) or "default settings"
 
     def to_json(self) -> dict[str, Any]:
         stored = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        if members := graph_calls.members_of(stored.pop("process_set")):
+            stored["process_set"] = members
         names = (name for name, known in compressors.BUILT_IN.items() if known == self.compression)
         return stored | {
             "compression": next(names, None),
@@ -103,6 +111,8 @@ class Settings:
         arguments = {name: value for name, value in stored.items() if name not in given}
         if "op" in arguments:
             arguments["op"] = ReduceOp[arguments["op"]]
+        if "process_set" in arguments:
+            arguments["process_set"] = graph_calls.set_of(arguments["process_set"])
         if "compression" in arguments:
             if arguments["compression"] is None:
                 raise DistoptError(

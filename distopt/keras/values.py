@@ -2,6 +2,7 @@
 variables of any backend, and return NumPy arrays. `distopt.tensorflow` has those for graphs."""
 
 import importlib
+import os
 import sys
 from collections.abc import Iterable
 from typing import Any
@@ -9,20 +10,26 @@ from typing import Any
 import numpy as np
 
 import distopt
-from distopt.collectives.arguments import Average, ReduceOp, check_integer
+from distopt import adapted
+from distopt.collectives.arguments import Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
-from distopt.errors import DistoptError
 from distopt.keras.frameworks import framework_named
 from distopt.keras.library import backend_of, library_in_use, library_of
-from distopt.keras.update import start
+from distopt.keras.update.ranks import Ranks
+from distopt.world.lifecycle import current_place
+from distopt.world.process_sets import ProcessSet, global_process_set, root_in
 
 
-def init(comm: Any = None) -> None:
+def init(comm: Any = None, process_sets: Any = None) -> None:
     """`distopt.init`, which also shares a host's cores among its ranks if Keras is imported."""
     library = library_in_use()
     backend = backend_of(library) if library in sys.modules else None
     has_adapter = backend in ("tensorflow", "torch")
-    importlib.import_module(f"distopt.{backend}" if has_adapter else "distopt").init(comm)
+    adapter = importlib.import_module(f"distopt.{backend}" if has_adapter else "distopt")
+    adapter.init(comm, process_sets)
+    if not has_adapter and "NPROC" not in os.environ and (place := current_place()).size > 1:
+        # JAX reads this at its first operation, and would start a thread for every core.
+        os.environ.setdefault("PJRT_NPROC", str(max(1, int(place.cores))))
 
 
 def allreduce(
@@ -33,45 +40,56 @@ def allreduce(
     postscale_factor: float = 1.0,
     op: ReduceOp | None = None,
     compression: Compressor = NoCompression,
+    *,
+    process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Combines all ranks' values element by element: their mean, unless `op` is given."""
     factors = (prescale_factor, postscale_factor)
-    return distopt.allreduce(_array(value), average, name, compression, op, *factors)
+    return distopt.allreduce(_array(value), average, name, compression, op, *factors, process_set)
 
 
-def allgather(value: Any, name: str | None = None) -> Any:
+def allgather(
+    value: Any, name: str | None = None, *, process_set: ProcessSet = global_process_set
+) -> Any:
     """Joins all ranks' values along the first dimension."""
-    return distopt.allgather(_array(value), name)
+    return distopt.allgather(_array(value), name, process_set)
 
 
-def broadcast(value: Any, root_rank: int, name: str | None = None) -> Any:
+def broadcast(
+    value: Any,
+    root_rank: int,
+    name: str | None = None,
+    *,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
     """The value of `root_rank`."""
-    return distopt.broadcast(_array(value), root_rank, name)
+    return distopt.broadcast(_array(value), root_rank, name, process_set)
 
 
-def reducescatter(value: Any, name: str | None = None, op: ReduceOp = Average) -> Any:
+def reducescatter(
+    value: Any,
+    name: str | None = None,
+    op: ReduceOp = Average,
+    *,
+    process_set: ProcessSet = global_process_set,
+) -> Any:
     """This rank's share of the rows of an `allreduce`."""
-    return distopt.reducescatter(_array(value), name, op=op)
+    return distopt.reducescatter(_array(value), name, op=op, process_set=process_set)
 
 
-def broadcast_variables(variables: Iterable[Any], root_rank: int) -> None:
+def broadcast_variables(
+    variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
+) -> None:
     """Gives every rank's variables, such as `model.weights`, the values of `root_rank`."""
-    root_rank = check_integer("root_rank", root_rank, 0, distopt.size() - 1)
+    root_in(process_set, root_rank)
     if not (variables := list(variables)):
         return
     for variable in variables:
         if not hasattr(variable, "assign"):
             raise TypeError(f"variables must be variables, not {type(variable).__name__}.")
     framework = framework_named(backend_of(library_of(variables[0])))
-    start.broadcast(framework, variables, "broadcast_variables", root_rank=root_rank)
-
-
-def broadcast_global_variables(root_rank: int) -> None:
-    """Refuses, as in Horovod under eager execution: only TensorFlow 1 has global variables."""
-    raise DistoptError(
-        "There are no global variables outside TensorFlow 1. DistributedOptimizer broadcasts by "
-        "itself; otherwise call broadcast_variables(model.weights, root_rank)."
-    )
+    Ranks(framework, process_set).broadcast(variables, "broadcast_variables", root_rank=root_rank)
+    adapted.refresh_owners(variables)
 
 
 def _array(value: Any) -> Any:

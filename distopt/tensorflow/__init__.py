@@ -4,7 +4,15 @@ import importlib as _importlib
 from typing import Any as _Any
 
 from distopt import common as _common
+from distopt import not_offered as _not_offered
 from distopt.common import *  # noqa: F403
+from distopt.graph_calls import PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET
+from distopt.sessions import (  # type: ignore[assignment]
+    allgather_object,
+    broadcast_global_variables,
+    broadcast_object,
+    broadcast_object_fn,
+)
 from distopt.tensorflow.collectives import (
     allgather,
     allreduce,
@@ -18,31 +26,60 @@ from distopt.tensorflow.collectives import (
     reducescatter,
 )
 from distopt.tensorflow.compression import Compression
-from distopt.tensorflow.tape import DistributedGradientTape
+from distopt.tensorflow.optimizer import DistributedOptimizer
+from distopt.tensorflow.queries import (
+    join,
+    local_rank_op,
+    local_size_op,
+    process_set_included_op,
+    rank_op,
+    size_op,
+)
+from distopt.tensorflow.tape import DistributedGradientTape, PartialDistributedGradientTape
 from distopt.tensorflow.threads import init
 
+BroadcastGlobalVariablesHook = _not_offered.stand_in(
+    "BroadcastGlobalVariablesHook", _not_offered.SESSIONS
+)
+
 __all__ = [
+    "PROCESS_SET_ERROR_INIT",
+    "PROCESS_SET_ERROR_UNKNOWN_SET",
+    "BroadcastGlobalVariablesHook",
     "Compression",
     "DistributedGradientTape",
-    "DistributedOptimizer",  # noqa: F405
+    "DistributedOptimizer",
+    "PartialDistributedGradientTape",
+    "SyncBatchNormalization",  # noqa: F405
     "allgather",
+    "allgather_object",
     "allreduce",
     "alltoall",
     "broadcast",
     "broadcast_",
+    "broadcast_global_variables",
+    "broadcast_object",
+    "broadcast_object_fn",
     "broadcast_variables",
     "grouped_allgather",
     "grouped_allreduce",
     "grouped_reducescatter",
     "init",
+    "join",
+    "local_rank_op",
+    "local_size_op",
+    "process_set_included_op",
+    "rank_op",
     "reducescatter",
+    "size_op",
 ]
 __all__ += _common.__all__
 
 
 def __getattr__(name: str) -> _Any:
     # Not at import, because distopt.keras builds on this package.
-    if name in ("keras", "DistributedOptimizer"):
-        keras = _importlib.import_module(f"{__name__}.keras")
-        return keras if name == "keras" else keras.DistributedOptimizer
+    if name == "keras":
+        return _importlib.import_module(f"{__name__}.keras")
+    if name == "SyncBatchNormalization":
+        return _importlib.import_module("distopt.keras.layers").SyncBatchNormalization
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

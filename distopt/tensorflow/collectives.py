@@ -1,7 +1,7 @@
 """The public collectives, with Horovod's arguments.
 
 `device_dense`, `device_sparse` and `ignore_name_scope` change nothing: the exchange runs on the
-CPU, and a name is never prefixed by a scope.
+CPU, and a name is never prefixed by a scope. `root_rank` is always a rank of the whole job.
 """
 
 from collections.abc import Iterable, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from distopt import graph_calls
+from distopt import adapted, graph_calls
 from distopt.collectives.arguments import (
     ALLGATHER,
     ALLREDUCE,
@@ -21,11 +21,10 @@ from distopt.collectives.arguments import (
     check_op,
     check_splits,
 )
-from distopt.collectives.blocking import _compressed
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.tensorflow import gradients, native, slices
 from distopt.tensorflow.reduced import backend_variable, label_of
-from distopt.world.process_sets import ProcessSet, global_process_set, group_of
+from distopt.world.process_sets import ProcessSet, global_process_set
 
 
 @native.entry_point
@@ -66,10 +65,10 @@ def grouped_allreduce(
     name: str | None = None,
 ) -> list[Any]:
     """`allreduce` of several tensors, of any shapes and dtypes, as one collective."""
-    check_placement(process_set, device_dense, device_sparse)
-    op = check_op(op, average)
-    call = graph_calls.reduction(ALLREDUCE, name, op, prescale_factor, postscale_factor)
-    return slices.allreduce(call, check_list(tensors), compression)
+    check_devices(device_dense, device_sparse)
+    how = (check_op(op, average), prescale_factor, postscale_factor)
+    call = graph_calls.reduction(ALLREDUCE, name, *how, process_set=process_set)
+    return slices.allreduce(call, check_list(tensors), compression)[0]
 
 
 @native.entry_point
@@ -81,8 +80,8 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> tf.Tensor:
     """Returns the tensor of `root_rank`. All ranks pass one of that shape and dtype."""
-    check_placement(process_set)
-    return gradients.broadcast(graph_calls.broadcast(root_rank, name), native.dense([tensor]))[0]
+    call = graph_calls.broadcast(root_rank, name, process_set)
+    return gradients.broadcast(call, native.dense([tensor]))[0]
 
 
 @native.entry_point
@@ -93,7 +92,6 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """Gives variables, of TensorFlow or Keras, their values on `root_rank`, and returns them."""
-    check_placement(process_set)
     if tf.is_tensor(variables) or hasattr(variables, "assign") or callable(variables):
         raise TypeError(f"variables must be a list of variables, not {type(variables).__name__}.")
     variables = list(variables)
@@ -101,9 +99,12 @@ def broadcast_(
     for target in targets:
         if not isinstance(target, tf.Variable):
             raise TypeError(f"variables must hold only variables, not {type(target).__name__}.")
-    call = graph_calls.broadcast(root_rank, name, map(label_of, variables), "variables")
+    labels = map(label_of, variables)
+    call = graph_calls.broadcast(root_rank, name, process_set, labels=labels, context="variables")
     for target, value in zip(targets, native.exchange(call, native.dense(targets)), strict=True):
         target.assign(value)
+    if tf.executing_eagerly():
+        adapted.refresh_owners(variables)
     return variables
 
 
@@ -140,8 +141,8 @@ def grouped_allgather(
     process_set: ProcessSet = global_process_set,
 ) -> list[tf.Tensor]:
     """`allgather` of several tensors as one collective."""
-    check_placement(process_set)
-    return gradients.allgather(graph_calls.move(ALLGATHER, name), native.dense(check_list(tensors)))
+    call = graph_calls.move(ALLGATHER, name, process_set=process_set)
+    return gradients.allgather(call, native.dense(check_list(tensors)))
 
 
 @native.entry_point
@@ -177,10 +178,10 @@ def grouped_reducescatter(
     name: str | None = None,
 ) -> list[tf.Tensor]:
     """`reducescatter` of several tensors as one collective."""
-    check_placement(process_set, device_dense)
-    call = graph_calls.reduction(REDUCESCATTER, name, op, prescale_factor, postscale_factor)
-    dense = native.dense(check_list(tensors))
-    return _compressed(compression, dense, lambda sent: gradients.reducescatter(call, sent))
+    check_devices(device_dense)
+    how = (op, prescale_factor, postscale_factor)
+    call = graph_calls.reduction(REDUCESCATTER, name, *how, process_set=process_set)
+    return call.compressed(compression, native.dense(check_list(tensors)), gradients.reducescatter)
 
 
 @native.entry_point
@@ -196,15 +197,13 @@ def alltoall(
     With `splits`, returns the result and the number of rows from each rank. Without, the rows are
     divided evenly, and only the result is returned.
     """
-    check_placement(process_set)
     [tensor] = native.dense([tensor])
-    call = graph_calls.move(ALLTOALL, name)
-    result, counts = gradients.alltoall(call, tensor, _splits(splits, tensor, process_set.size()))
+    call = graph_calls.move(ALLTOALL, name, process_set=process_set)
+    result, counts = gradients.alltoall(call, tensor, _splits(splits, tensor, call.size))
     return result if splits is None else (result, tf.cast(counts, tf.int32))
 
 
-def check_placement(process_set: ProcessSet, *devices: object) -> None:
-    group_of(process_set)
+def check_devices(*devices: object) -> None:
     for device in devices:
         if not isinstance(device, str | None):
             raise TypeError(

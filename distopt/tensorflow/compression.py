@@ -11,6 +11,10 @@ from distopt.collectives.compression import Compressor, NoCompression
 class Cast:
     dtype: tf.DType
 
+    @property
+    def wire(self) -> str:
+        return str(self.dtype.name)
+
     def compress(self, tensor: tf.Tensor) -> tuple[tf.Tensor, tf.DType]:
         return tf.cast(tensor, self.dtype) if tensor.dtype.is_floating else tensor, tensor.dtype
 

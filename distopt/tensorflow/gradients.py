@@ -11,16 +11,31 @@ from typing import Any
 
 import tensorflow as tf
 
-from distopt.collectives.arguments import ALLGATHER, ALLREDUCE, Average, Max, Min, Product, Sum
+from distopt.collectives.adasum import adasum_of
+from distopt.collectives.arguments import (
+    ALLGATHER,
+    ALLREDUCE,
+    Adasum,
+    Average,
+    Max,
+    Min,
+    Product,
+    Sum,
+)
 from distopt.graph_calls import GraphCall
 from distopt.tensorflow import native, xla
-from distopt.world.queries import rank, size
 
 Tensors = list[tf.Tensor]
 # From the gradients of the floating-point results, their positions, and all the results.
 Backward = Callable[[Tensors, list[int], Tensors], Tensors]
 
-_NONLINEAR = {Min: tf.reduce_min, Max: tf.reduce_max, Product: tf.reduce_prod}
+
+def _adasum(stack: tf.Tensor, axis: int) -> tf.Tensor:
+    rows = tf.unstack(tf.cast(stack, tf.float64), axis=axis)
+    return tf.cast(adasum_of(rows, tf.reduce_sum, tf.where), stack.dtype)
+
+
+_NONLINEAR = {Min: tf.reduce_min, Max: tf.reduce_max, Product: tf.reduce_prod, Adasum: _adasum}
 
 
 def allreduce(call: GraphCall, tensors: Tensors, compiled: bool = False) -> Tensors:
@@ -28,9 +43,8 @@ def allreduce(call: GraphCall, tensors: Tensors, compiled: bool = False) -> Tens
 
     def backward(grads: Tensors, at: list[int], _: Tensors) -> Tensors:
         op = Average if call.op is Average else Sum
-        totals = allreduce(
-            dataclasses.replace(call, name=_gradient_name(call), op=op), grads, compiled
-        )
+        back = dataclasses.replace(call, name=_gradient_name(call), op=op, counts_active=False)
+        totals = allreduce(back, grads, compiled)
         return _through_op(call, totals, [tensors[i] for i in at], compiled)
 
     return _apply(tensors, lambda sent: native.exchange(call, sent, compiled), backward)
@@ -40,21 +54,21 @@ def broadcast(call: GraphCall, tensors: Tensors) -> Tensors:
     compiled = xla.is_compiling()
 
     def backward(grads: Tensors, *_: Any) -> Tensors:
-        totals = allreduce(GraphCall(ALLREDUCE, _gradient_name(call)), grads, compiled)
+        totals = allreduce(call.plain(ALLREDUCE, _gradient_name(call)), grads, compiled)
         # Not just zeros: a second derivative needs the collective in every rank's graph.
-        return [tf.where(rank() == call.root, total, tf.zeros_like(total)) for total in totals]
+        return [tf.where(call.rank == call.root, total, tf.zeros_like(total)) for total in totals]
 
     return _apply(tensors, lambda sent: native.exchange(call, sent), backward)
 
 
 def allgather(call: GraphCall, tensors: Tensors) -> Tensors:
     def backward(grads: Tensors, at: list[int], results: Tensors) -> Tensors:
-        totals = allreduce(GraphCall(ALLREDUCE, _gradient_name(call)), grads)
+        totals = allreduce(call.plain(ALLREDUCE, _gradient_name(call)), grads)
         own = []
         for total, i in zip(totals, at, strict=True):
             counts = results[-1][i]
-            first = tf.reduce_sum(counts[: rank()])
-            own.append(tf.reshape(total[first : first + counts[rank()]], tf.shape(tensors[i])))
+            first = tf.reduce_sum(counts[: call.rank])
+            own.append(tf.reshape(total[first : first + counts[call.rank]], tf.shape(tensors[i])))
         return own
 
     return _apply(tensors, lambda sent: native.exchange_rows(call, sent), backward)[:-1]
@@ -62,8 +76,8 @@ def allgather(call: GraphCall, tensors: Tensors) -> Tensors:
 
 def reducescatter(call: GraphCall, tensors: Tensors) -> Tensors:
     def backward(grads: Tensors, at: list[int], _: Tensors) -> Tensors:
-        factor = call.prescale * call.postscale / (size() if call.op is Average else 1)
-        wholes = allgather(GraphCall(ALLGATHER, _gradient_name(call)), grads)
+        factor = call.prescale * call.postscale / (call.size if call.op is Average else 1)
+        wholes = allgather(call.plain(ALLGATHER, _gradient_name(call)), grads)
         return _through_op(call, [whole * factor for whole in wholes], [tensors[i] for i in at])
 
     return _apply(tensors, lambda sent: native.exchange_rows(call, sent), backward)[:-1]
@@ -102,20 +116,20 @@ def _apply(tensors: Tensors, run: Callable[[Tensors], Tensors], backward: Backwa
 def _through_op(
     call: GraphCall, totals: Tensors, inputs: Tensors, compiled: bool = False
 ) -> Tensors:
-    """Takes gradients, already multiplied by both factors, through Min, Max or Product."""
+    """Takes gradients, already multiplied by both factors, through an op that is not linear."""
     if call.op not in _NONLINEAR:
         return totals
     # Each rank fills its own row of a stack. Unlike an allgather, XLA can compile that.
-    rows = [[tf.zeros_like(tensor)] * size() for tensor in inputs]
+    rows = [[tf.zeros_like(tensor)] * call.size for tensor in inputs]
     for row, tensor in zip(rows, inputs, strict=True):
-        row[rank()] = tensor * call.prescale
+        row[call.rank] = tensor * call.prescale
     stacks = allreduce(
-        GraphCall(ALLREDUCE, _gradient_name(call)), list(map(tf.stack, rows)), compiled
+        call.plain(ALLREDUCE, _gradient_name(call)), list(map(tf.stack, rows)), compiled
     )
     with tf.GradientTape() as tape:
         tape.watch(stacks)
         results = [_NONLINEAR[call.op](stack, 0) for stack in stacks]
-    return [by_rank[rank()] for by_rank in tape.gradient(results, stacks, totals)]
+    return [by_rank[call.rank] for by_rank in tape.gradient(results, stacks, totals)]
 
 
 def _gradient_name(call: GraphCall) -> str:

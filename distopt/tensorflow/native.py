@@ -1,7 +1,6 @@
 """Calls the ops of csrc/bindings/tensorflow_ops.cpp, eagerly or in a graph, without gradients."""
 
 import functools
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -11,27 +10,27 @@ from tensorflow.python.framework import op_def_library
 
 from distopt import _core, graph_calls
 from distopt.collectives.arguments import ALLGATHER, ALLTOALL, REDUCESCATTER
-from distopt.errors import DistoptError, MismatchError, StallError
+from distopt.errors import DistoptError
 from distopt.graph_calls import GraphCall
-from distopt.tensorflow import order, xla
+from distopt.tensorflow import errors, order, xla
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _core.register_tensorflow_ops()
 
 _ROW_KINDS = {ALLGATHER: "allgather", REDUCESCATTER: "reducescatter", ALLTOALL: "alltoall"}
-_ERRORS = {kind.__name__: kind for kind in (MismatchError, StallError, DistoptError, ValueError)}
-_ERROR_TEXT = re.compile(rf"({'|'.join(_ERRORS)}): (.*?)(?: \[Op:\w+\].*)?$", re.DOTALL)
 
 
 def entry_point(function: Function) -> Function:
-    """Keeps AutoGraph from rewriting distopt's code, and from changing the class of its errors."""
+    """Keeps AutoGraph from rewriting distopt's code, and makes its errors TensorFlow's too."""
 
     @functools.wraps(function)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         try:
             return function(*args, **kwargs)
-        except DistoptError as error:
+        except (DistoptError, ValueError) as error:
+            if twin := errors.twin_of(error):
+                raise twin from error.__cause__
             vars(error)["ag_pass_through"] = True
             raise
 
@@ -105,8 +104,8 @@ def _run_now(
     try:
         results = execute.execute(op, outputs, tensors + others, attributes, context.context())
     except tf.errors.OpError as error:
-        if ours := _ERROR_TEXT.search(error.message):
-            raise _ERRORS[ours[1]](ours[2]) from None
+        if twin := errors.twin_of(error):
+            raise twin from None
         raise
     return list(results or ())
 

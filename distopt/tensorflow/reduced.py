@@ -12,13 +12,32 @@ import tensorflow as tf
 
 from distopt import graph_calls
 from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp, check_name
+from distopt.rejoining import Learner
 from distopt.tensorflow import native
+from distopt.world.process_sets import ProcessSet, global_process_set
 
 _RANDOM_OPS = ("Random", "StatelessRandom", "TruncatedNormal", "StatelessTruncatedNormal")
 
 # Both are by id(), since tensors and variables cannot be hashed.
 _results: weakref.WeakValueDictionary[int, tf.Tensor] = weakref.WeakValueDictionary()
-_ops: dict[int, ReduceOp | None] = {}
+_sources: dict[int, "_Source"] = {}
+
+
+class _Source(Learner):
+    """A variable that a tape has handled. `op` is None if the tape keeps it local."""
+
+    def __init__(self, variable: tf.Variable, process_set: ProcessSet) -> None:
+        super().__init__(process_set)
+        self._variable = weakref.ref(variable)
+        self.op: ReduceOp | None = None
+
+    def shared(self) -> list[Any]:
+        return [] if (variable := self._variable()) is None else [variable]
+
+    def broadcast(self, root_rank: int) -> None:
+        for variable in self.shared():
+            call = graph_calls.broadcast(root_rank, "join", self.process_set)
+            variable.assign(native.exchange(call, native.dense([variable]))[0])
 
 
 def backend_variable(source: Any) -> Any:
@@ -30,45 +49,57 @@ def label_of(source: Any) -> str:
     return check_name(getattr(source, "path", None) or getattr(source, "name", "a tensor"))
 
 
-def remember(gradient: Any, source: Any, op: ReduceOp | None) -> None:
+def remember(gradient: Any, source: Any, op: ReduceOp | None, process_set: ProcessSet) -> None:
     """`op` is None for a source that the tape keeps local."""
     if gradient is not None:
         _results[id(_values(gradient))] = _values(gradient)
     if isinstance(source := backend_variable(source), tf.Variable):
-        if id(source) not in _ops:
-            weakref.finalize(source, _ops.pop, id(source))
-        _ops[id(source)] = op
+        if (known := _sources.get(id(source))) is None:
+            weakref.finalize(source, _sources.pop, id(source))
+        if known is None or known.process_set is not process_set:
+            known = _sources[id(source)] = _Source(source, process_set)
+        known.op = op
+        if op is not None:
+            known.note_training()
 
 
 @native.entry_point
-def is_reduced(gradients: Sequence[Any], variables: Sequence[Any]) -> list[bool]:
+def is_reduced(
+    gradients: Sequence[Any], variables: Sequence[Any], process_set: ProcessSet = global_process_set
+) -> list[bool]:
     """For each gradient, whether it comes from a `DistributedGradientTape`, directly or not.
 
-    Every rank must call this, because it may compare the ranks' values. None is never reduced.
+    Only a tape over `process_set` counts, and None is never reduced. Every rank of the set must
+    call this, because it may compare their values.
     """
-    if not _ops:
+    if not _sources:
         return [False] * len(gradients)
     keys = [id(backend_variable(variable)) for variable in variables]
-    values = [_values(g) if key in _ops else None for g, key in zip(gradients, keys, strict=True)]
+    sources = {key: _sources[key] for key in keys if key in _sources}
+    ops = {key: source.op for key, source in sources.items() if source.process_set is process_set}
+    values = [_values(g) if key in ops else None for g, key in zip(gradients, keys, strict=True)]
     answers = [_is_result(tensor) for tensor in values]
-    unsure = [i for i, key in enumerate(keys) if _ops.get(key) is not None and not answers[i]]
+    unsure = [i for i, key in enumerate(keys) if ops.get(key) is not None and not answers[i]]
     if unsure and not tf.executing_eagerly():
-        traced = _judge_by_origin([values[i] for i in unsure], [_ops[keys[i]] for i in unsure])
+        tensors = [values[i] for i in unsure]
+        traced = _judge_by_origin(tensors, [ops[keys[i]] for i in unsure], process_set)
         for i, answer in zip(unsure, traced, strict=True):
             answers[i] = answer
     elif unsure and (any(values[i] is not None for i in unsure) or not any(answers)):
-        alike = bool(_same_on_all_ranks([values[i] for i in unsure]))
+        alike = bool(_same_on_all_ranks([values[i] for i in unsure], process_set))
         for i in unsure:
             answers[i] = alike and values[i] is not None
     # The tape's local gradients differ on purpose, and count as reduced along with its others.
     is_from_tape = any(answers)
     return [
-        answer or (is_from_tape and tensor is not None and _ops[key] is None)
+        answer or (is_from_tape and tensor is not None and ops[key] is None)
         for answer, tensor, key in zip(answers, values, keys, strict=True)
     ]
 
 
-def _judge_by_origin(tensors: list[Any], ops: list[ReduceOp | None]) -> list[bool]:
+def _judge_by_origin(
+    tensors: list[Any], ops: list[ReduceOp | None], process_set: ProcessSet
+) -> list[bool]:
     known: dict[int, frozenset[str]] = {}
     answers, assumed = [], []
     for tensor, op in zip(tensors, ops, strict=True):
@@ -83,7 +114,8 @@ def _judge_by_origin(tensors: list[Any], ops: list[ReduceOp | None]) -> list[boo
             "between ranks. Compute and apply them in one tf.function, or use only a plain tape."
         )
         failure = graph_calls.failure(complaint)
-        tf.cond(_same_on_all_ranks(assumed), lambda: [], lambda: native.exchange(failure, []))
+        alike = _same_on_all_ranks(assumed, process_set)
+        tf.cond(alike, lambda: [], lambda: native.exchange(failure, []))
     return answers
 
 
@@ -95,10 +127,10 @@ def _is_result(tensor: Any) -> bool:
     return tensor is not None and _results.get(id(tensor)) is tensor
 
 
-def _same_on_all_ranks(tensors: list[Any]) -> tf.Tensor:
+def _same_on_all_ranks(tensors: list[Any], process_set: ProcessSet) -> tf.Tensor:
     """Compares a checksum of each tensor's bits, which no order of summation changes."""
     sums = tf.stack([tf.constant(0) if t is None else _checksum(t) for t in tensors])
-    call = graph_calls.reduction(ALLREDUCE, "distopt.checksums", Max, 1.0, 1.0)
+    call = graph_calls.reduction(ALLREDUCE, "distopt.checksums", Max, process_set=process_set)
     [highest] = native.exchange(call, [tf.stack([sums, tf.bitwise.invert(sums)])])
     return tf.reduce_all(highest[0] == tf.bitwise.invert(highest[1]))
 

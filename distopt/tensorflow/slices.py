@@ -7,11 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from distopt.collectives.arguments import ALLGATHER, Average, Sum
-from distopt.collectives.blocking import _compressed
 from distopt.collectives.compression import Compressor
 from distopt.graph_calls import GraphCall
 from distopt.tensorflow import gradients, native, xla
-from distopt.world.queries import size
 
 
 def stays_sparse(tensor: Any, call: GraphCall) -> bool:
@@ -29,36 +27,56 @@ def allreduce(
     tensors: list[Any],
     compression: Compressor,
     reduce_dense: Callable[[GraphCall, list[tf.Tensor]], list[tf.Tensor]] = gradients.allreduce,
-) -> list[Any]:
+) -> tuple[list[Any], Any]:
+    """Returns the results, and the number of ranks that an average is over."""
     sparse = [i for i, tensor in enumerate(tensors) if stays_sparse(tensor, call)]
     dense = sorted(set(range(len(tensors))).difference(sparse))
+    ranks: Any = call.size
+
+    def reduce_and_count(call: GraphCall, sent: list[tf.Tensor]) -> list[tf.Tensor]:
+        nonlocal ranks
+        if not call.counts_active:
+            return reduce_dense(call, sent)
+        *results, ranks = reduce_dense(call, [*sent, tf.constant(0)])
+        return results
+
     # This runs even with no dense tensor, so that ranks that differ get a mismatch at once.
     dense_call = dataclasses.replace(call, labels=_pick(call.labels, dense))
     sent = native.dense([tensors[i] for i in dense])
-    results = _compressed(compression, sent, lambda parts: reduce_dense(dense_call, parts))
+    results = dense_call.compressed(compression, sent, reduce_and_count)
     if sparse:
-        labels = _pick(call.labels, sparse)
-        gather = GraphCall(ALLGATHER, call.name, context=call.context, labels=labels + labels)
-        results += _join(call, gather, [tensors[i] for i in sparse], compression)
+        sparse_call = dataclasses.replace(call, labels=_pick(call.labels, sparse))
+        results += _join(sparse_call, [tensors[i] for i in sparse], compression, ranks)
     by_position = dict(zip(dense + sparse, results, strict=True))
-    return [by_position[i] for i in range(len(tensors))]
+    return [by_position[i] for i in range(len(tensors))], ranks
+
+
+def divide(gradient: Any, divisor: Any) -> Any:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = divide(gradient.values, divisor)
+        return tf.IndexedSlices(values, gradient.indices, gradient.dense_shape)
+    return None if gradient is None else gradient / tf.cast(divisor, gradient.dtype)
 
 
 def _join(
-    call: GraphCall, gather: GraphCall, slices: list[tf.IndexedSlices], compression: Compressor
+    call: GraphCall, slices: list[tf.IndexedSlices], compression: Compressor, ranks: Any
 ) -> list[tf.IndexedSlices]:
     indices = [tf.cast(part.indices, tf.int64) for part in slices]
 
-    def gather_with_indices(values: list[tf.Tensor]) -> list[tf.Tensor]:
+    def gather_with_indices(gather: GraphCall, values: list[tf.Tensor]) -> list[tf.Tensor]:
         results = gradients.allgather(gather, values + indices)
         indices[:] = results[len(values) :]
         return results[: len(values)]
 
+    gather = call.plain(ALLGATHER, call.name, context=call.context, labels=call.labels * 2)
     sent = [_scaled(part.values, call.prescale) for part in slices]
-    joined = _compressed(compression, sent, gather_with_indices)
-    factor = call.postscale / (size() if call.op is Average else 1)
+    joined = gather.compressed(compression, sent, gather_with_indices)
+    if call.op is Average:
+        joined = [divide(values, ranks) for values in joined]
     return [
-        tf.IndexedSlices(_scaled(values, factor), tf.cast(at, part.indices.dtype), part.dense_shape)
+        tf.IndexedSlices(
+            _scaled(values, call.postscale), tf.cast(at, part.indices.dtype), part.dense_shape
+        )
         for values, at, part in zip(joined, indices, slices, strict=True)
     ]
 

@@ -9,18 +9,18 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager.record import could_possibly_record
 
-from distopt import graph_calls
+from distopt import graph_calls, tensorflow_arguments
 from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp, check_real
 from distopt.collectives.arrays import ArrayRequests
 from distopt.collectives.compression import Compressor, NoCompression, check_compression
 from distopt.graph_calls import GraphCall
 from distopt.tensorflow import gradients, native, slices
-from distopt.tensorflow.collectives import check_placement
+from distopt.tensorflow.collectives import check_devices
 from distopt.tensorflow.reduced import backend_variable, is_reduced, label_of, remember
 from distopt.world.group import Group
-from distopt.world.process_sets import ProcessSet, global_process_set, group_of
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of, is_member
 
-__all__ = ["DistributedGradientTape", "is_reduced"]
+__all__ = ["DistributedGradientTape", "PartialDistributedGradientTape", "is_reduced"]
 
 _NAME = "distopt.tape"
 # The form of a gradient. All ranks use the highest that any of them has.
@@ -35,7 +35,8 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
 
     A gradient that is None on some ranks counts as zero there, and stays None if it is on all.
     One that is sparse wherever it exists stays sparse, unless `sparse_as_dense`. All gradients
-    travel together, so `num_groups` and `groups` change nothing.
+    travel together, so `num_groups` and `groups` change nothing. A rank outside `process_set` keeps
+    its own gradients, and an average leaves out the ranks that are in `join()`.
 
     >>> with tf.GradientTape() as tape:
     ...     loss = compute_loss(model(x), y)
@@ -43,7 +44,15 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
     """
 
     # All other attributes are shared with the wrapped tape.
-    __slots__ = ("_call", "_compression", "_inner", "_local", "_scales_local", "_sparse_as_dense")
+    __slots__ = (
+        "_call",
+        "_compression",
+        "_inner",
+        "_local",
+        "_local_layers",
+        "_scales_local",
+        "_sparse_as_dense",
+    )
 
     @native.entry_point
     def __init__(
@@ -64,7 +73,8 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
             raise TypeError(f"gradtape must be a tf.GradientTape, not {type(gradtape).__name__}.")
         if isinstance(gradtape, DistributedGradientTape):
             raise ValueError("gradtape is already a DistributedGradientTape; wrap a tape once.")
-        check_placement(process_set, device_dense, device_sparse)
+        check_devices(device_dense, device_sparse)
+        tensorflow_arguments.check_groups(num_groups, groups)
         factor = check_real("gradient_predivide_factor", gradient_predivide_factor)
         if not 0 < factor < np.inf or (factor != 1 and op is not Average):
             raise ValueError(
@@ -73,11 +83,13 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
             )
         self.__dict__ = gradtape.__dict__  # type: ignore[misc]
         self._inner = gradtape
-        self._call = graph_calls.reduction(ALLREDUCE, _NAME, op, 1 / factor, factor)
+        ranks = {"process_set": process_set, "over_active": True, "counts_active": True}
+        self._call = graph_calls.reduction(ALLREDUCE, _NAME, op, 1 / factor, factor, **ranks)
         self._compression = check_compression(compression)
         self._sparse_as_dense = sparse_as_dense
         self._scales_local = scale_local_gradients
         self._local: dict[int, Any] = {}
+        self._local_layers: list[Any] = []
 
     def register_local_source(self, source: Any) -> None:
         """Keeps the gradient of a variable or tensor on this rank.
@@ -101,17 +113,36 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
     ) -> Any:
         """`tf.GradientTape.gradient`, reduced. Every rank calls it, with the same sources."""
         own = self._inner.gradient(target, sources, output_gradients, unconnected_gradients)
+        for layer in self._local_layers:  # which may have been built since they were named
+            for weight in layer.trainable_weights:
+                self.register_local_source(weight)
+        if not is_member(process_set := self._call.process_set):
+            return own
         flat, results = tf.nest.flatten(sources), tf.nest.flatten(own)
-        shared = [i for i, s in enumerate(flat) if id(backend_variable(s)) not in self._local]
-        for i in set(range(len(flat))).difference(shared):
-            if self._scales_local:
-                results[i] = _divide(results[i], global_process_set.size())
-            remember(results[i], flat[i], None)
-        reduced = self._reduce([results[i] for i in shared], [flat[i] for i in shared])
+        shared = [i for i, source in enumerate(flat) if not self._is_local(source)]
+        reduced, ranks = self._reduce([results[i] for i in shared], [flat[i] for i in shared])
         for i, gradient in zip(shared, reduced, strict=True):
             results[i] = gradient
-            remember(gradient, flat[i], self._call.op)
+            remember(gradient, flat[i], self._call.op, process_set)
+        for i in set(range(len(flat))).difference(shared):
+            if self._scales_local:
+                results[i] = slices.divide(results[i], ranks)
+            remember(results[i], flat[i], None, process_set)
         return tf.nest.pack_sequence_as(own, results)
+
+    @native.entry_point
+    def get_local_and_global_gradients(
+        self,
+        target: Any,
+        sources: Any,
+        output_gradients: Any = None,
+        use_generic_names: bool = False,
+    ) -> tuple[list[tuple[Any, Any]], list[tuple[Any, Any]]]:
+        """`gradient`, as pairs of a source and its gradient: the local ones, and the others."""
+        flat = tf.nest.flatten(sources)
+        pairs = list(zip(flat, self.gradient(target, flat, output_gradients), strict=True))
+        local = [pair for pair in pairs if self._is_local(pair[0])]
+        return local, [pair for pair in pairs if not self._is_local(pair[0])]
 
     def jacobian(self, *args: Any, **kwargs: Any) -> Any:
         """This rank's own."""
@@ -121,8 +152,11 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         """This rank's own."""
         return self._inner.batch_jacobian(*args, **kwargs)
 
-    def _reduce(self, own: list[Any], sources: list[Any]) -> list[Any]:
-        forms = _agree(bytes(map(self._form_of, own)), sources)
+    def _is_local(self, source: Any) -> bool:
+        return id(backend_variable(source)) in self._local
+
+    def _reduce(self, own: list[Any], sources: list[Any]) -> tuple[list[Any], Any]:
+        forms = _agree(self._call, bytes(map(self._form_of, own)), sources)
         present = [i for i, form in enumerate(forms) if form != _ABSENT]
         call = dataclasses.replace(
             self._call,
@@ -132,9 +166,9 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         sent = [_in_form(forms[i], own[i], backend_variable(sources[i])) for i in present]
         # Making the exchange differentiable would keep it from working in place.
         exchange = gradients.allreduce if could_possibly_record() else native.exchange
-        results = slices.allreduce(call, sent, self._compression, exchange)
+        results, ranks = slices.allreduce(call, sent, self._compression, exchange)
         by_position = dict(zip(present, results, strict=True))
-        return [by_position.get(i) for i in range(len(own))]
+        return [by_position.get(i) for i in range(len(own))], ranks
 
     def _form_of(self, gradient: Any) -> int:
         if gradient is None:
@@ -143,19 +177,47 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         return _SPARSE if sparse else _DENSE
 
 
-def _agree(own: bytes, sources: list[Any]) -> bytes:
+def PartialDistributedGradientTape(
+    gradtape: tf.GradientTape,
+    device_dense: str = "",
+    device_sparse: str = "",
+    compression: Compressor = NoCompression,
+    sparse_as_dense: bool = False,
+    op: ReduceOp = Average,
+    gradient_predivide_factor: float = 1.0,
+    num_groups: int = 0,
+    groups: Any = None,
+    process_set: ProcessSet = global_process_set,
+    local_layers: Any = None,
+    scale_local_gradients: bool = True,
+) -> DistributedGradientTape:
+    """`DistributedGradientTape`, where each rank keeps the gradients of `local_layers`.
+
+    That is a layer or a list of them, built or not. Their shapes may differ between ranks.
+    """
+    layers = tensorflow_arguments.check_layers(local_layers)
+    tape: DistributedGradientTape = DistributedGradientTape(
+        *(gradtape, device_dense, device_sparse, compression, sparse_as_dense, op),
+        *(gradient_predivide_factor, num_groups, groups, process_set, scale_local_gradients),
+    )
+    tape._local_layers = layers
+    return tape
+
+
+def _agree(call: GraphCall, own: bytes, sources: list[Any]) -> bytes:
     """A graph's forms are fixed, so ranks agree as they trace.
 
     One rank may trace again by itself, as for a short last batch. It then asks nobody.
     """
     if tf.executing_eagerly():
-        return _highest(own, "finding which gradients exist")
+        return _highest(call, own, "finding which gradients exist")
     graph = tf.compat.v1.get_default_graph()
     which = [getattr(backend_variable(source), "_unique_id", None) for source in sources]
     key = (getattr(graph, "name", ""), *which, own)
-    known = _agreed.setdefault(group_of(global_process_set), {})
+    known = _agreed.setdefault(group_of(call.process_set), {})
     if key not in known:
         known[key] = _highest(
+            call,
             own,
             "tracing with a new set of None gradients (unless all ranks trace in the same step, "
             "pass unconnected_gradients='zero' and sparse_as_dense=True)",
@@ -163,8 +225,8 @@ def _agree(own: bytes, sources: list[Any]) -> bytes:
     return known[key]
 
 
-def _highest(forms: bytes, context: str) -> bytes:
-    call = GraphCall(ALLREDUCE, _NAME, Max, context=context, labels=("sources",))
+def _highest(among: GraphCall, forms: bytes, context: str) -> bytes:
+    call = among.plain(ALLREDUCE, _NAME, op=Max, context=context, labels=("sources",))
     return call.run(ArrayRequests(), [np.frombuffer(forms, np.uint8)])[0].tobytes()
 
 
@@ -176,9 +238,3 @@ def _in_form(form: int, gradient: Any, source: Any) -> Any:
     shape = tf.shape(source)
     no_rows = tf.zeros(tf.concat([[0], shape[1:]], 0), source.dtype)
     return tf.IndexedSlices(no_rows, tf.zeros([0], tf.int64), shape)
-
-
-def _divide(gradient: Any, divisor: int) -> Any:
-    if isinstance(gradient, tf.IndexedSlices):
-        return tf.IndexedSlices(gradient.values / divisor, gradient.indices, gradient.dense_shape)
-    return None if gradient is None else gradient / divisor

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Comm
 
 
-def init(comm: Comm | None = None) -> None:
+def init(comm: Comm | Sequence[int] | None = None, process_sets: Any = None) -> None:
     """`distopt.init`, which also shares a host's cores among its ranks.
 
     TensorFlow would give every rank two threads for every core, and cannot change that after its
@@ -22,7 +23,7 @@ def init(comm: Comm | None = None) -> None:
     `TF_NUM_INTRAOP_THREADS` and `TF_NUM_INTEROP_THREADS`.
     """
     was_initialized = lifecycle.is_initialized()
-    lifecycle.init(comm)
+    lifecycle.init(comm, process_sets)
     place = lifecycle.current_place()
     if was_initialized or place.size == 1:
         return

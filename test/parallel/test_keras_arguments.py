@@ -21,7 +21,7 @@ def test_bad_arguments_leave_the_optimizer_plain(family):
         ({"accumulate": 2, "backward_passes_per_step": 2}, ValueError, "not both"),
         ({"clip": 1.0}, TypeError, "clip must be a Clip"),
         ({"loss_scale": "auto"}, ValueError, "loss_scale must be"),
-        ({"op": dist.Max}, ValueError, "Average or Sum"),
+        ({"op": dist.Max}, ValueError, "Average, Sum or Adasum"),
         ({"op": dist.Sum, "gradient_predivide_factor": 2}, ValueError, "needs op=Average"),
         ({"gradient_predivide_factor": 0}, ValueError, "positive and finite"),
         ({"compression": "fp16"}, TypeError, "compression must be"),

@@ -235,4 +235,4 @@ def test_keras_is_distopt_keras():
     assert aliased is distopt.keras.callbacks and distopt.tensorflow.keras is distopt.keras
     assert aliased.__name__ == aliased.__spec__.name == "distopt.keras.callbacks"
     assert layers.SyncBatchNormalization is distopt.keras.layers.SyncBatchNormalization
-    assert distopt.tensorflow.DistributedOptimizer is distopt.keras.DistributedOptimizer
+    assert distopt.tensorflow.SyncBatchNormalization is layers.SyncBatchNormalization

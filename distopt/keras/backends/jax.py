@@ -17,10 +17,13 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from distopt import _core, graph_calls
-from distopt.collectives.arguments import ALLREDUCE, ReduceOp, Sum
+from distopt.collectives import calls
+from distopt.collectives.arguments import ALLREDUCE, Sum
 from distopt.collectives.arrays import ArrayRequests
 from distopt.errors import DistoptError
 from distopt.graph_calls import XLA_TARGET, GraphCall
+from distopt.world import lifecycle
+from distopt.world.process_sets import ProcessSet, global_process_set
 
 Result = TypeVar("Result")
 
@@ -30,29 +33,14 @@ def can_compile() -> bool:
     return bool(jax.default_backend() == "cpu")
 
 
-def allreduce(
-    tensors: Sequence[jax.Array],
-    name: str,
-    op: ReduceOp,
-    prescale: float = 1.0,
-    postscale: float = 1.0,
-    *,
-    labels: Sequence[str] = (),
-    context: str = "",
-) -> list[jax.Array]:
-    call = graph_calls.reduction(ALLREDUCE, name, op, prescale, postscale, labels, context)
+def allreduce(tensors: Sequence[jax.Array], *how: Any, **details: Any) -> list[jax.Array]:
+    call = graph_calls.reduction(ALLREDUCE, *how, **details)
     return _bind(call, tensors)
 
 
-def broadcast(
-    tensors: Sequence[jax.Array],
-    root_rank: int,
-    name: str,
-    *,
-    labels: Sequence[str] = (),
-    context: str = "",
-) -> list[jax.Array]:
-    return _bind(graph_calls.broadcast(root_rank, name, labels, context), tensors)
+def broadcast(tensors: Sequence[jax.Array], *how: Any, **details: Any) -> list[jax.Array]:
+    call = graph_calls.broadcast(*how, **details)
+    return _bind(call, tensors)
 
 
 def fail(message: str) -> None:
@@ -60,14 +48,16 @@ def fail(message: str) -> None:
     _bind(graph_calls.failure(message), [])
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def sum_over_ranks(tensor: jax.Array, name: str) -> jax.Array:
-    return allreduce([tensor], name, Sum)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def sum_over_ranks(
+    tensor: jax.Array, name: str, ranks: ProcessSet = global_process_set
+) -> jax.Array:
+    return allreduce([tensor], name, Sum, process_set=ranks)[0]
 
 
 sum_over_ranks.defvjp(
-    lambda tensor, name: (sum_over_ranks(tensor, name), None),
-    lambda name, _, gradient: (sum_over_ranks(gradient, f"{name}.grad"),),
+    lambda tensor, name, ranks: (sum_over_ranks(tensor, name, ranks), None),
+    lambda name, ranks, _, gradient: (sum_over_ranks(gradient, f"{name}.grad", ranks),),
 )
 
 
@@ -78,8 +68,8 @@ def as_one_step(function: Callable[..., Result], *arguments: Any) -> Result:
     the whole step. So this threads the token itself: through `function`, which must be pure apart
     from collectives, and on to the next such step of the same trace.
     """
-    is_traced = any(isinstance(leaf, core.Tracer) for leaf in jax.tree.leaves(arguments))
-    if not is_traced or _tracing.in_step or _tracing.has_shown_effect:
+    traced = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, core.Tracer)]
+    if not traced or _tracing.in_step or _tracing.has_shown_effect:
         return function(*arguments)
     _tracing.in_step = True
     try:
@@ -90,7 +80,8 @@ def as_one_step(function: Callable[..., Result], *arguments: Any) -> Result:
         trace, token = _tracing.last_step
         if trace != (current := core.get_opaque_trace_state()):
             token = jax.lax.create_token()
-        token, *leaves = _step.bind(token, *closed.consts, body=_Body(closed.jaxpr))
+        # Also the arguments that are not read: JAX would drop them, and not reuse their memory.
+        token, *leaves = _step.bind(token, *closed.consts, *traced, body=_Body(closed.jaxpr))
         _tracing.last_step = (current, token)
     else:
         leaves = core.eval_jaxpr(closed.jaxpr, closed.consts)
@@ -135,6 +126,12 @@ def _finish_compiled_code() -> None:
     jax.effects_barrier()
 
 
+def _finish_for_good() -> None:
+    """At exit, before JAX frees its backends and before distopt's own handler leaves the job."""
+    _finish_compiled_code()
+    _tracing.last_step = (None, None)
+
+
 def _run_now(*tensors: jax.Array, call: GraphCall) -> list[jax.Array]:
     _finish_compiled_code()
     if not can_compile():
@@ -175,8 +172,9 @@ def _infer_step(token: Any, *_: Any, body: _Body) -> list[Any]:
 
 
 def _lower_step(ctx: Any, token: Any, *operands: Any, body: _Body) -> list[Any]:
+    operands = operands[: len(body.jaxpr.constvars)]
     inner = ctx.replace(
-        avals_in=ctx.avals_in[1:],
+        avals_in=ctx.avals_in[1 : 1 + len(operands)],
         avals_out=ctx.avals_out[1:],
         tokens_in=mlir.TokenSet({_COMMUNICATION: token}),
     )
@@ -206,5 +204,6 @@ mlir.register_lowering(_step, _lower_step)
 
 jax.ffi.register_ffi_target(XLA_TARGET, _core.xla_handler(), platform="cpu")
 
-# This runs before distopt's own exit handler, which leaves the job.
-atexit.register(_finish_compiled_code)
+calls.before_join(_finish_compiled_code)
+lifecycle.before_shutdown(_finish_compiled_code)
+atexit.register(_finish_for_good)

@@ -1,42 +1,28 @@
 """The collectives that Keras needs, on TensorFlow's tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from distopt import graph_calls
-from distopt.collectives.arguments import ALLREDUCE, ReduceOp, Sum
+from distopt.collectives.arguments import ALLREDUCE, Sum
 from distopt.tensorflow import gradients, native
 from distopt.tensorflow.xla import can_compile
+from distopt.world.process_sets import ProcessSet, global_process_set
 
 __all__ = ["allreduce", "broadcast", "can_compile", "fail", "sum_over_ranks"]
 
 
 @native.entry_point
-def allreduce(
-    tensors: Sequence[tf.Tensor],
-    name: str,
-    op: ReduceOp,
-    prescale: float = 1.0,
-    postscale: float = 1.0,
-    *,
-    labels: Sequence[str] = (),
-    context: str = "",
-) -> list[tf.Tensor]:
-    call = graph_calls.reduction(ALLREDUCE, name, op, prescale, postscale, labels, context)
+def allreduce(tensors: Sequence[tf.Tensor], *how: Any, **details: Any) -> list[tf.Tensor]:
+    call = graph_calls.reduction(ALLREDUCE, *how, **details)
     return native.exchange(call, native.dense(tensors))
 
 
 @native.entry_point
-def broadcast(
-    tensors: Sequence[tf.Tensor],
-    root_rank: int,
-    name: str,
-    *,
-    labels: Sequence[str] = (),
-    context: str = "",
-) -> list[tf.Tensor]:
-    call = graph_calls.broadcast(root_rank, name, labels, context)
+def broadcast(tensors: Sequence[tf.Tensor], *how: Any, **details: Any) -> list[tf.Tensor]:
+    call = graph_calls.broadcast(*how, **details)
     return native.exchange(call, native.dense(tensors))
 
 
@@ -47,6 +33,8 @@ def fail(message: str) -> None:
 
 
 @native.entry_point
-def sum_over_ranks(tensor: tf.Tensor, name: str) -> tf.Tensor:
-    call = graph_calls.reduction(ALLREDUCE, name, Sum, 1.0, 1.0)
+def sum_over_ranks(
+    tensor: tf.Tensor, name: str, ranks: ProcessSet = global_process_set
+) -> tf.Tensor:
+    call = graph_calls.reduction(ALLREDUCE, name, Sum, process_set=ranks)
     return gradients.allreduce(call, [tensor])[0]

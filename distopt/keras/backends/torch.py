@@ -1,14 +1,16 @@
 """The collectives that Keras needs, on PyTorch's tensors."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import distopt.torch
 from distopt import graph_calls
-from distopt.collectives.arguments import ALLREDUCE, ReduceOp, Sum
+from distopt.collectives.arguments import ALLREDUCE, Sum
 from distopt.torch.tensors import requests
+from distopt.world.process_sets import ProcessSet, global_process_set
 
 
 def can_compile() -> bool:
@@ -17,33 +19,20 @@ def can_compile() -> bool:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def allreduce(
-    tensors: Sequence[Tensor],
-    name: str,
-    op: ReduceOp,
-    prescale: float = 1.0,
-    postscale: float = 1.0,
-    *,
-    labels: Sequence[str] = (),
-    context: str = "",
-) -> list[Tensor]:
-    call = graph_calls.reduction(ALLREDUCE, name, op, prescale, postscale, labels, context)
+def allreduce(tensors: Sequence[Tensor], *how: Any, **details: Any) -> list[Tensor]:
+    call = graph_calls.reduction(ALLREDUCE, *how, **details)
     return call.run(requests, list(tensors))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def broadcast(
-    tensors: Sequence[Tensor],
-    root_rank: int,
-    name: str,
-    *,
-    labels: Sequence[str] = (),
-    context: str = "",
-) -> list[Tensor]:
-    return graph_calls.broadcast(root_rank, name, labels, context).run(requests, list(tensors))
+def broadcast(tensors: Sequence[Tensor], *how: Any, **details: Any) -> list[Tensor]:
+    call = graph_calls.broadcast(*how, **details)
+    return call.run(requests, list(tensors))
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def sum_over_ranks(tensor: Tensor, name: str) -> Tensor:
+def sum_over_ranks(tensor: Tensor, name: str, ranks: ProcessSet = global_process_set) -> Tensor:
     # Keras infers shapes by running layers on the meta device.
-    return tensor if tensor.is_meta else distopt.torch.allreduce(tensor, name=name, op=Sum)
+    if tensor.is_meta:
+        return tensor
+    return distopt.torch.allreduce(tensor, name=name, op=Sum, process_set=ranks)

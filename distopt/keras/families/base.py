@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from distopt.keras.frameworks.base import Framework, Tensor, Variable
+from distopt.keras.update.gradients import label_of
 
 if TYPE_CHECKING:
     from distopt.keras.update.pipeline import Pipeline
@@ -91,14 +92,39 @@ class Family(ABC):
             undo()
 
 
-def listed_slots(optimizer: Any, index: int, count: int, others: Sequence[str]) -> list[Variable]:
-    """Optimizers keep slots in lists with an entry for each of their `count` variables."""
-    lists = [
-        value
-        for name, value in vars(optimizer).items()
-        if isinstance(value, list | tuple) and len(value) == count and name not in others
-    ]
-    return [slots[index] for slots in lists if hasattr(slots[index], "assign")]
+def listed_slots(
+    optimizer: Any, variable: Variable, index: int, count: int, others: Sequence[str]
+) -> list[Variable]:
+    """Optimizers keep slots in lists with an entry for each of their `count` variables.
+
+    A user's own may keep them in dicts, by whatever tells a variable from the others.
+    """
+    keys = {index, id(variable), optimizer._var_key(variable), variable.name, label_of(variable)}
+    if hasattr(variable, "ref"):
+        keys.add(variable.ref())
+
+    def within(value: Any) -> list[Variable]:
+        if isinstance(value, dict):
+            entries = [(key, entry) for key, entry in value.items() if not is_other(key)]
+            return [s for key, entry in entries for s in (_held if key in keys else within)(entry)]
+        is_by_variable = isinstance(value, list | tuple) and len(value) == count
+        return _held(value[index]) if is_by_variable else []
+
+    def is_other(name: Any) -> bool:
+        return isinstance(name, str) and (name in others or name.startswith("_self_"))
+
+    attributes = [value for name, value in vars(optimizer).items() if not is_other(name)]
+    return [slot for value in attributes for slot in within(value) if slot is not variable]
+
+
+def _held(value: Any) -> list[Variable]:
+    if isinstance(value, dict | list | tuple):
+        return [
+            v
+            for part in (value.values() if isinstance(value, dict) else value)
+            for v in _held(part)
+        ]
+    return [value] if hasattr(value, "assign") else []
 
 
 class Reading:

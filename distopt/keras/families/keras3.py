@@ -222,7 +222,7 @@ class Keras3(Family):
         for part in self.parts():
             indices = part._trainable_variables_indices
             if (index := indices.get(part._var_key(variable))) is not None:
-                slots += listed_slots(part, index, len(indices), others)
+                slots += listed_slots(part, variable, index, len(indices), others)
         return slots
 
     def idle_slots_of(self, variable: Variable) -> list[Variable]:

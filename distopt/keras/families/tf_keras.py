@@ -215,7 +215,7 @@ class New(_TfKeras):
     def slots_of(self, variable: Variable) -> list[Variable]:
         indices = self.optimizer._index_dict
         index = indices[self.optimizer._var_key(variable)]
-        return listed_slots(self.optimizer, index, len(indices), ["_variables"])
+        return listed_slots(self.optimizer, variable, index, len(indices), ["_variables"])
 
 
 class Legacy(_TfKeras):

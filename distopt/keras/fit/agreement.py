@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 import distopt
+from distopt import adapted
 from distopt.keras.optimizers import pipelines_of
 from distopt.keras.update.pipeline import Pipeline
-from distopt.keras.update.start import broadcast
 from distopt.log import logger
-from distopt.world.queries import rank, size
+from distopt.world.queries import rank
 
 # Ranks that are still exchanging gradients see this name in the error.
 _END_OF_EPOCH = "the end of an epoch (every rank needs the same number of batches, none cut short)"
@@ -44,8 +44,8 @@ def begin_fit(callbacks: Any) -> None:
         _begin(model, pipelines)
         if model.train_function is None:
             model.make_train_function()
-        if hasattr(model, "_initial_epoch") and _broadcasting(model):  # Keras 3
-            [[epoch], *_] = _of_all_ranks([model._initial_epoch or 0], _RESUMING)
+        if hasattr(model, "_initial_epoch") and (pipelines := _broadcasting(model)):  # Keras 3
+            [[epoch], *_] = _of_all_ranks(pipelines, [model._initial_epoch or 0], _RESUMING)
             model._initial_epoch = int(epoch) or None
 
 
@@ -54,9 +54,9 @@ def around_resuming(original: Any) -> Callable[..., Any]:
 
     def counters(self: Any, *args: Any, **kwargs: Any) -> Any:
         own = original(self, *args, **kwargs)
-        if not _broadcasting(self):
+        if not (pipelines := _broadcasting(self)):
             return own
-        return tuple(map(int, _of_all_ranks(list(own), _RESUMING)[0]))
+        return tuple(map(int, _of_all_ranks(pipelines, list(own), _RESUMING)[0]))
 
     return counters
 
@@ -73,6 +73,20 @@ def begin_epoch(callbacks: Any) -> None:
     _agree(callbacks.model, "the start of an epoch")
 
 
+def end_batch(callbacks: Any) -> None:
+    """`TerminateOnNaN` judges by its own rank's loss. Only a fit that has it pays for this."""
+    kinds = (kind for callback in callbacks.callbacks for kind in type(callback).__mro__)
+    if any(kind.__name__ == "TerminateOnNaN" for kind in kinds):
+        model = callbacks.model
+        if pipelines := _broadcasting(model):
+            stops = np.array(bool(model.stop_training))
+            where = pipelines[0].ranks.process_set
+            stops = distopt.allreduce(
+                stops, name="TerminateOnNaN", op=distopt.Max, process_set=where
+            )
+            model.stop_training = bool(stops)
+
+
 def end_epoch(callbacks: Any) -> None:
     _agree(callbacks.model, _END_OF_EPOCH)
 
@@ -81,9 +95,9 @@ def end_fit(callbacks: Any) -> None:
     """Each rank's `EarlyStopping` may have restored the weights of another epoch."""
     if pipelines := _broadcasting(callbacks.model):
         restores = any(getattr(c, "restore_best_weights", False) for c in callbacks.callbacks)
-        if _of_all_ranks([restores], "the end of fit").any():
+        if _of_all_ranks(pipelines, [restores], "the end of fit").any():
             weights = _shared(pipelines, callbacks.model.weights)
-            broadcast(pipelines[0].framework, weights, "restored weights")
+            pipelines[0].ranks.broadcast(weights, "restored weights")
 
 
 def _is_new(model: Any, pipelines: list[Pipeline]) -> bool:
@@ -94,7 +108,8 @@ def _drop_unfit_function(model: Any, pipelines: list[Pipeline]) -> None:
     # One that was traced before the optimizer was wrapped does not exchange.
     if _is_new(model, pipelines) and any(pipeline.was_built for pipeline in pipelines):
         model.train_function = None
-    if size() > 1 and model.jit_compile and not pipelines[0].framework.collectives.can_compile():
+    exchanges = any(pipeline.ranks.size() > 1 for pipeline in pipelines)
+    if exchanges and model.jit_compile and not pipelines[0].framework.collectives.can_compile():
         if rank() == 0:
             logger.warning("XLA cannot run the exchange here, so training has jit_compile=False.")
         model.jit_compile, model.train_function = False, None
@@ -103,6 +118,7 @@ def _drop_unfit_function(model: Any, pipelines: list[Pipeline]) -> None:
 def _begin(model: Any, pipelines: list[Pipeline]) -> None:
     for pipeline in pipelines:
         pipeline.variables.notice_local_layers()
+        pipeline.joining.cover(model)
     if broadcasting := _broadcasting(model):
         _share(model, broadcasting, has_begun=not _is_new(model, pipelines))
     for pipeline in pipelines:
@@ -111,24 +127,24 @@ def _begin(model: Any, pipelines: list[Pipeline]) -> None:
 
 def _share(model: Any, pipelines: list[Pipeline], has_begun: bool) -> None:
     """What some rank has not built yet is left to the first pass."""
-    framework = pipelines[0].framework
+    framework, ranks = pipelines[0].framework, pipelines[0].ranks
     has_weights = has_begun or not framework.builds_in_first_step or _is_built(model)
-    adapted = [layer for layer in model._flatten_layers() if hasattr(layer, "adapt_mean")]
+    layers = adapted.adapted_layers(model)
     own = [has_weights, has_begun, *(bool(pipeline.variables.all) for pipeline in pipelines)]
-    everyone = _of_all_ranks([len(adapted), *own], "the start of fit")
+    everyone = _of_all_ranks(pipelines, [len(layers), *own], "the start of fit")
     has_weights, has_begun, *are_built = everyone[:, 1:].all(axis=0)
-    if adapted and (everyone[:, 0] == len(adapted)).all():
-        _share_normalizations(model, adapted, pipelines, has_begun)
+    if layers and (everyone[:, 0] == len(layers)).all():
+        _share_normalizations(model, layers, pipelines, has_begun)
     if not has_weights:
         for pipeline in pipelines:
             pipeline.start.postpone(model)
         return
     trainable = _shared(pipelines, model.trainable_weights)
-    differed = broadcast(framework, trainable, "initial weights", compare=has_begun)
+    differed = ranks.broadcast(trainable, "initial weights", compare=has_begun)
     # While training merely goes on, each rank keeps its statistics and recurrent states.
     others = model.non_trainable_weights if differed or not has_begun else _frozen(model)
     if others := _shared(pipelines, others):
-        broadcast(framework, others, "initial weights")
+        ranks.broadcast(others, "initial weights")
     for pipeline, is_built in zip(pipelines, are_built, strict=True):
         if is_built:
             pipeline.start.share_state()
@@ -137,13 +153,11 @@ def _share(model: Any, pipelines: list[Pipeline], has_begun: bool) -> None:
 def _share_normalizations(
     model: Any, layers: list[Any], pipelines: list[Pipeline], has_begun: bool
 ) -> None:
-    """A `Normalization` computes with constants that it has made from its weights."""
     weights = _shared(pipelines, [weight for layer in layers for weight in layer.weights])
-    differed = broadcast(pipelines[0].framework, weights, "adapted statistics", compare=True)
+    differed = pipelines[0].ranks.broadcast(weights, "adapted statistics", compare=True)
     if differed or not has_begun:
-        for layer in layers:
-            layer.finalize_state()
-        model.train_function = model.test_function = model.predict_function = None
+        model.train_function = None  # whose maker may be the caller
+        adapted.refresh(model)
 
 
 def _frozen(model: Any) -> list[Any]:
@@ -164,29 +178,32 @@ def _is_built(model: Any) -> bool:
 
 
 def _agree(model: Any, name: str) -> None:
-    """All stop if any rank wants to, and all take the learning rates of rank 0."""
+    """All stop if any rank wants to, and all take the learning rates of the first."""
     if not (pipelines := _broadcasting(model)):
         return
     rates = [rate for pipeline in pipelines for rate in pipeline.family.rates()]
     own = [bool(model.stop_training), *(float(rate.numpy()) for rate in rates)]
-    decisions = _of_all_ranks(own, name)
+    decisions = _of_all_ranks(pipelines, own, name)
     if (decisions == decisions[0]).all():
         return
     model.stop_training = bool(decisions[:, 0].any())
     for rate, value in zip(rates, decisions[0, 1:], strict=True):
         rate.assign(float(value))
-    if rank() == 0 and model not in _warned:
+    if pipelines[0].ranks.is_first() and model not in _warned:
         _warned.add(model)
         logger.warning(
-            "the ranks' callbacks decided differently, so all take the learning rate of rank 0, "
-            "and stop if one does. To decide on all ranks' data, add MetricAverageCallback."
+            "the ranks' callbacks decided differently, so all take the learning rate of rank %d, "
+            "and stop if one does. To decide on all ranks' data, add MetricAverageCallback.",
+            rank(),
         )
 
 
 def _broadcasting(model: Any) -> list[Pipeline]:
+    """None if they have different process sets, since no set may then decide for the model."""
     pipelines = pipelines_of(model) if id(model) in _running else []
     chosen = [pipeline for pipeline in pipelines if pipeline.settings.broadcast]
-    return chosen if chosen and size() > 1 else []
+    is_one_set = len({pipeline.ranks.process_set for pipeline in pipelines}) == 1
+    return chosen if chosen and is_one_set and chosen[0].ranks.size() > 1 else []
 
 
 def _shared(pipelines: list[Pipeline], weights: list[Any]) -> list[Any]:
@@ -195,5 +212,5 @@ def _shared(pipelines: list[Pipeline], weights: list[Any]) -> list[Any]:
     return weights
 
 
-def _of_all_ranks(numbers: list[Any], name: str) -> Any:
-    return distopt.allgather(np.array([numbers], np.float64), name=name)
+def _of_all_ranks(pipelines: list[Pipeline], numbers: list[Any], name: str) -> Any:
+    return distopt.allgather(np.array([numbers], np.float64), name, pipelines[0].ranks.process_set)

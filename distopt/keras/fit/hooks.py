@@ -39,6 +39,7 @@ def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
     hooks: dict[str, Hook] = {
         "callbacks:CallbackList.on_train_begin": _after(agreement.begin_fit),
         "callbacks:CallbackList.on_epoch_begin": _after(agreement.begin_epoch),
+        "callbacks:CallbackList.on_train_batch_end": _after(agreement.end_batch),
         "callbacks:CallbackList.on_epoch_end": _after(agreement.end_epoch),
         "callbacks:CallbackList.on_train_end": _after(agreement.end_fit),
         "models:Model.fit": functools.partial(agreement.around, "fit"),

@@ -78,10 +78,17 @@ def around_loss(framework: Framework, original: Any) -> Callable[..., Any]:
 def _weigh(model: Any, count: Any) -> None:
     pipeline = model.optimizer._distopt
     weight = pipeline.framework.tensor(count, "float32")
-    if pipeline.window.length > 1:
+    if pipeline.window.length == 1:  # scaling the loss, rather than every gradient, costs nothing
+        pipeline.loss_factor, _ = pipeline.exchange.share_of(weight)
+    elif any(_mixes_ranks(layer) for layer in model._flatten_layers()):
+        # Its gradients hold parts of the other ranks' losses, which must be weighed by then.
+        pipeline.loss_factor, pipeline.batch_weight = pipeline.exchange.share_of(weight)
+    else:
         pipeline.batch_weight = weight
-    else:  # scaling the loss, rather than every gradient, costs nothing
-        pipeline.loss_factor = pipeline.exchange.share_of(weight)
+
+
+def _mixes_ranks(layer: Any) -> bool:
+    return bool(hasattr(layer, "_sum_over_ranks") and layer.trainable and layer._is_shared())
 
 
 def _leaves(nested: Any) -> Iterator[Any]:

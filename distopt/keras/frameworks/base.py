@@ -8,6 +8,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from distopt.errors import DistoptError
+from distopt.world.process_sets import ProcessSet
 
 Tensor = Any
 Variable = Any  # a model's or an optimizer's, or a cell
@@ -149,7 +150,16 @@ class Framework(ABC):
         """Lets them back in, for the user's code."""
         return function
 
-    def already_reduced(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[bool]:
+    def needs_buffer(self, variable: Variable) -> bool:
+        """Whether a step runs faster if the optimizer's state holds the variable's gradient."""
+        return False
+
+    def holds_value(self, variable: Variable) -> bool:
+        return True
+
+    def already_reduced(
+        self, gradients: Sequence[Any], variables: Sequence[Any], ranks: ProcessSet
+    ) -> list[bool]:
         return [False] * len(gradients)
 
     def obstacle(self) -> str | None:

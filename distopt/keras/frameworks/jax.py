@@ -1,6 +1,7 @@
 """An update in JAX, where variables change only inside a `keras.StatelessScope` once traced."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,8 @@ from distopt.keras.frameworks.base import (
     Variable,
     nothing,
 )
+
+_BUFFERED_ELEMENTS = 1 << 18
 
 
 class Jax(Framework):
@@ -91,6 +94,15 @@ class Jax(Framework):
     def moment(self, weights: Sequence[Variable], gradients: Sequence[Tensor]) -> Moment:
         is_traced = any(map(self.is_traced, [*gradients, *map(self.read, weights)]))
         return Moment.UNKNOWN if is_traced else Moment.AFTER_BACKWARD
+
+    def needs_buffer(self, variable: Variable) -> bool:
+        """The exchange needs all gradients at once. XLA would map their memory anew in each step,
+        and pay a page fault for every 4 KiB."""
+        return collectives.can_compile() and math.prod(variable.shape) >= _BUFFERED_ELEMENTS
+
+    def holds_value(self, variable: Variable) -> bool:
+        """`fit` takes the values out while it runs, and a compiled step may have consumed them."""
+        return variable._value is not None and not variable._value.is_deleted()
 
     def obstacle(self) -> str | None:
         if keras.distribution.distribution() is not None:

@@ -23,6 +23,7 @@ from distopt.keras.frameworks.base import (
 )
 from distopt.tensorflow.reduced import backend_variable
 from distopt.tensorflow.xla import is_compiling
+from distopt.world.process_sets import ProcessSet
 
 
 class TensorFlow(Framework):
@@ -155,10 +156,12 @@ class TensorFlow(Framework):
         converted: Function = autograph.tf_convert(function, status, convert_by_default=False)
         return converted
 
-    def already_reduced(self, gradients: Sequence[Any], variables: Sequence[Any]) -> list[bool]:
+    def already_reduced(
+        self, gradients: Sequence[Any], variables: Sequence[Any], ranks: ProcessSet
+    ) -> list[bool]:
         if tape := sys.modules.get("distopt.tensorflow.tape"):
-            return list(tape.is_reduced(gradients, variables))
-        return super().already_reduced(gradients, variables)
+            return list(tape.is_reduced(gradients, variables, ranks))
+        return super().already_reduced(gradients, variables, ranks)
 
     def obstacle(self) -> str | None:
         if not tf.compat.v1.executing_eagerly_outside_functions():

@@ -11,7 +11,6 @@ from distopt.collectives.arguments import ALLREDUCE, Average
 from distopt.keras.backends import torch as collectives
 from distopt.keras.frameworks.base import Framework, Function, Tensor, Variable
 from distopt.torch.tensors import requests
-from distopt.world.process_sets import global_process_set
 
 
 class _Cell:
@@ -87,14 +86,11 @@ class Torch(Framework):
         if (
             call.op is Average
             and all(g is v.value.grad for g, v in zip(gradients, variables, strict=True))
-            and all(gradient.is_cpu and gradient.is_contiguous() for gradient in gradients)
+            and all(gradient.is_contiguous() for gradient in gradients)
             and len({g.untyped_storage().data_ptr() for g in gradients}) == len(gradients)
         ):
             sent = gradients + [tensor.clone() for tensor in tensors[len(variables) :]]
-            details = (call.name, call.op, call.prescale, call.postscale, global_process_set)
-            in_place = requests.allreduce(sent, True, *details)
-            in_place.request.context, in_place.request.labels = call.context, call.labels
-            return in_place.run()
+            return call.run(requests, sent, in_place=True)
         return call.run(requests, tensors)
 
     def untraced(self, function: Function) -> Function:

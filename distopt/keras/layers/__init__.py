@@ -11,6 +11,7 @@ from typing import Any as _Any
 
 from distopt.keras import library as _library
 from distopt.keras.layers import normalization as _normalization
+from distopt.world import process_sets as _sets
 
 __all__ = ["AccumBatchNormalization", "SyncBatchNormalization", "convert_batch_normalization"]
 
@@ -18,7 +19,11 @@ _MODULES = {"keras": "keras3", "tf_keras": "tf_keras"}
 
 
 def convert_batch_normalization(
-    model: _Any, *, synchronized: bool = True, accumulate: int = 1
+    model: _Any,
+    *,
+    synchronized: bool = True,
+    accumulate: int = 1,
+    process_set: _sets.ProcessSet = _sets.global_process_set,
 ) -> _Any:
     """Turns every `BatchNormalization` inside a model or layer into distopt's, and returns it.
 
@@ -29,7 +34,7 @@ def convert_batch_normalization(
     library = _library.library_of(model)
     if library is None or not hasattr(model, "_flatten_layers"):
         raise TypeError(f"model must be a Keras model or layer, not {type(model).__name__}.")
-    _normalization.convert(model, _classes_of(library), synchronized, accumulate)
+    _normalization.convert(model, _classes_of(library), synchronized, accumulate, process_set)
     return model
 
 

@@ -2,12 +2,13 @@
 
 import functools
 import importlib
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 
 from distopt.errors import DistoptError
-from distopt.keras.layers.normalization import Accumulation, Normalization, Tensor, check_accumulate
+from distopt.keras.layers.normalization import Accumulation, Normalization, Synchronization, Tensor
+from distopt.world.process_sets import ProcessSet
 
 __all__ = ["AccumBatchNormalization", "SyncBatchNormalization"]
 
@@ -17,13 +18,13 @@ Plain = ANY_BATCH_NORMALIZATION = keras.layers.BatchNormalization
 class _Layer(Normalization, keras.layers.BatchNormalization):  # type: ignore[misc]
     _ops = keras.ops
 
-    def _adopt(self, synchronized: bool) -> None:
-        super()._adopt(synchronized)
+    def _adopt(self, synchronized: bool, members: str) -> None:
+        super()._adopt(synchronized, members)
         # Where the exchange cannot be compiled, Keras then does without XLA by itself.
         self.supports_jit = not synchronized or _backend().can_compile()
 
-    def _sum_over_ranks(self, tensor: Tensor, name: str) -> Tensor:
-        return _backend().sum_over_ranks(tensor, name)
+    def _sum_over_ranks(self, tensor: Tensor, name: str, ranks: ProcessSet) -> Tensor:
+        return _backend().sum_over_ranks(tensor, name, ranks)
 
     def call(self, inputs: Tensor, training: Any = None, mask: Tensor = None) -> Tensor:
         if not (training and self.trainable):
@@ -32,15 +33,12 @@ class _Layer(Normalization, keras.layers.BatchNormalization):  # type: ignore[mi
 
 
 @keras.saving.register_keras_serializable("distopt")
-class SyncBatchNormalization(_Layer):
+class SyncBatchNormalization(Synchronization, _Layer):
     """`BatchNormalization` by the statistics of all ranks' batches, whose sizes may differ.
 
-    Every rank must run each training pass, forward and backward. Inference does not communicate.
+    Every rank of `process_set` must run each training pass, forward and backward. Inference does
+    not communicate.
     """
-
-    def __init__(self, *args: Any, synchronized: bool = True, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._adopt(True)
 
 
 @keras.saving.register_keras_serializable("distopt")
@@ -51,22 +49,7 @@ class AccumBatchNormalization(Accumulation, _Layer):
     its own statistics, which with `synchronized` are those of all ranks' batches.
     """
 
-    def __init__(self, accumulate: int, *, synchronized: bool = False, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.accumulate = check_accumulate(accumulate)
-        self._adopt(synchronized)
-
-    def build(self, input_shape: Any) -> None:
-        super().build(input_shape)
-        self._add_window()
-
-    def get_config(self) -> dict[str, Any]:
-        own = {"accumulate": self.accumulate, "synchronized": self._synchronizes}
-        return {**super().get_config(), **own}
-
-    def _add_state(self, name: str, shape: tuple[int, ...], dtype: str) -> Any:
-        details = {"trainable": False, "autocast": False, "initializer": "zeros"}
-        return self.add_weight(name=name, shape=shape, dtype=dtype, **details)
+    _WITHOUT_AUTOCAST: ClassVar = {"autocast": False}
 
 
 def add_window(layer: Any) -> None:

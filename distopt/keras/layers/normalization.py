@@ -3,8 +3,9 @@
 from types import ModuleType
 from typing import Any, ClassVar
 
+from distopt import graph_calls
 from distopt.collectives.arguments import check_integer
-from distopt.world.queries import size
+from distopt.world.process_sets import ProcessSet, global_process_set
 
 Tensor = Any
 
@@ -18,6 +19,7 @@ class Normalization:
 
     _ops: ClassVar[Any]
     _synchronizes: bool
+    _members: str  # of the process set, which a model that is loaded only to predict does not need
     # Keras's own.
     axis: Any
     momentum: float
@@ -27,16 +29,22 @@ class Normalization:
     moving_mean: Any
     moving_variance: Any
 
-    def _sum_over_ranks(self, tensor: Tensor, name: str) -> Tensor:
+    def _sum_over_ranks(self, tensor: Tensor, name: str, ranks: ProcessSet) -> Tensor:
         raise NotImplementedError
 
     def _is_shared(self) -> bool:
-        return self._synchronizes and size() > 1
+        if not self._synchronizes:
+            return False
+        return graph_calls.ranks_together(graph_calls.set_of(self._members)) > 1
 
-    def _adopt(self, synchronized: bool) -> None:
+    def _adopt(self, synchronized: bool, members: str) -> None:
         """All that a plain layer needs to become this one."""
         check_supported(self)
-        self._synchronizes = synchronized
+        self._synchronizes, self._members = synchronized, members
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"process_set": self._members} if self._members else {}
+        return {**super().get_config(), **own}  # type: ignore[misc]
 
     def _train(self, inputs: Tensor, mask: Tensor) -> Tensor:
         ops, dimensions = self._ops, len(inputs.shape)
@@ -53,7 +61,9 @@ class Normalization:
             return ops.sum(unmasked, axis=axes, keepdims=True)
 
         def over_ranks(values: Tensor) -> Tensor:
-            return self._sum_over_ranks(values, _NAME) if self._is_shared() else values
+            if not self._is_shared():
+                return values
+            return self._sum_over_ranks(values, _NAME, graph_calls.set_of(self._members))
 
         def like_inputs(variable: Any) -> Tensor:
             return ops.reshape(ops.cast(variable, dtype), shape)
@@ -96,23 +106,64 @@ class Normalization:
             variable.assign(ops.where(is_due, new, old))
 
 
+class Synchronization(Normalization):
+    def __init__(
+        self,
+        *args: Any,
+        synchronized: bool = True,
+        process_set: ProcessSet | str = global_process_set,
+        **kwargs: Any,
+    ) -> None:
+        if kwargs.get("fused") is True:
+            raise ValueError("SyncBatchNormalization cannot be fused; leave out fused=True.")
+        if not hasattr(self, "_fused_can_be_used"):  # Keras 3 knows no such argument
+            kwargs.pop("fused", None)
+        super().__init__(*args, **kwargs)
+        self._adopt(True, _members_of(process_set))
+
+
 class Accumulation(Normalization):
+    _WITHOUT_AUTOCAST: ClassVar[dict[str, bool]]  # for add_weight
     accumulate: int
     built: bool
+    add_weight: Any
     # The window so far. A saved model holds them in this order, after the plain layer's weights.
     window_passes: Any
     window_count: Any
     window_mean: Any
     window_variance: Any
 
-    def _add_state(self, name: str, shape: tuple[int, ...], dtype: str) -> Any:
-        raise NotImplementedError
+    def __init__(
+        self,
+        accumulate: int,
+        *,
+        synchronized: bool = False,
+        process_set: ProcessSet | str = global_process_set,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.accumulate = check_accumulate(accumulate)
+        self._adopt(synchronized, _members_of(process_set))
+
+    def build(self, input_shape: Any) -> None:
+        super().build(input_shape)  # type: ignore[misc]
+        self._add_window()
+
+    def get_config(self) -> dict[str, Any]:
+        own = {"accumulate": self.accumulate, "synchronized": self._synchronizes}
+        return {**super().get_config(), **own}
 
     def _add_window(self) -> None:
-        shape, dtype = tuple(self.moving_mean.shape), self._ops.dtype(self.moving_mean)
-        self.window_passes = self._add_state("window_passes", (), "float32")
+        details = {"trainable": False, "initializer": "zeros", **self._WITHOUT_AUTOCAST}
+        self.window_passes = self.add_weight(
+            name="window_passes", shape=(), dtype="float32", **details
+        )
+        details |= {
+            "shape": tuple(self.moving_mean.shape),
+            "dtype": self._ops.dtype(self.moving_mean),
+        }
         for name in ("window_count", "window_mean", "window_variance"):
-            setattr(self, name, self._add_state(name, shape, dtype))
+            setattr(self, name, self.add_weight(name=name, **details))
 
     def flush(self) -> None:
         """Advances the moving statistics by a window that is not yet full, and begins a new one."""
@@ -144,6 +195,11 @@ def check_accumulate(accumulate: Any) -> int:
     return check_integer("accumulate", accumulate, 1, 2**24)  # passes are counted in float32
 
 
+def _members_of(process_set: ProcessSet | str) -> str:
+    """A saved configuration holds the text."""
+    return process_set if isinstance(process_set, str) else graph_calls.members_of(process_set)
+
+
 def check_supported(layer: Any) -> None:
     for option in _UNSUPPORTED:
         if getattr(layer, option, None):
@@ -153,10 +209,13 @@ def check_supported(layer: Any) -> None:
             )
 
 
-def convert(model: Any, classes: ModuleType, synchronized: bool, accumulate: int) -> None:
+def convert(
+    model: Any, classes: ModuleType, synchronized: bool, accumulate: int, process_set: ProcessSet
+) -> None:
     """Changes the layers' classes, since nothing can rebuild a subclassed model around new ones."""
     if check_accumulate(accumulate) == 1 and not synchronized:
         raise ValueError("There is nothing to convert to; pass synchronized=True or accumulate.")
+    members = graph_calls.members_of(process_set)
     known = (classes.Plain, classes.SyncBatchNormalization, classes.AccumBatchNormalization)
     everything = list(model._flatten_layers())
     layers = [layer for layer in everything if isinstance(layer, classes.ANY_BATCH_NORMALIZATION)]
@@ -176,7 +235,7 @@ def convert(model: Any, classes: ModuleType, synchronized: bool, accumulate: int
                 classes.add_window(layer)
         else:
             layer.__class__ = classes.SyncBatchNormalization
-        layer._adopt(bool(synchronized))
+        layer._adopt(bool(synchronized), members)
     for layer in everything:
         if hasattr(layer, "train_function"):  # it was traced with the plain layers
             layer.train_function = layer.test_function = layer.predict_function = None

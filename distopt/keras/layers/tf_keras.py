@@ -1,15 +1,16 @@
 """The layers for tf_keras. Those of Keras 3 document them."""
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, ClassVar
 
 import tensorflow as tf
 import tf_keras
 
 from distopt.keras.backends.tensorflow import sum_over_ranks
-from distopt.keras.layers.normalization import Accumulation, Normalization, Tensor, check_accumulate
+from distopt.keras.layers.normalization import Accumulation, Normalization, Synchronization, Tensor
 from distopt.tensorflow.native import entry_point
 from distopt.tensorflow.order import is_being_saved
+from distopt.world.process_sets import ProcessSet
 
 __all__ = ["AccumBatchNormalization", "SyncBatchNormalization"]
 
@@ -30,8 +31,8 @@ class _Layer(Normalization, tf_keras.layers.BatchNormalization):  # type: ignore
         dtype=lambda tensor: tensor.dtype.name,
     )
 
-    def _sum_over_ranks(self, tensor: Tensor, name: str) -> Tensor:
-        return sum_over_ranks(tensor, name)
+    def _sum_over_ranks(self, tensor: Tensor, name: str, ranks: ProcessSet) -> Tensor:
+        return sum_over_ranks(tensor, name, ranks)
 
     def _is_shared(self) -> bool:
         # A SavedModel must load where distopt's op is unknown, as in a server.
@@ -50,30 +51,13 @@ class _Layer(Normalization, tf_keras.layers.BatchNormalization):  # type: ignore
 
 
 @tf_keras.saving.register_keras_serializable("distopt")
-class SyncBatchNormalization(_Layer):
-    def __init__(self, *args: Any, synchronized: bool = True, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._adopt(True)
+class SyncBatchNormalization(Synchronization, _Layer):
+    pass
 
 
 @tf_keras.saving.register_keras_serializable("distopt")
 class AccumBatchNormalization(Accumulation, _Layer):
-    def __init__(self, accumulate: int, *, synchronized: bool = False, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.accumulate = check_accumulate(accumulate)
-        self._adopt(synchronized)
-
-    def build(self, input_shape: Any) -> None:
-        super().build(input_shape)
-        self._add_window()
-
-    def get_config(self) -> dict[str, Any]:
-        own = {"accumulate": self.accumulate, "synchronized": self._synchronizes}
-        return {**super().get_config(), **own}
-
-    def _add_state(self, name: str, shape: tuple[int, ...], dtype: str) -> Any:
-        details = {"trainable": False, "experimental_autocast": False, "initializer": "zeros"}
-        return self.add_weight(name=name, shape=shape, dtype=dtype, **details)
+    _WITHOUT_AUTOCAST: ClassVar = {"experimental_autocast": False}
 
 
 def add_window(layer: Any) -> None:

@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 
 from distopt import clipping
 from distopt.collectives.arguments import Max, Sum
-from distopt.keras.frameworks.base import Framework, Tensor, widened
+from distopt.keras.frameworks.base import Tensor, widened
 from distopt.keras.update.exchange import sparse
 from distopt.keras.update.gradients import Gradient, multiply
-from distopt.world.queries import size
+from distopt.keras.update.ranks import Ranks
 
 
 class Gradients(clipping.Gradients):
     """Norms cover the local variables of every rank, so all ranks scale the shared ones alike."""
 
-    def __init__(self, framework: Framework, gradients: Sequence[Gradient]) -> None:
-        self._framework = framework
-        self._has_local = size() > 1 and any(gradient.is_local for gradient in gradients)
+    def __init__(self, ranks: Ranks, gradients: Sequence[Gradient]) -> None:
+        self._ranks, self._framework = ranks, ranks.framework
+        self._has_local = ranks.size() > 1 and any(gradient.is_local for gradient in gradients)
         self._all = [g for g in gradients if g.exists is not False and 0 not in g.variable.shape]
         for gradient in self._all:
             if gradient.rows is not None:
@@ -39,7 +39,7 @@ class Gradients(clipping.Gradients):
         result = total(is_local=False)
         if self._has_local:
             op = Max if is_maximum else Sum
-            [local] = framework.collectives.allreduce([total(is_local=True)], "local norms", op)
+            local = self._ranks.allreduce(total(is_local=True), "local norms", op)
             result = combine(framework.stack([result, local]))
         result = result if is_maximum else result ** (1 / norm_type)
         self.first_norm = result if self.first_norm is None else self.first_norm

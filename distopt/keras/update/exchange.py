@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 import distopt
-from distopt.collectives.arguments import Average, Max, Sum
-from distopt.collectives.compression import NoCompression
-from distopt.keras.frameworks.base import Framework, Tensor, Truth
+from distopt.collectives.arguments import Adasum, Average, Max, Sum
+from distopt.collectives.compression import NoCompression, wire_of
+from distopt.keras.frameworks.base import Tensor, Truth, Variable, negated
 from distopt.keras.settings import Settings
 from distopt.keras.update.gradients import Gradient, are_finite, label_of, multiply
-from distopt.world.queries import size
+from distopt.keras.update.ranks import Ranks
 
 _NAME = "gradients"
 
@@ -26,12 +26,21 @@ def sparse() -> Any:
 
 
 class Exchange:
-    def __init__(self, framework: Framework, settings: Settings, purpose: str) -> None:
-        self._framework = framework
+    def __init__(self, ranks: Ranks, settings: Settings, purpose: str) -> None:
+        self._ranks, self._framework = ranks, ranks.framework
         self._settings = settings
         self._purpose = purpose
-        self._has_agreed = settings.sparse_as_dense or not framework.has_sparse_gradients
+        self._has_agreed = settings.sparse_as_dense or not self._framework.has_sparse_gradients
         self.sparse_positions: frozenset[int] = frozenset()
+        self.buffers: dict[int, Variable] = {}  # by position; they are written and never read
+
+    def add_buffers(self, gradients: Sequence[Gradient]) -> None:
+        framework = self._framework
+        if self._ranks.size() > 1 and self._settings.op is not Adasum:
+            for gradient in gradients:
+                if not gradient.is_local and framework.needs_buffer(variable := gradient.variable):
+                    how = (tuple(variable.shape), framework.dtype(variable))
+                    self.buffers[gradient.position] = framework.cell("gradient", *how)
 
     def conform(self, gradients: Sequence[Gradient]) -> None:
         """Makes each gradient sparse on every rank, or on none."""
@@ -43,53 +52,94 @@ class Exchange:
             elif gradient.rows is not None:
                 sparse().make_dense(gradient)
 
-    def share_of(self, weight: Tensor) -> Tensor:
-        """This rank's weight over the ranks' mean. It is exactly 1 where all are equal."""
-        framework = self._framework
-        [total] = framework.collectives.allreduce([weight], "batch sizes", Sum)
-        return framework.where(total > 0, weight * size() / total, 1.0)
-
-    def shrink(self, gradients: Sequence[Gradient], weight: Tensor) -> Tensor:
-        """Divides weighted sums and their weight alike, so that float16 can hold what travels."""
-        if weight is None or size() == 1 or self._settings.compression is NoCompression:
-            return weight
-        framework = self._framework
-        [total] = framework.collectives.allreduce([weight], "batch sizes", Sum)
-        factor = size() / framework.where(total > 0, total, 1.0)
-        multiply(framework, gradients, factor)
-        return weight * factor
+    def share_of(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """This rank's weight over the ranks' mean, exactly 1 if all are equal; and that mean."""
+        total, ranks = self._total(weight)
+        return self._framework.where(total > 0, weight * ranks / total, 1.0), total / ranks
 
     def run(
-        self, gradients: Sequence[Gradient], weight: Tensor, checks_overflow: bool, note: str = ""
+        self,
+        gradients: Sequence[Gradient],
+        weight: Tensor,
+        checks_overflow: bool,
+        note: str = "",
+        is_weighted: bool = False,
     ) -> tuple[Tensor, Truth]:
         """Returns the ranks' mean `weight`, and whether all local variables' gradients are finite.
 
-        The ranks must agree on `note`, and on whether there is a weight.
+        The ranks must agree on `note`, and on whether there is a weight. If `is_weighted`, the
+        gradients have been multiplied by it, and both may come back divided by one number.
         """
         framework, settings = self._framework, self._settings
         local = [gradient for gradient in gradients if gradient.is_local]
         finite = are_finite(framework, local) if checks_overflow else True
-        if size() == 1:
+        if self._ranks.size() == 1:
             return weight, finite
         shared = [gradient for gradient in gradients if not gradient.is_local]
         extras = {"which gradients exist": self._flags([g.exists for g in shared])}
-        if weight is not None:
+        if weight is not None and settings.compression is NoCompression:
             extras["weight"] = weight
+        elif weight is not None:
+            weight = self._send_ahead(gradients, weight, is_weighted)
         if local and checks_overflow:
             extras["overflows"] = 1 - framework.tensor(finite, "float32")
         context = f"{self._purpose}{note}"
-        totals = self._reduce([g for g in shared if g.rows is None], extras, context)
-        self._gather([g for g in shared if g.rows is not None], context)
+        slices = [gradient for gradient in shared if gradient.rows is not None]
+        needs_ranks = bool(local or slices) if settings.op is Average else "weight" in extras
+        dense = [gradient for gradient in shared if gradient.rows is None]
+        totals, ranks = self._reduce(dense, extras, context, needs_ranks)
+        if settings.op is Average and needs_ranks:
+            for gradient in slices + local if settings.scale_local_gradients else slices:
+                if gradient.values is not None:
+                    divisor = framework.tensor(ranks, framework.dtype(gradient.values))
+                    gradient.values = gradient.values / divisor
+        if slices:
+            sparse().gather(slices, f"sparse {_NAME}", context, settings.process_set)
 
         if unsure := [i for i, gradient in enumerate(shared) if gradient.exists is not True]:
             found = framework.truths(totals["which gradients exist"] > 0)
             for i in unsure:
                 shared[i].exists = found[i]
-        if settings.op is Average and settings.scale_local_gradients:
-            multiply(framework, local, 1 / size())
-        if weight is not None:
-            weight = totals["weight"] / (1 if settings.op is Average else size())
+        if "weight" in totals:
+            weight = totals["weight"]
+            weight = (
+                weight if settings.op is Average else weight / framework.tensor(ranks, "float32")
+            )
         return weight, totals["overflows"] == 0 if "overflows" in totals else True
+
+    def all_finite(self, gradients: Sequence[Gradient]) -> Truth:
+        """On every rank, for gradients that do not travel."""
+        framework = self._framework
+        overflows = framework.tensor(negated(are_finite(framework, gradients)), "int32")
+        return self._ranks.allreduce(overflows, "overflows", Max) == 0
+
+    def combine_updates(self, variables: Sequence[Variable], before: Sequence[Tensor]) -> None:
+        """Puts the Adasum of all ranks' changes in place of this rank's own."""
+        framework = self._framework
+        changes = [
+            Gradient(variable, 0, False, framework.peek(variable) - old)
+            for variable, old in zip(variables, before, strict=True)
+        ]
+        self._reduce(changes, {}, self._purpose, False)
+        for change, old in zip(changes, before, strict=True):
+            change.variable.assign(old + change.values)
+
+    def _total(self, weight: Tensor) -> tuple[Tensor, Tensor]:
+        """The sum of the ranks' weights, and the number of those that are not in `join()`."""
+        framework = self._framework
+        sent = framework.stack([weight, framework.tensor(1, "float32")])
+        sums = self._ranks.allreduce(sent, "batch sizes", Sum)
+        return sums[0], sums[1]
+
+    def _send_ahead(
+        self, gradients: Sequence[Gradient], weight: Tensor, is_weighted: bool
+    ) -> Tensor:
+        """Sixteen bits would round a weight, and may not hold weighted sums."""
+        total, ranks = self._total(weight)
+        if not is_weighted:
+            return total / ranks
+        multiply(self._framework, gradients, ranks / self._framework.where(total > 0, total, 1.0))
+        return self._framework.tensor(total > 0, "float32")
 
     def _flags(self, truths: list[Truth]) -> Tensor:
         framework = self._framework
@@ -98,41 +148,50 @@ class Exchange:
         return framework.stack([framework.tensor(truth, "float32") for truth in truths])
 
     def _reduce(
-        self, dense: list[Gradient], extras: dict[str, Tensor], context: str
-    ) -> dict[str, Tensor]:
-        framework, compression = self._framework, self._settings.compression
+        self, dense: list[Gradient], extras: dict[str, Tensor], context: str, needs_ranks: bool
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """Returns the reduced `extras`, and on request how many ranks are not in `join()`."""
+        framework, settings = self._framework, self._settings
         for gradient in dense:
             if gradient.values is None:
                 variable = gradient.variable
                 gradient.values = framework.zeros(variable.shape, framework.dtype(variable))
+        compression, factor = settings.compression, settings.gradient_predivide_factor
+        wire = None if settings.op is Adasum else wire_of(compression)
+        others = list(extras.values())
+        if wire:
+            compression = NoCompression
+            # These are flags, which must not be rounded to zero.
+            others = others if factor == 1 else [flags * factor for flags in others]
         packed = [compression.compress(gradient.values) for gradient in dense]
-        factor = self._settings.gradient_predivide_factor
+        counter = [framework.zeros((), "int32")] if needs_ranks else []
         results = framework.reduce_gradients(
-            [*(sent for sent, _ in packed), *extras.values()],
+            [*(sent for sent, _ in packed), *others, *counter],
             [gradient.variable for gradient in dense],
-            _NAME,
-            self._settings.op,
-            1 / factor,
-            factor,
+            *(_NAME, settings.op, 1 / factor, factor),
             labels=[*(label_of(gradient.variable) for gradient in dense), *extras],
             context=context,
+            process_set=settings.process_set,
+            wire=wire,
+            over_active=True,
+            counts_active=needs_ranks,
         )
         for gradient, result, (_, how) in zip(dense, results, packed, strict=False):
             gradient.values = compression.decompress(result, how)
-        return dict(zip(extras, results[len(dense) :], strict=True))
-
-    def _gather(self, gradients: list[Gradient], context: str) -> None:
-        if gradients:
-            if self._settings.op is Average:
-                multiply(self._framework, gradients, 1 / size())
-            sparse().gather(gradients, f"sparse {_NAME}", context)
+            buffer = self.buffers.get(gradient.position)
+            if buffer is not None and framework.is_traced(result) and result.dtype == buffer.dtype:
+                buffer.assign(result)
+        ranks = results.pop() if needs_ranks else None
+        return dict(zip(extras, results[len(dense) :], strict=True)), ranks
 
     def _agree_on_sparse(self, gradients: Sequence[Gradient]) -> frozenset[int]:
         """Those that are sparse on some rank and dense on none. XLA takes dense ones only."""
         kinds = np.array(
             [0 if g.values is None else 1 + (g.rows is None) for g in gradients], np.int32
         )
-        kinds = distopt.allreduce(kinds, name=f"kinds of {_NAME}", op=Max)
+        if self._ranks.size() > 1:
+            where = self._ranks.process_set
+            kinds = distopt.allreduce(kinds, name=f"kinds of {_NAME}", op=Max, process_set=where)
         if 1 not in kinds or sparse().is_compiling():
             return frozenset()
         return frozenset(g.position for g, kind in zip(gradients, kinds, strict=True) if kind == 1)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from distopt.clipping import NoClip
-from distopt.collectives.arguments import Average, Sum
+from distopt.collectives.arguments import Adasum, Average, Sum
 from distopt.errors import DistoptError
 from distopt.keras.families.base import Family
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, both, nothing
@@ -16,10 +16,11 @@ from distopt.keras.settings import Settings
 from distopt.keras.update import clipping
 from distopt.keras.update.exchange import Exchange, sparse
 from distopt.keras.update.gradients import Gradient, Variables, are_finite, label_of, multiply
+from distopt.keras.update.joining import Joining
+from distopt.keras.update.ranks import Ranks
 from distopt.keras.update.scaling import Scaler
 from distopt.keras.update.start import Start
 from distopt.keras.update.windows import window_for
-from distopt.world.queries import size
 
 # The plain optimizer's own update, from gradients (or None) and their variables.
 Update = Callable[[list[Any], list[Variable]], object]
@@ -29,15 +30,17 @@ class Pipeline:
     def __init__(self, family: Family, settings: Settings) -> None:
         self.family, self.settings = family, settings
         self.framework = framework = family.framework
+        self.ranks = Ranks(framework, settings.process_set)
         self.variables = Variables(framework)
         purpose = f"{type(family.optimizer).__name__} with {settings.describe()}"
         if family.own_window():  # Keras's sums are dense
             purpose += f", and gradient_accumulation_steps={family.own_window()}"
             settings = dataclasses.replace(settings, sparse_as_dense=True)
-        self.exchange = Exchange(framework, settings, purpose)
+        self.exchange = Exchange(self.ranks, settings, purpose)
         self.window = window_for(family, settings, self.exchange)
-        self.start = Start(family, self.variables, self.window.sums)
+        self.start = Start(family, self.ranks, self.variables, self.window.sums)
         self.start.is_done = not settings.broadcast
+        self.joining = Joining(self)
 
         policy = settings.loss_scale
         self.own_scaler = Scaler.create(framework, policy) if policy.skips_overflows else None
@@ -56,11 +59,14 @@ class Pipeline:
 
     @property
     def weighs_batches(self) -> bool:
-        is_alone = size() == 1 and self.window.length == 1
+        is_alone = self.ranks.size() == 1 and self.window.length == 1
         return self.settings.op is Average and self.window.takes_weights and not is_alone
 
     def cells(self) -> list[Variable]:
-        """The state that the plain optimizer does not have."""
+        """All variables that the plain optimizer does not have."""
+        return [*self._own_state(), *self.exchange.buffers.values()]
+
+    def _own_state(self) -> list[Variable]:
         scaling = [self.own_scaler.scale, self.own_scaler.streak] if self.own_scaler else []
         own = [self.start.done_in_graph, self.stepped, self.grad_norm]
         return [*own, *scaling, *self.window.cells()]
@@ -77,6 +83,9 @@ class Pipeline:
         if new := self.variables.new_among(new):
             self.variables.extend(new)
             self.window.extend(new)
+            if self.window.length == 1:
+                self.variables.notice_local_layers()
+                self.exchange.add_buffers(self.variables.blank_gradients()[-len(new) :])
             if self.settings.broadcast:
                 self.start.reset()
 
@@ -98,30 +107,41 @@ class Pipeline:
     ) -> None:
         weight = self._check_weight(weight)
         given = self._collect(gradients, variables)
-        self._update, self.has_passes = update, True
+        self._update = update
+        self._begin_training()
         is_reduced = self._undo_or_keep_reduction(given, gradients, variables, is_reduced, weight)
-        if self.window.length > 1 or not (is_reduced or size() == 1):
+        if self.window.length > 1 or not (is_reduced or self.ranks.size() == 1):
             self.exchange.conform(given)
         self.start.before_pass(given)
         if self.window.length > 1:
             self.stepped.assign(False)
         close = functools.partial(self._close, is_reduced=is_reduced)
-        self.window.add(given, weight, close, self._apply, self._state)
+        self.window.add(given, weight, close, self._apply, self.state)
 
-    def flush(self) -> None:
+    def flush(self, is_joining: bool = False) -> None:
+        """A rank that is about to join meets the others' full windows with its partial one."""
+
+        def close(gradients: list[Gradient], weight: Tensor, note: str) -> None:
+            self._close(gradients, weight, "" if is_joining else note)
+
         self.stepped.assign(False)
         if self.variables.all:
-            self.window.flush(self.variables.blank_gradients(), self._close)
+            self.window.flush(self.variables.blank_gradients(), close)
 
     def reduce(self, gradients: Sequence[Any], variables: Sequence[Variable]) -> list[Any]:
         """The exchange alone, for tf_keras's `aggregate_gradients`."""
         given = self._collect(gradients, variables)
-        self.has_passes = True
+        self._begin_training()
         if not self._undo_or_keep_reduction(given, gradients, variables, False, None):
             self.exchange.conform(given)
             self.exchange.run(given, None, False)
         by_position = {gradient.position: gradient for gradient in given}
         return [self._native(by_position[p]) for p in self.variables.positions_of(variables)]
+
+    def _begin_training(self) -> None:
+        self.has_passes = True
+        if self.ranks.size() > 1:
+            self.joining.note_training()
 
     def _check_weight(self, weight: Any) -> Tensor:
         if weight is None:
@@ -153,7 +173,11 @@ class Pipeline:
                 gradient.values, gradient.rows = self.framework.split(given, gradient.variable)
                 gradient.exists = True
                 self._check_shape(gradient)
-        if size() > 1 and self.family.clips_globally() and any(g.is_local for g in collected):
+        if (
+            self.ranks.size() > 1
+            and self.family.clips_globally()
+            and any(g.is_local for g in collected)
+        ):
             raise DistoptError(
                 "With local variables, global_clipnorm would be a different norm on every rank. "
                 "Use clip=ClipNorm(...) instead."
@@ -180,11 +204,13 @@ class Pipeline:
         weight: Tensor,
     ) -> bool:
         """Whether the exchange can be left out. If not, it will not change reduced gradients."""
-        if size() == 1:
+        if self.ranks.size() == 1:
             return False
+        if self.settings.op is Adasum:
+            return True
         answers = [True] * len(gradients)
         if not is_reduced:
-            answers = self.framework.already_reduced(gradients, variables)
+            answers = self.framework.already_reduced(gradients, variables, self.ranks.process_set)
         if not any(answers):
             return False
         if weight is not None and self.window.length == 1:
@@ -197,46 +223,52 @@ class Pipeline:
         if is_whole and self.window.length == 1 and not local:
             return True
         if self.settings.op is Sum:
-            multiply(self.framework, [g for g in reduced if not g.is_local], 1 / size())
+            multiply(self.framework, [g for g in reduced if not g.is_local], 1 / self.ranks.size())
         elif self.settings.scale_local_gradients:
-            multiply(self.framework, [g for g in reduced if g.is_local], size())
+            multiply(self.framework, [g for g in reduced if g.is_local], self.ranks.size())
         return False
 
     def _close(
         self, gradients: list[Gradient], weight: Tensor, note: str, is_reduced: bool = False
     ) -> None:
         framework, scaler = self.framework, self.scaler
-        is_valid, finite = self.start.before_update(gradients, self._state), True
+        is_valid, finite = self.start.before_update(gradients, self.state), True
         divisor = self.family.scale_to_undo(scaler)
         if scaler and not scaler.policy.skips_overflows:
             scaler = None
-        if not is_reduced:
-            if self.window.takes_weights:
-                weight = self.exchange.shrink(gradients, weight)
-            weight, finite = self.exchange.run(gradients, weight, scaler is not None, note)
+        combines_updates = self.settings.op is Adasum and self.ranks.size() > 1
+        if not (is_reduced or combines_updates):
+            how = (scaler is not None, note, self.window.takes_weights)
+            weight, finite = self.exchange.run(gradients, weight, *how)
         if weight is not None:
             is_valid = both(is_valid, weight > 0)
             if self.window.divides:
                 divisor = weight if divisor is None else weight * divisor
         if divisor is not None:
             multiply(framework, gradients, 1 / divisor)
-        if scaler:
+        if scaler and combines_updates:
+            finite = self.exchange.all_finite(gradients)
+        elif scaler:
             finite = both(finite, are_finite(framework, [g for g in gradients if not g.is_local]))
 
         def skip() -> None:
             self.window.drop(is_counted=bool(scaler and scaler.counts_skips))
 
         goes_ahead = both(is_valid, finite)
-        framework.cond(goes_ahead, lambda: self._clip_and_apply(gradients), skip, self._state)
+        combined = [g.variable for g in gradients if combines_updates and not g.is_local]
+        before = list(map(framework.read, combined))
+        framework.cond(goes_ahead, lambda: self._clip_and_apply(gradients), skip, self.state)
+        if combines_updates:
+            self.exchange.combine_updates(combined, before)
         self.stepped.assign(goes_ahead)
         if scaler:
-            framework.cond(is_valid, lambda: scaler.advance(finite), nothing, self._state)
+            framework.cond(is_valid, lambda: scaler.advance(finite), nothing, self.state)
 
     def _clip_and_apply(self, gradients: list[Gradient]) -> None:
         # A branch of a graph must not leave its tensors where the other can see them.
         gradients = [dataclasses.replace(gradient) for gradient in gradients]
         if type(self.settings.clip) is not NoClip:
-            clipped = clipping.Gradients(self.framework, gradients)
+            clipped = clipping.Gradients(self.ranks, gradients)
             self.settings.clip.apply(clipped)
             if clipped.first_norm is not None:
                 self.grad_norm.assign(self.framework.tensor(clipped.first_norm, "float32"))
@@ -275,8 +307,8 @@ class Pipeline:
         )
         return gradient.values if gradient.rows is None else sparse().to_slices(gradient)
 
-    def _state(self) -> list[Variable]:
+    def state(self) -> list[Variable]:
         scaler = self.scaler
         scaling = [scaler.scale, scaler.streak, *scaler.mirrors] if scaler else []
-        everything = [*self.variables.all, *self.family.state(), *self.cells(), *scaling]
+        everything = [*self.variables.all, *self.family.state(), *self._own_state(), *scaling]
         return list({id(variable): variable for variable in everything}.values())

@@ -11,6 +11,7 @@ from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.update.gradients import Gradient, label_of
 from distopt.tensorflow import native
 from distopt.tensorflow.xla import is_compiling
+from distopt.world.process_sets import ProcessSet
 
 __all__ = ["is_compiling"]
 
@@ -58,10 +59,11 @@ def keep_touched_rows(gradient: Gradient, touched: Variable) -> None:
         gradient.values = tf.gather(gradient.values, gradient.rows)
 
 
-def gather(gradients: Sequence[Gradient], name: str, context: str) -> None:
-    """Gives each gradient the rows of all ranks."""
+def gather(gradients: Sequence[Gradient], name: str, context: str, ranks: ProcessSet) -> None:
+    """Gives each gradient the rows of all ranks that are not in `join()`."""
     labels = [label_of(gradient.variable) for gradient in gradients for _ in range(2)]
     sent = [part for gradient in gradients for part in (gradient.values, gradient.rows)]
-    parts = iter(native.exchange_rows(graph_calls.move(ALLGATHER, name, labels, context), sent))
+    call = graph_calls.move(ALLGATHER, name, labels, context, ranks, over_active=True)
+    parts = iter(native.exchange_rows(call, sent))
     for gradient in gradients:
         gradient.values, gradient.rows = next(parts), next(parts)

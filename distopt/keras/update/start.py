@@ -1,67 +1,27 @@
-"""Gives every rank the weights and the optimizer's state of rank 0, before they train together."""
+"""Gives every rank the weights and the optimizer's state of the first, before they train."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distopt.collectives.arguments import Max
 from distopt.keras.families.base import Family
-from distopt.keras.frameworks.base import Framework, Moment, Truth, Variable, negated, nothing
-from distopt.keras.update.gradients import Gradient, Variables, label_of
+from distopt.keras.frameworks.base import Moment, Truth, Variable, negated, nothing
+from distopt.keras.update.gradients import Gradient, Variables
+from distopt.keras.update.ranks import Ranks
 from distopt.log import logger
-from distopt.world.queries import rank, size
-
-# Variables travel in groups of about this many elements, which bounds the memory for copies.
-_GROUP_ELEMENTS = 1 << 24
-
-
-def broadcast(
-    framework: Framework,
-    variables: Sequence[Variable],
-    name: str,
-    compare: bool = False,
-    root_rank: int = 0,
-) -> Truth:
-    """With `compare`, returns whether any rank's values were different."""
-    changes = [framework.zeros((), "int32")]
-    for group in _groups(variables):
-        own = [framework.peek(variable) for variable in group]
-        labels = [label_of(variable) if hasattr(variable, "name") else name for variable in group]
-        context = f"{len(variables)} variables"
-        roots = framework.collectives.broadcast(
-            own, root_rank, name, labels=labels, context=context
-        )
-        for variable, old, new in zip(group, own, roots, strict=True):
-            if rank() != root_rank:
-                if compare:
-                    changes.append(framework.tensor(framework.any(old != new), "int32"))
-                variable.assign(new)
-    if not compare:
-        return False
-    changed = framework.max(framework.stack(changes))
-    return framework.collectives.allreduce([changed], name, Max)[0] > 0
-
-
-def _groups(variables: Sequence[Variable]) -> list[list[Variable]]:
-    groups: list[list[Variable]] = [[]]
-    elements = 0
-    for variable in variables:
-        if elements >= _GROUP_ELEMENTS:
-            groups.append([])
-            elements = 0
-        groups[-1].append(variable)
-        elements += math.prod(variable.shape)
-    return groups
 
 
 class Start:
     """It happens in Python where that can be, so that no later step pays for a branch."""
 
     def __init__(
-        self, family: Family, variables: Variables, unshared: Callable[[], list[Variable]]
+        self,
+        family: Family,
+        ranks: Ranks,
+        variables: Variables,
+        unshared: Callable[[], list[Variable]],
     ) -> None:
         self._family, self._framework = family, family.framework
-        self._variables = variables
+        self._ranks, self._variables = ranks, variables
         self._unshared = unshared
         self.is_done = False
         # 0 before a graph has done it; then 1, or for a moment 2 if the weights differed.
@@ -99,7 +59,7 @@ class Start:
 
     def share_state(self) -> None:
         """For a caller that has broadcast the weights itself."""
-        broadcast(self._framework, self.shared_state() + self.scales, "optimizer state")
+        self._ranks.broadcast(self.shared_state() + self.scales, "optimizer state")
         self.is_done, self._models = True, []
 
     def before_pass(self, gradients: Sequence[Gradient]) -> None:
@@ -116,8 +76,8 @@ class Start:
         if moment is Moment.AFTER_BACKWARD:
             differed = not framework.read(self.done_in_graph) and bool(self._run())
             self.is_done, self._models = True, []
-            if differed and rank() == 0:
-                logger.warning(_REPLACED)
+            if differed and self._ranks.is_first():
+                logger.warning(_REPLACED, self._ranks.first())
             return not differed
 
         def run() -> None:
@@ -129,21 +89,21 @@ class Start:
         return negated(differed)
 
     def _moment(self, gradients: Sequence[Gradient]) -> Moment | None:
-        if self.is_done or size() == 1:
+        if self.is_done or self._ranks.size() == 1:
             return None
         return self._framework.moment(self._variables.all, [g.values for g in gradients])
 
     def _run(self) -> Truth:
-        framework, trained = self._framework, self._variables.all
+        ranks, trained = self._ranks, self._variables.all
         compared = self.shared_weights(trained) + self.scales
-        differed = broadcast(framework, compared, "initial weights", compare=True)
+        differed = ranks.broadcast(compared, "initial weights", compare=True)
         others = self._variables.new_among([w for model in self._models for w in model.weights])
-        broadcast(framework, self.shared_weights(others) + self.shared_state(), "optimizer state")
+        ranks.broadcast(self.shared_weights(others) + self.shared_state(), "optimizer state")
         return differed
 
 
 _REPLACED = (
-    "the ranks' weights differed, so all took those of rank 0 in place of the first update. To "
+    "the ranks' weights differed, so all took those of rank %d in place of the first update. To "
     "keep that update, seed the ranks alike or call broadcast_variables(model.weights, 0) first. "
     "Every rank must list the same variables, with None for a gradient that it lacks."
 )

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from distopt.keras.families.base import Family
-from distopt.keras.frameworks.base import Tensor, Variable, widened
+from distopt.keras.frameworks.base import Tensor, Truth, Variable, widened
 from distopt.keras.settings import Settings
 from distopt.keras.update.exchange import Exchange, sparse
 from distopt.keras.update.gradients import Gradient, multiply
@@ -45,6 +45,9 @@ class Window:
         self, gradients: list[Gradient], weight: Tensor, close: Close, apply: Apply, state: State
     ) -> None:
         close(self._weighted(gradients, weight), weight, "")
+
+    def has_passes(self) -> Truth:
+        return False
 
     def flush(self, blank: list[Gradient], close: Close) -> None:
         pass
@@ -111,6 +114,9 @@ class Accumulation(Window):
             self._wait,
             state,
         )
+
+    def has_passes(self) -> Truth:
+        return self._framework.read(self._passes) > 0
 
     def flush(self, blank: list[Gradient], close: Close) -> None:
         close(*self._take(blank), "")
@@ -204,6 +210,9 @@ class KerasAccumulation(Window):
             )
 
         framework.cond(self._passes() == self.length - 1, finish, wait, state)
+
+    def has_passes(self) -> Truth:
+        return self._passes() > 0
 
     def flush(self, blank: list[Gradient], close: Close) -> None:
         framework, passes = self._framework, self._passes()

@@ -1,0 +1,118 @@
+"""After `join()`, gives every rank what the last rank has learned, in Keras and TensorFlow.
+
+Ranks must pair up their optimizers and tapes, though one may have loaded a model alone, or not yet
+have collected a dead one. So each gets its number when it first trains, which ranks do together.
+"""
+
+import itertools
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from distopt.collectives import calls
+from distopt.collectives.objects import allgather_object
+from distopt.log import logger
+from distopt.world.group import Group
+from distopt.world.process_sets import ProcessSet, group_of
+
+# A learner's number, if it has trained, and the shapes of its variables.
+_Entry = tuple[int | None, list[tuple[int, ...]]]
+
+_NAME = "what the last rank has learned"
+_UNPAIRED = (
+    "join() could not give every rank the weights of rank %d, because some rank has not trained "
+    "them yet, or holds them outside their variables. Call broadcast_variables() with that rank."
+)
+
+_learners: "weakref.WeakValueDictionary[int, Learner]" = weakref.WeakValueDictionary()
+_created = itertools.count()
+_numbered: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
+
+
+class Learner(ABC):
+    """Variables that the ranks of a process set train together."""
+
+    def __init__(self, process_set: ProcessSet) -> None:
+        self.process_set = process_set
+        self.numbers: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
+        _learners[next(_created)] = self
+
+    @abstractmethod
+    def shared(self) -> list[Any]:
+        """The variables that must be the same on every rank, or none if they lack their values."""
+
+    @abstractmethod
+    def broadcast(self, root_rank: int) -> None: ...
+
+    def finish(self) -> None:  # noqa: B027
+        """Hands in what this rank has computed but not yet sent."""
+
+    def touched(self) -> list[Any]:
+        """All variables that `finish` and `broadcast` may change."""
+        return self.shared()
+
+    def note_training(self) -> None:
+        group = group_of(self.process_set)
+        if group not in self.numbers:
+            self.numbers[group] = _numbered.get(group, 0)
+            _numbered[group] = self.numbers[group] + 1
+
+    def number(self) -> int | None:
+        is_in_use = self.process_set.included()
+        return self.numbers.get(group_of(self.process_set)) if is_in_use else None
+
+
+def training() -> list[Learner]:
+    """Those that have trained in the present job."""
+    return [learner for learner in list(_learners.values()) if learner.number() is not None]
+
+
+def _finish() -> None:
+    for learner in training():
+        learner.finish()
+
+
+def _catch_up(last: Mapping[ProcessSet, int]) -> None:
+    for process_set in sorted(last, key=lambda chosen: chosen.process_set_id or 0):
+        if process_set.size() > 1:
+            _catch_up_within(process_set, last[process_set])
+
+
+def _catch_up_within(process_set: ProcessSet, last: int) -> None:
+    group = group_of(process_set)
+    learners = [each for each in list(_learners.values()) if each.process_set is process_set]
+    own = [(each.number(), [tuple(v.shape) for v in each.shared()]) for each in learners]
+    counts, lists = zip(
+        *allgather_object((_numbered.get(group, 0), own), _NAME, process_set), strict=True
+    )
+    _numbered[group] = max(counts)
+    is_whole = True
+    for number, shapes in lists[process_set.ranks.index(last)]:
+        if number is None:
+            continue
+        places = [_find(number, shapes, *rank) for rank in zip(counts, lists, strict=True)]
+        if shapes and None not in places:
+            for entries, place in zip(lists, places, strict=True):
+                entries[place] = (number, shapes)
+            chosen = learners[places[process_set.rank()] or 0]
+            chosen.numbers[group] = number
+            chosen.broadcast(last)
+        elif not any(_is_gone(number, *rank) for rank in zip(counts, lists, strict=True)):
+            is_whole = False
+    if not is_whole and process_set.rank() == 0:
+        logger.warning(_UNPAIRED, last)
+
+
+def _find(number: int, shapes: Any, count: int, entries: list[_Entry]) -> int | None:
+    """A rank that joined before it trained at all may still have just one learner that fits."""
+    wanted = (number if number < count else None, shapes)
+    return entries.index(wanted) if entries.count(wanted) == 1 else None
+
+
+def _is_gone(number: int, count: int, entries: list[_Entry]) -> bool:
+    return number < count and all(known != number for known, _ in entries)
+
+
+calls.before_join(_finish)
+calls.after_join(_catch_up)

@@ -1,0 +1,204 @@
+"""Keras's optimizers over some of the ranks: process sets and `join`; and with Adasum."""
+
+import numpy as np
+import pytest
+
+import distopt.keras as dist
+from keras_kits import (
+    Twins,
+    arrays,
+    assert_close,
+    assert_in_step,
+    assert_same_on_all_ranks,
+    by_rank,
+    data,
+    families,
+    kit_of,
+    mean,
+    noise,
+    times,
+)
+from keras_libraries import keras_and_layers
+from keras_references import adasum
+
+pytestmark = pytest.mark.ranks(3)
+
+
+def normalized_model(kit, seed, layer):
+    layers = [kit.keras.Input((4,)), kit.layers.Dense(3, "tanh"), layer, kit.layers.Dense(2)]
+    model = kit.keras.Sequential(layers)
+    kit.seeded(layers[1], seed), kit.seeded(layers[3], seed)
+    return model
+
+
+def layers_of(kit):
+    return keras_and_layers(kit.keras.__name__)[1]
+
+
+@families("torch", "jax", "legacy")
+def test_a_set_fits_together_while_an_outsider_fits_alone(family, tmp_path):
+    kit, (x, y), rank = kit_of(family), data(11), dist.rank()
+    pair = dist.add_process_set([1, 2])
+    model = normalized_model(kit, rank, layers_of(kit).SyncBatchNormalization(process_set=pair))
+    optimizer = dist.DistributedOptimizer(kit.adam(), process_set=pair, clip=dist.ClipNorm(0.2))
+    model.compile(optimizer, "mse")
+    callbacks = [
+        dist.callbacks.BroadcastGlobalVariablesCallback(2, process_set=pair),
+        dist.callbacks.MetricAverageCallback(process_set=pair),
+    ]
+    share = [slice(None), slice(4), slice(4, None)][rank]
+    history = model.fit(x[share], y[share], epochs=2, verbose=0, callbacks=callbacks)
+
+    expected = normalized_model(kit, 2 if rank else 0, kit.layers.BatchNormalization())
+    expected.compile(kit.adam(global_clipnorm=0.2), "mse")
+    losses = expected.fit(x, y, epochs=2, verbose=0).history["loss"]
+    assert_close(model.weights, expected.weights, 1e-5)
+    np.testing.assert_allclose(history.history["loss"], losses, rtol=1e-5)
+
+    model.save(path := tmp_path / f"{rank}.keras")
+    loaded = dist.load_model(path)
+    assert loaded.optimizer._distopt.settings.process_set is pair
+    assert loaded.layers[1].get_config()["process_set"] == "1,2"
+
+
+@families()
+def test_updates_average_over_the_active_ranks_and_all_end_alike(family):
+    kit = kit_of(family)
+    twins = Twins(kit, mode="graph")
+    batches = [1, 3, 2]
+    for update in range(3):
+        if update < batches[dist.rank()]:
+            twins.step(by_rank(update)[dist.rank()])
+        twins.plain_step(
+            mean([g for g, n in zip(by_rank(update), batches, strict=True) if update < n])
+        )
+    assert dist.join() == 1
+    twins.check()
+    twins.update(by_rank(3))
+    twins.check()
+
+
+@families("torch")
+def test_join_with_windows_sums_compression_and_an_idle_rank(family):
+    kit, rank = kit_of(family), dist.rank()
+    passes = [[], [noise(0)], [noise(i) for i in (1, 2, 3)]]
+    first, second = [noise(0), noise(1), noise(2)], noise(3)
+    for settings, updates, tolerance in [
+        ({"accumulate": 2}, [mean(first), second], 2e-6),
+        ({"accumulate": 2, "op": dist.Sum}, [times(mean(first), 2), second], 2e-6),
+        ({"accumulate": 2, "compression": dist.Compression.fp16}, [mean(first), second], 1e-3),
+        ({"backward_passes_per_step": 2}, [times(mean(first), 3 / 2), second], 2e-6),
+    ]:
+        twins = Twins(kit, lambda: kit.optimizers.SGD(0.1, 0.9), broadcast=False, **settings)
+        twins.optimizer.build(twins.variables)
+        for gradients in passes[rank]:
+            twins.step(gradients)
+        assert dist.join() == 2
+        for gradients in updates:
+            twins.plain_step(gradients)
+        assert_in_step(twins.variables, twins.expected, tolerance)
+        assert_same_on_all_ranks(twins.optimizer.variables)
+
+
+@families("torch", "jax", "tf_keras")
+def test_fit_on_unequal_numbers_of_batches_joins_after_each_epoch(family):
+    kit, (x, y), rank = kit_of(family), data(12), dist.rank()
+    model = normalized_model(kit, rank, layers_of(kit).SyncBatchNormalization())
+    model.compile(dist.DistributedOptimizer(kit.adam()), "mse")
+    # The first batch is samples 0 to 8, and rank 1 alone has the second.
+    rows = [[0, 1, 2], [3, 4, 5, 9, 10, 11], [6, 7, 8]][rank]
+    joins = kit.keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: dist.join())
+    model.fit(x[rows], y[rows], 3, epochs=2, shuffle=False, verbose=0, callbacks=[joins])
+    expected = normalized_model(kit, 0, kit.layers.BatchNormalization())
+    expected.compile(kit.adam(), "mse")
+    expected.fit(x, y, 9, epochs=2, shuffle=False, verbose=0)
+    assert_in_step(model.weights, expected.weights, 1e-5)
+
+
+@families()
+def test_adasum_combines_the_updates_that_each_rank_would_make(family):
+    kit, rank = kit_of(family), dist.rank()
+    twins = Twins(kit, mode="graph", op=dist.Adasum, accumulate=2, loss_scale=dist.LossScale(4.0))
+    replicas = [kit.variables() for _ in range(3)]
+    steps = [kit.stepper(kit.adam(), variables) for variables in replicas]
+    weights = arrays(twins.variables)
+    for update in range(3):
+        passes = [by_rank(update, 0), by_rank(update, 1)]
+        if overflows := update == 1:
+            passes[0][2][1][0] = np.inf
+        for gradients in passes:
+            twins.step(gradients[rank])
+        if not overflows:
+            for other, step in enumerate(steps):
+                step(mean([gradients[other] for gradients in passes]))
+            columns = zip(weights, *map(arrays, replicas), strict=True)
+            weights = [np.float32(w + adasum([v - w for v in new])) for w, *new in columns]
+            for variables in replicas:
+                for variable, value in zip(variables, weights, strict=True):
+                    variable.assign(value)
+        assert_in_step(twins.variables, replicas[0], 1e-5)
+    if family != "legacy":
+        with pytest.raises(ValueError, match="Remove use_ema"):
+            dist.DistributedOptimizer(kit.adam(use_ema=True), op=dist.Adasum)
+
+
+@families("torch", "tf_keras")
+def test_synchronized_layers_weigh_uneven_batches_under_accumulation(family):
+    kit, (x, y), rank = kit_of(family), data(9), dist.rank()
+    model = normalized_model(kit, 0, layers_of(kit).SyncBatchNormalization())
+    model.compile(dist.DistributedOptimizer(kit.optimizers.SGD(0.5), accumulate=2), "mse")
+    expected = normalized_model(kit, 0, kit.layers.BatchNormalization())
+    expected.compile(dist.DistributedOptimizer(kit.optimizers.SGD(0.5), accumulate=2), "mse")
+    for cuts in [0, 1, 3, 9], [0, 2, 3, 5]:
+        model.train_on_batch(*(whole[cuts[rank] : cuts[rank + 1]] for whole in (x, y)))
+        expected.train_on_batch(x[: cuts[-1]], y[: cuts[-1]])
+    assert_in_step(model.weights, expected.weights, 1e-5)
+
+
+@families("torch", "jax", "tf_keras")
+def test_a_nan_on_one_rank_stops_all_in_that_batch(family):
+    kit, (x, y) = kit_of(family), data(8)
+    if dist.rank() == 1:
+        y[2] = np.nan
+    model = kit.model()
+    model.compile(dist.DistributedOptimizer(kit.adam()), "mse")
+    stop = kit.keras.callbacks.TerminateOnNaN()
+    model.fit(x, y, 2, epochs=2, shuffle=False, verbose=0, callbacks=[stop])
+    assert kit.iterations(model.optimizer) == 2
+
+
+@families("torch", "tf_keras")
+def test_broadcasting_a_normalization_changes_what_it_computes(family):
+    kit, (x, _), rank = kit_of(family), data(8), dist.rank()
+    broadcasts = [dist.broadcast_variables]
+    if family == "tf_keras":
+        from distopt.tensorflow import broadcast_variables
+
+        broadcasts.append(broadcast_variables)
+    for broadcast in broadcasts:
+        layer = kit.layers.Normalization()
+        layer.adapt(x * (rank + 1) + rank)
+        model = kit.keras.Sequential([kit.keras.Input((4,)), layer])
+        model.predict_on_batch(x)
+        broadcast(model.weights, 0)
+        np.testing.assert_allclose(model.predict_on_batch(x), (x - x.mean(0)) / x.std(0), atol=1e-5)
+
+
+@families("torch")
+def test_slots_in_dicts_stay_with_their_local_variables(family):
+    kit, rank = kit_of(family), dist.rank()
+
+    class Summing(kit.optimizers.Optimizer):
+        def build(self, variables):
+            super().build(variables)
+            self.sums = {v.path: {"all": self.add_variable_from_reference(v)} for v in variables}
+
+        def update_step(self, gradient, variable, learning_rate):
+            self.assign_add(self.sums[variable.path]["all"], gradient)
+
+    shapes = [(2,), (rank + 1,)]
+    variables, optimizer = kit.variables(shapes=shapes), dist.DistributedOptimizer(Summing(0.1))
+    optimizer.register_local_var(variables[1])
+    kit.stepper(optimizer, variables)([np.full(shape, 3, "f") for shape in shapes])
+    sums = [optimizer.sums[variable.path]["all"] for variable in variables]
+    assert [array.tolist() for array in arrays(sums)] == [[3, 3], [1] * (rank + 1)]
