@@ -9,7 +9,7 @@ CXX_FILES := $(shell find csrc test -name '*.cpp' -o -name '*.h')
 # What depends on the MPI library. The adapters reach it only through the core.
 MPI_TESTS := $(patsubst %,test/parallel/test_%.py,world launch faults agreement moves torch_optimizer)
 
-.PHONY: demo test test-full test-openmpi test-sanitizers soak bench lint format core clean
+.PHONY: demo test test-full test-openmpi test-sanitizers soak check-install docs bench lint format core clean
 
 demo: core
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/digits.py
@@ -29,6 +29,12 @@ test-sanitizers: .venv/installed
 
 soak: .venv/developer core
 	SOAK_OPERATIONS=100000 $(BIN)/pytest test/parallel/test_soak.py -rP $(ARGS)
+
+check-install: .venv/developer
+	$(BIN)/pytest test/install $(ARGS)
+
+docs: .venv/developer core
+	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs/api build/api
 
 bench: .venv/developer core
 	$(BIN)/python -m benchmarks --publish $(ARGS)
