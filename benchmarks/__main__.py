@@ -69,8 +69,6 @@ def main() -> None:
 
     for suite in args.suites or _SUITES:
         source = ast.parse(_SUITES[suite].read_text())
-        if not args.suites and _constant(source, "ONLY_ON_REQUEST", False):
-            continue
         title = (ast.get_docstring(source) or suite).splitlines()[0].rstrip(".")
         if _constant(source, "HOSTS", None) and (reason := why_unavailable()):
             print(f"\n{title}\n\nSkipped: {reason}.", flush=True)

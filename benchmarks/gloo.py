@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-import socket
+import tempfile
 from collections.abc import Iterator
 
 import torch.distributed
@@ -11,16 +11,13 @@ from mpi4py import MPI
 
 @contextlib.contextmanager
 def gloo() -> Iterator[None]:
+    """The test hosts share their files. Only between them does Gloo leave the loopback device."""
     world = MPI.COMM_WORLD
-    names = world.allgather(socket.gethostname())
-    if len(set(names)) == 1:
-        os.environ["GLOO_SOCKET_IFNAME"], names[0] = "lo", "127.0.0.1"
-    store = torch.distributed.TCPStore(names[0], 0, is_master=True) if world.rank == 0 else None
-    port = world.bcast(store and store.port)
-    store = store or torch.distributed.TCPStore(names[0], port)
-    torch.distributed.init_process_group(
-        "gloo", store=store, rank=world.rank, world_size=world.size
-    )
-    yield
-    torch.distributed.destroy_process_group()
-    world.Barrier()
+    if len(set(world.allgather(MPI.Get_processor_name()))) == 1:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    with tempfile.TemporaryDirectory() as folder:
+        store = f"file://{world.bcast(folder)}/store"
+        torch.distributed.init_process_group("gloo", store, world_size=world.size, rank=world.rank)
+        yield
+        torch.distributed.destroy_process_group()
+        world.Barrier()

@@ -33,7 +33,9 @@ def pin(pinned: bool) -> None:
 
 
 def interleave(
-    contenders: Mapping[str, Contender | Callable[[], object]], seconds: float
+    contenders: Mapping[str, Contender | Callable[[], object]],
+    seconds: float,
+    fewest_rounds: int = _FEWEST_ROUNDS,
 ) -> "Timings":
     """Names of the form "peer: setting" are variants of one peer, of which the fastest counts."""
     entries = {
@@ -47,7 +49,7 @@ def interleave(
     order, shuffler = _fastest_variants(entries, repeats), random.Random(0)
     times: dict[str, list[float]] = {name.split(":")[0]: [] for name in order}
     rounds, end = 0, time.monotonic() + seconds
-    while rounds < _FEWEST_ROUNDS or MPI.COMM_WORLD.bcast(time.monotonic() < end):
+    while rounds < fewest_rounds or MPI.COMM_WORLD.bcast(time.monotonic() < end):
         shuffler.shuffle(order)
         for name in order:
             times[name.split(":")[0]].append(_turn(entries[name], repeats[name]))

@@ -45,6 +45,7 @@ class Pipeline {
 
   Pipeline(Hierarchy& hierarchy, std::vector<Stream> by_host)
       : host_(hierarchy.host),
+        steps_(hierarchy.steps_in_flight),
         local_(*hierarchy.local),
         by_host_(std::move(by_host)),
         sizes_(by_host_.size()) {
@@ -55,10 +56,19 @@ class Pipeline {
     piece_ = chunks_ ? divide_up(longest, chunks_ * lanes_ * kCacheLine) * kCacheLine : 0;
   }
 
+  ~Pipeline() {
+    local_.waiter.meanwhile = nullptr;
+    local_.waiter.nap = {};
+  }
+
   // All stages but the last post a step in the lane, and all but the first release one.
   void run(std::initializer_list<Stage> stages) {
-    const std::size_t lag = (kLaneStepsInFlight - 2) / (stages.size() - 1);
+    const std::size_t lag = (steps_ - 2) / (stages.size() - 1);
+    const Clock::time_point start = Clock::now();
     for (std::size_t turn = 0; turn < chunks_ + lag * (stages.size() - 1); ++turn) {
+      // Short beside the time that the steps in flight will last, and beside the whole transfer.
+      const Clock::duration elapsed = Clock::now() - start;
+      local_.waiter.nap = std::min(elapsed / 32, elapsed / Clock::rep(turn + 1) * steps_ / 16);
       std::size_t behind = 0;
       for (const Stage& stage : stages) {
         if (turn >= behind && turn - behind < chunks_) stage(turn - behind);
@@ -196,15 +206,12 @@ class Pipeline {
 
   // The lane's messages must move while this rank waits for those of its own host.
   void locally(const std::function<void()>& work) {
-    struct Scope {
-      Waiter& waiter;
-      ~Scope() { waiter.meanwhile = nullptr; }
-    } scope{local_.waiter};
     if (lane_) local_.waiter.meanwhile = [this] { lane_->advance(); };
     work();
+    local_.waiter.meanwhile = nullptr;
   }
 
-  int host_;
+  int host_, steps_;
   Transport& local_;
   MessageTransport* lane_;  // null on ranks whose lane, if any, is not needed
   std::vector<Stream> by_host_;

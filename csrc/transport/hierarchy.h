@@ -12,8 +12,6 @@
 
 namespace distopt {
 
-inline constexpr int kLaneStepsInFlight = 8;
-
 struct Hierarchy {
   // The same on every rank.
   std::vector<int> host_of;               // by rank
@@ -21,6 +19,7 @@ struct Hierarchy {
   int lanes = 0;
   int most_ranks = 0;           // on any host
   std::size_t piece_bytes = 0;  // in a lane
+  int steps_in_flight = 0;      // in a lane
   std::vector<std::byte> note;  // scratch, of a size that fits a piece of every transport
 
   int host = 0;

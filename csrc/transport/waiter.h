@@ -23,8 +23,16 @@ class Waiter {
   // Work that must go on during a wait, and that wakes nobody. Empty if there is none.
   std::function<void()> meanwhile;
 
+  // While a long transfer has enough in flight to go on unattended: how long to sleep between
+  // polls. A thread that does not spin then sleeps at once, and leaves its core to the computation.
+  Clock::duration nap{};
+
   // Only a thread that has nothing else to do should spin: a progress thread competes with compute.
   bool may_spin = true;
+
+  // Lets the progress thread sleep while the program computes, since every poll takes the core from
+  // it. Returns early for news, and false at once if a thread is waiting.
+  std::function<bool(Clock::duration)> doze = [](Clock::duration) { return false; };
 
   static constexpr std::chrono::milliseconds kLongestSleep{20};
 
@@ -35,7 +43,7 @@ class Waiter {
     if (ready()) return;
     const bool spins = may_spin && !crowded_;
     const Clock::duration spin_limit = spins ? 30us : 0us;
-    const Clock::duration yield_limit = spins ? 5000us : 200us;
+    const Clock::duration yield_limit = spins ? 5000us : (nap > 50us ? 0us : 200us);
     const Clock::time_point start = Clock::now();
     while (!ready()) {
       if (meanwhile) meanwhile();
@@ -46,18 +54,30 @@ class Waiter {
         sched_yield();
       } else {
         on_long_wait(start);
-        // In proportion to the wait so far, so that oversleeping costs a few percent at most.
-        sleep(std::min<Clock::duration>(waited / 32, 2ms));
+        sleep(pause_after(waited));
       }
     }
   }
 
   template <class Ready>
   void until(Ready ready) {
+    using namespace std::chrono_literals;
+    if (!may_spin) {
+      for (const Clock::time_point start = Clock::now();; on_long_wait(start)) {
+        if (ready()) return;
+        if (meanwhile) meanwhile();
+        if (!doze(std::max<Clock::duration>(pause_after(Clock::now() - start), 250us))) break;
+      }
+    }
     until(ready, [](Clock::duration hint) { std::this_thread::sleep_for(hint); });
   }
 
  private:
+  // In proportion to the wait so far, so that oversleeping costs a few percent at most.
+  Clock::duration pause_after(Clock::duration waited) const {
+    return std::min<Clock::duration>(std::max(waited / 32, nap), std::chrono::milliseconds(2));
+  }
+
   static void relax() {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
