@@ -54,9 +54,10 @@ class Channel:
         self._thread.start()
 
     def run(self, transfer: Any, /) -> None:
-        with self._enlisted(transfer):
-            self._engine.run(transfer)
-        self.wait(transfer)
+        with self._interruptible():
+            with self._enlisted(transfer):
+                self._engine.run(transfer)
+            self.wait(transfer)
 
     def submit(self, transfer: Any, /) -> None:
         with self._enlisted(transfer):
@@ -102,14 +103,22 @@ class Channel:
                 self._pending.pop(ticket, None)
             raise
 
-    def _await_launch(self, transfer: Transfer) -> None:
-        self._engine.wait(transfer)
+    @contextlib.contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        """As in the core, a signal handler that raises breaks the job, whose ranks may wait."""
         try:
-            while not transfer.launched.wait(_CHECK_SECONDS):
-                self._watch()
+            yield
+        except (DistoptError, ValueError):
+            raise
         except BaseException:
             _core.give_up(self._engine, "a wait for a collective was interrupted")
             raise
+
+    def _await_launch(self, transfer: Transfer) -> None:
+        with self._interruptible():
+            self._engine.wait(transfer)
+            while not transfer.launched.wait(_CHECK_SECONDS):
+                self._watch()
 
     def _watch(self) -> None:
         """Raises if the transfer under way, which the others are queued behind, has stalled."""

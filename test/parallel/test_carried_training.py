@@ -1,0 +1,107 @@
+"""Training through torch.distributed, against one process on the whole batch."""
+
+import pytest
+import torch
+
+import distopt.torch as dist
+from carried import needs_gpus, on_each_device, on_gloo, traffic, use_device
+from sharded import adamw, state_elements
+from twins import Twins, assert_same_on_all_ranks, batch, mean_loss, mlp
+
+
+def train(twins, device, steps):
+    def loss_of(model, rank):
+        return mean_loss(model, batch(twins.steps, rank).to(device))
+
+    for _ in range(steps):
+        twins.zero_grad()
+        twins.backward(loss_of)
+        twins.step()
+
+
+@on_each_device(3)
+def test_gradients_travel_in_one_bucket(device):
+    use_device(device)
+    twins = Twins(mlp().to(device))
+    train(twins, device, steps=2)
+    with traffic() as sent:
+        train(twins, device, steps=1)
+    assert sent == [("sum", sum(param.nbytes for param in twins.model.parameters()))]
+    twins.check()
+
+
+@on_each_device(4)
+def test_sharded_steps_reduce_to_the_owners_also_in_a_process_set(device):
+    """Rank 0 is left out. Three ranks share two tensors, so one owns nothing."""
+    use_device(device)
+    members = dist.add_process_set([1, 2, 3])
+    if not members.included():
+        return
+    model, reference = mlp()[:1].to(device), mlp()[:1].to(device)
+    options = {"shard": True, "clip": dist.ClipNorm(0.1), "process_set": members}
+    optimizer = dist.DistributedOptimizer(adamw(model.parameters()), **options)
+    plain = adamw(reference.parameters())
+    for step in range(3):
+        optimizer.zero_grad()
+        plain.zero_grad()
+        batches = {rank: batch(step, rank).to(device) for rank in members.ranks}
+        mean_loss(model, batches[dist.rank()]).backward()
+        mean_loss(reference, torch.cat(list(batches.values()))).backward()
+        torch.nn.utils.clip_grad_norm_(reference.parameters(), 0.1)
+        plain.step()
+        with traffic() as sent:
+            optimizer.step()
+    routes = ["sum for its owner"] * 2 + ["allgather"] + ["broadcast"] * 2
+    assert [name for name, _ in sent] == routes
+    assert state_elements(optimizer) == [2 * 48, 2 * 8, 0][members.rank()]
+    torch.testing.assert_close(list(model.parameters()), list(reference.parameters()))
+    torch.testing.assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"])
+
+
+@on_each_device(3)
+def test_while_a_rank_has_joined_the_host_carries_the_tensors(device):
+    use_device(device)
+    rank, own = dist.rank(), torch.ones(2, device=device)
+    with traffic() as sent:
+        if rank:
+            assert dist.allreduce(own, op=dist.Sum).tolist() == [2, 2]
+            handle = dist.allreduce_async(3 * own, name="not awaited before the join")
+        dist.join()
+        assert not rank or dist.synchronize(handle).tolist() == [2, 2]
+        assert dist.allreduce(own, op=dist.Sum).tolist() == [3, 3]
+    assert [name for name, _ in sent] == ["host"] * 2 * bool(rank) + ["sum"]
+
+
+@on_gloo(2)
+@needs_gpus(2)
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_step_never_makes_the_host_wait_for_the_gpu(shard):
+    use_device("cuda")
+    model, inputs = mlp().cuda(), batch(dist.rank()).cuda()
+    optimizer = dist.DistributedOptimizer(
+        adamw(model.parameters()), clip=dist.ClipNorm(1), shard=shard
+    )
+    try:
+        for step in range(4):
+            torch.cuda.set_sync_debug_mode("error" if step > 1 else "default")
+            optimizer.zero_grad()
+            mean_loss(model, inputs).backward()
+            optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same_on_all_ranks(model.parameters())
+
+
+@on_gloo(2)
+@needs_gpus(2)
+def test_transfers_keep_their_place_on_a_busy_stream():
+    use_device("cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for step in range(3):
+            values = torch.zeros(1 << 22, device="cuda")
+            torch.cuda._sleep(10**8)
+            handle = dist.allgather_async(values.add_(step + 1))
+            del values
+            # This would get the freed memory.
+            torch.full((1 << 22,), -1.0, device="cuda")
+            assert (dist.synchronize(handle) == step + 1).all()

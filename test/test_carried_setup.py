@@ -1,0 +1,103 @@
+"""How the torch.distributed transport chooses addresses and GPUs, and orders CUDA's streams."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+from distopt.torch.distributed import addresses, gpus
+from distopt.torch.distributed.link import find_obstacle
+from distopt.world.topology import Place
+
+BRIDGE = "172.17.0.1/16"
+
+
+@pytest.mark.parametrize(
+    ("interfaces", "expected"),
+    [
+        ([[BRIDGE, "10.0.0.1/24"], [BRIDGE, "10.0.0.2/24"]], ["10.0.0.1", "10.0.0.2"]),
+        ([["192.0.2.1/24", "10.0.0.1/24"], ["10.0.0.2/24"]], ["10.0.0.1", "10.0.0.2"]),
+        ([["10.0.1.1/24", BRIDGE], ["10.0.2.1/24", BRIDGE]], ["10.0.1.1", "10.0.2.1"]),
+        ([[], ["10.0.0.2/32"]], ["first", "10.0.0.2"]),
+    ],
+    ids=["bridges", "head-node", "routed", "no-ipv4"],
+)
+def test_addresses_lead_to_the_other_host(interfaces, expected):
+    assert addresses.choose(interfaces, ["first", "second"], hosts=2) == expected
+
+
+@pytest.mark.parametrize(
+    ("rule", "expected"),
+    [
+        ("", "eth1 eth10 ib0"),
+        ("eth", "eth1 eth10"),
+        ("=eth1,ib0", "eth1 ib0"),
+        ("^eth", "ib0"),
+        ("^=eth1", "eth10 ib0"),
+    ],
+)
+def test_interfaces_in_nccls_notation(rule, expected):
+    names = ["eth1", "eth10", "ib0"]
+    assert [name for name in names if addresses.is_allowed(name, rule)] == expected.split()
+
+
+def test_nccl_needs_a_gpu_for_each_rank():
+    assert find_obstacle([True] * 3, ["a", "b", "c"]) is None
+    assert find_obstacle([True] * 2, [None, None]) is None
+    assert "ranks 0 and 2 share a GPU" in find_obstacle([True] * 3, ["a", "b", "a"])
+    assert "rank 1 was built without NCCL" in find_obstacle([True, False], ["a", "b"])
+
+
+@pytest.mark.parametrize(
+    ("local_rank", "count", "is_in_use", "expected"),
+    [
+        (3, 4, False, [3]),
+        (5, 4, False, [1]),
+        (3, 4, True, []),
+        (3, 1, False, []),
+        (3, 0, False, []),
+    ],
+)
+def test_the_local_rank_picks_the_gpu(local_rank, count, is_in_use, expected):
+    chosen = []
+    answers = {"device_count": lambda: count, "is_initialized": lambda: is_in_use}
+    with mock.patch.multiple(torch.cuda, set_device=chosen.append, **answers):
+        gpus.select_device(Place(local_rank=local_rank))
+    assert chosen == expected
+
+
+def test_streams_wait_for_each_other_and_the_host_for_none():
+    steps = []
+
+    class Stream:
+        def __init__(self, gpu=None, priority=0, name="aside"):
+            self.name = name
+
+        def record_event(self):
+            return f"{self.name} after {len(steps)} steps"
+
+        def wait_event(self, event):
+            steps.append(f"{self.name} waits for {event}")
+
+    current = [Stream(name="caller")]
+
+    @contextlib.contextmanager
+    def stream(chosen):
+        current.append(chosen)
+        yield
+        current.pop()
+
+    result = mock.Mock(is_cuda=True, record_stream=lambda s: steps.append(f"{s.name} holds it"))
+    stand_ins = {"Stream": Stream, "stream": stream, "current_stream": lambda gpu: current[-1]}
+    with mock.patch.multiple(torch.cuda, **stand_ins):
+        ordering = gpus.Ordering(["a GPU"])
+        with ordering.aside({}):
+            steps.append(f"{current[-1].name} transfers")
+        ordering.hand_over([result])
+    assert steps == [
+        "aside waits for caller after 0 steps",
+        "aside transfers",
+        "caller waits for aside after 2 steps",
+        "caller holds it",
+    ]
