@@ -170,7 +170,7 @@ def test_buckets_follow_the_threshold(device):
     use_device(device)
     lengths = [10, 10, 100, 5, 10]
     for threshold, sizes in [("", [540]), ("100", [100, 400, 40]), ("0", [40, 40, 400, 20, 40])]:
-        restart(fusion_threshold=threshold)
+        restart(fusion_threshold="8" if dist.rank() else threshold)
         tensors = [torch.arange(n, device=device) + 2.0 * dist.rank() for n in lengths]
         with traffic() as sent:
             dist.grouped_allreduce_(tensors)

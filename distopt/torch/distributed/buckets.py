@@ -9,8 +9,6 @@ import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
-DEFAULT_BYTES = 25 << 20
-
 Key = TypeVar("Key", bound=Hashable)
 
 

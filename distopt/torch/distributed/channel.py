@@ -20,7 +20,7 @@ from distopt.collectives import arguments
 from distopt.collectives.arguments import ReduceOp
 from distopt.errors import DistoptError
 from distopt.log import logger
-from distopt.torch.distributed import buckets, host, moves, reductions
+from distopt.torch.distributed import host, moves, reductions
 from distopt.torch.distributed.gpus import Streams
 from distopt.torch.distributed.link import Link, connect
 from distopt.torch.distributed.transfer import Transfer
@@ -38,8 +38,6 @@ class Channel:
 
     def __init__(self, group: Group) -> None:
         self._group, self._engine = group, group.engine
-        threshold = group.settings.fusion_threshold
-        self._bucket_bytes = buckets.DEFAULT_BYTES if threshold is None else threshold
         self._pending: dict[int, Transfer] = {}
         self._tickets = itertools.count(_STOP + 1)
         self._agreed = _core.Completions()
@@ -168,11 +166,11 @@ class Channel:
             return
         transfer.allocate(transfer, link.rank)
         if kind == arguments.ALLREDUCE:
-            reductions.allreduce(link, transfer, by_link, self._bucket_bytes)
+            reductions.allreduce(link, transfer, by_link)
         elif kind == arguments.REDUCESCATTER:
             reductions.reducescatter(link, transfer, by_link)
         elif kind == arguments.BROADCAST:
-            moves.broadcast(link, transfer, self._bucket_bytes)
+            moves.broadcast(link, transfer)
         elif kind == arguments.ALLGATHER:
             moves.allgather(link, transfer)
         else:

@@ -16,6 +16,7 @@ from distopt.world import mpi
 from distopt.world.group import Group
 from distopt.world.lifecycle import current_place, is_initialized
 
+_BUCKET_BYTES = 25 << 20
 # distopt's own deadlines apply to transfers. In milliseconds, this one still fits an int.
 _NO_DEADLINE = timedelta(days=20)
 # All ranks are there by then, so only a wrong address or a firewall takes so long.
@@ -28,8 +29,9 @@ class Link:
     On the CPU they return when done. On a GPU they return at once, and the current stream waits.
     """
 
-    def __init__(self, backend: Any, store: Any, device: torch.device) -> None:
+    def __init__(self, backend: Any, store: Any, device: torch.device, bucket_bytes: int) -> None:
         self.device = device
+        self.bucket_bytes = bucket_bytes
         self.rank: int = backend.rank()
         self.size: int = backend.size()
         self._backend = backend
@@ -76,6 +78,7 @@ def connect(group: Group, device: torch.device) -> Link | None:
         "gpu": gpus.identity(device) if over_nccl else None,
         "host": socket.gethostname(),
         "local_rank": place.local_rank,
+        "threshold": group.settings.fusion_threshold,
         "interfaces": addresses.own_interfaces(over_nccl) if group.spans_hosts else [],
     }
     by_rank = host.allgather_json(group, own)
@@ -98,7 +101,8 @@ def connect(group: Group, device: torch.device) -> Link | None:
             f"interface that joins all hosts in {'NCCL' if over_nccl else 'GLOO'}_SOCKET_IFNAME"
         ) from error
     logger.debug("rank %d is connected by %s on %s.", place.rank, backend.name(), device)
-    return Link(backend, store, device)
+    threshold = column["threshold"][0]  # buckets must be alike, even if the ranks' settings are not
+    return Link(backend, store, device, _BUCKET_BYTES if threshold is None else threshold)
 
 
 def find_obstacle(is_built: Sequence[bool], gpu_of: Sequence[str | None]) -> str | None:
@@ -130,6 +134,7 @@ def _open_store(group: Group, address: str) -> Any:
         timeout=_TIME_TO_CONNECT,
         wait_for_workers=False,
         master_listen_fd=descriptor,
+        use_libuv=False,  # which, in older versions of torch, cannot take a socket
     )
 
 

@@ -15,12 +15,12 @@ from distopt.torch.memory import as_real
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def broadcast(link: Link, transfer: Transfer, bucket_bytes: int) -> None:
+def broadcast(link: Link, transfer: Transfer) -> None:
     in_place = transfer.outputs is transfer.inputs
     sources = list(map(_as_integers, transfer.inputs))
     targets = sources if in_place else list(map(_as_integers, transfer.outputs))
     entries = zip([source.dtype for source in sources], sources, targets, strict=True)
-    for _, bucket in buckets.fill(entries, bucket_bytes):
+    for _, bucket in buckets.fill(entries, link.bucket_bytes):
         with bucket.flat(link.device, keep=not in_place or link.rank != transfer.root) as flat:
             link.broadcast(flat, transfer.root)
 

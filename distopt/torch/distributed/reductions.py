@@ -57,8 +57,9 @@ def needs_host(transfer: Transfer, dtype: torch.dtype) -> bool:
     return is_scaled and not dtype.is_floating_point
 
 
-def allreduce(link: Link, transfer: Transfer, chosen: Sequence[int], bucket_bytes: int) -> None:
-    for (dtype, wire, owner), bucket in buckets.fill(_entries(transfer, chosen), bucket_bytes):
+def allreduce(link: Link, transfer: Transfer, chosen: Sequence[int]) -> None:
+    entries = _entries(transfer, chosen)
+    for (dtype, wire, owner), bucket in buckets.fill(entries, link.bucket_bytes):
         factors = _Factors.of(transfer, link.size, wire)
         with bucket.flat(link.device, keep=owner in (None, link.rank)) as flat:
             if transfer.op in (Sum, Average) and dtype in _SUMMED_BY_BACKENDS and wire is None:
