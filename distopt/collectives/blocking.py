@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
-from distopt.collectives.arguments import Average, ReduceOp, check_list, check_op
-from distopt.collectives.compression import Compressor, NoCompression, check_compression
+from distopt.collectives.arguments import Adasum, Average, ReduceOp, check_list, check_op
+from distopt.collectives.compression import Compressor, NoCompression, check_compression, wire_of
 from distopt.collectives.requests import Requests, T
 from distopt.world.process_sets import ProcessSet, global_process_set
 
@@ -84,7 +84,7 @@ class Blocking(Generic[T]):
     ) -> list[T]:
         """`allreduce` of several tensors, of any shapes and dtypes, as one collective."""
         details = (name, check_op(op, average), prescale_factor, postscale_factor, process_set)
-        return _compressed(compression, tensors, lambda sent: self._allreduce(sent, *details))
+        return _compressed(compression, tensors, self._allreduce, details)
 
     def grouped_allreduce_(
         self,
@@ -170,7 +170,7 @@ class Blocking(Generic[T]):
     ) -> list[T]:
         """`reducescatter` of several tensors as one collective."""
         details = (name, check_op(op), prescale_factor, postscale_factor, process_set)
-        return _compressed(compression, tensors, lambda sent: self._reducescatter(sent, *details))
+        return _compressed(compression, tensors, self._reducescatter, details)
 
     def alltoall(
         self,
@@ -187,8 +187,8 @@ class Blocking(Generic[T]):
         result, counts = self._alltoall(tensor, splits, name, process_set)
         return result if splits is None else (result, self._requests.from_counts(counts))
 
-    def _allreduce(self, tensors: list[T], *details: Any) -> list[T]:
-        return self._requests.allreduce(tensors, False, *details).run()
+    def _allreduce(self, tensors: list[T], *details: Any, wire: str | None = None) -> list[T]:
+        return self._requests.allreduce(tensors, False, *details, wire=wire).run()
 
     def _broadcast(self, tensor: T, *details: Any) -> T:
         return self._requests.broadcast([tensor], False, *details).run()[0]
@@ -196,8 +196,8 @@ class Blocking(Generic[T]):
     def _allgather(self, tensors: list[T], *details: Any) -> list[T]:
         return without_counts(self._requests.allgather(tensors, *details).run())
 
-    def _reducescatter(self, tensors: list[T], *details: Any) -> list[T]:
-        return without_counts(self._requests.reducescatter(tensors, *details).run())
+    def _reducescatter(self, tensors: list[T], *details: Any, wire: str | None = None) -> list[T]:
+        return without_counts(self._requests.reducescatter(tensors, *details, wire=wire).run())
 
     def _alltoall(self, tensor: T, *details: Any) -> tuple[T, list[int]]:
         return self._requests.alltoall(tensor, *details).run()[0]
@@ -208,10 +208,16 @@ def without_counts(results: list[tuple[T, list[int]]]) -> list[T]:
 
 
 def _compressed(
-    compression: Compressor, tensors: Sequence[T], collective: Callable[[list[T]], list[T]]
+    compression: Compressor,
+    tensors: Sequence[T],
+    collective: Callable[..., list[T]],
+    details: tuple[Any, ...],
 ) -> list[T]:
     if compression is NoCompression:
-        return collective(check_list(tensors))
+        return collective(check_list(tensors), *details)
+    # Adasum's arithmetic has no form for the wire.
+    if details[1] is not Adasum and (wire := wire_of(compression)):
+        return collective(check_list(tensors), *details, wire=wire)
     pairs = list(map(check_compression(compression).compress, check_list(tensors)))
-    results = collective([sent for sent, _ in pairs])
+    results = collective([sent for sent, _ in pairs], *details)
     return list(map(compression.decompress, results, [context for _, context in pairs]))

@@ -65,22 +65,26 @@ def _gradient_name(name: str | None) -> str | None:
 
 
 class Differentiable(Blocking[Tensor]):
-    def _allreduce(self, tensors: list[Tensor], *details: Any) -> list[Tensor]:
+    def _allreduce(
+        self, tensors: list[Tensor], *details: Any, wire: str | None = None
+    ) -> list[Tensor]:
         name, op, prescale, postscale, process_set = details
 
         def backward(grads: list[Tensor], at: list[int], inputs: Sequence[Tensor]) -> list[Tensor]:
             total_op = Average if op is Average else Sum
             totals = self._allreduce(
-                grads, _gradient_name(name), total_op, prescale, postscale, process_set
+                grads, _gradient_name(name), total_op, prescale, postscale, process_set, wire=wire
             )
             return self._through_op(totals, at, inputs, *details)
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
-            return self._requests.allreduce(inputs, False, *details).run()
+            return self._requests.allreduce(inputs, False, *details, wire=wire).run()
 
         return _apply(tensors, run, backward, op in _NONLINEAR)
 
-    def _reducescatter(self, tensors: list[Tensor], *details: Any) -> list[Tensor]:
+    def _reducescatter(
+        self, tensors: list[Tensor], *details: Any, wire: str | None = None
+    ) -> list[Tensor]:
         name, op, prescale, postscale, process_set = details
 
         def backward(grads: list[Tensor], at: list[int], inputs: Sequence[Tensor]) -> list[Tensor]:
@@ -89,7 +93,7 @@ class Differentiable(Blocking[Tensor]):
             return self._through_op([whole * factor for whole in wholes], at, inputs, *details)
 
         def run(inputs: list[Tensor]) -> list[Tensor]:
-            return without_counts(self._requests.reducescatter(inputs, *details).run())
+            return without_counts(self._requests.reducescatter(inputs, *details, wire=wire).run())
 
         return _apply(tensors, run, backward, op in _NONLINEAR)
 

@@ -199,6 +199,23 @@ def test_weights_wire_types_and_declining(device):
         distributed.Allreduce([torch.ones(4, device=device)[::2]], "g", Sum, 1.0, 1.0, everyone)
 
 
+@on_each_device(2)
+def test_compression_rounds_as_the_core_does(device):
+    use_device(device)
+    array = np.random.default_rng(dist.rank()).standard_normal((7, 3), np.float32)
+    for form, name, op in itertools.product(
+        ["allreduce", "reducescatter"], ["fp16", "bf16"], [dist.Average, Max]
+    ):
+        details = {"op": op, "prescale_factor": 0.25, "postscale_factor": 2.0**-30}
+        expected = getattr(distopt, form)(
+            array, compression=getattr(distopt.Compression, name), **details
+        )
+        compression = getattr(dist.Compression, name)
+        result = call(form, tensor_of(array, device), compression=compression, **details)
+        assert_same(values_of(result), expected)
+        assert expected.all()
+
+
 @on_each_device(3)
 def test_named_requests_in_any_order(device):
     use_device(device)

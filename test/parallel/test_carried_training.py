@@ -66,10 +66,12 @@ def test_while_a_rank_has_joined_the_host_carries_the_tensors(device):
         if rank:
             assert dist.allreduce(own, op=dist.Sum).tolist() == [2, 2]
             handle = dist.allreduce_async(3 * own, name="not awaited before the join")
+            rows = dist.sparse_allreduce_async(own.to_sparse(), "rows", dist.Sum)()
+            assert rows.to_dense().tolist() == [2, 2]
         dist.join()
         assert not rank or dist.synchronize(handle).tolist() == [2, 2]
         assert dist.allreduce(own, op=dist.Sum).tolist() == [3, 3]
-    assert [name for name, _ in sent] == ["host"] * 2 * bool(rank) + ["sum"]
+    assert [name for name, _ in sent] == ["host"] * 3 * bool(rank) + ["sum"]
 
 
 @on_gloo(2)
