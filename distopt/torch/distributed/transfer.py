@@ -38,6 +38,7 @@ class Transfer(_core.Request):
         self.kind, self.name, self.root = kind, name, root
         self.op, self.prescale, self.postscale = op, prescale, postscale
         self.positions = [i for i, tensor in enumerate(inputs) if tensor is not None]
+        self._given = list(inputs)
         # Through .data, the channel's thread leaves the tensors' versions to their owner.
         self.inputs = [tensor.data for tensor in inputs if tensor is not None]
         self.outputs = self.inputs if outputs is None else [tensor.data for tensor in outputs]
@@ -65,7 +66,7 @@ class Transfer(_core.Request):
     def end(self) -> None:
         """Called by the thread that has waited. Until now, the tensors had to stay alive."""
         self.ordering.hand_over(self._allocated)
-        self.inputs = self.outputs = []
+        self._given, self.inputs, self.outputs = [], [], []
 
     def allocate(self, agreed: _core.Request, rank: int) -> None:
         """Makes the outputs that have new rows, as many as `agreed` has counted."""
