@@ -10,7 +10,7 @@ from mpi4py import MPI
 import distopt
 from benchmarks.rows import Row
 
-_COUNTS = (1_000, 10_000, 100_000)
+_COUNTS = (1_000, 10_000, 30_000)
 
 
 def _all_at_once(names: list[str]) -> None:

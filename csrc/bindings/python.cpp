@@ -153,7 +153,7 @@ class PyEngine {
   // For small tensors, building a PyRequest takes longer than the collective.
   void allreduce(nb::handle source, nb::handle target, std::string name, int op, double prescale,
                  double postscale) {
-    const auto request = std::make_shared<Request>();
+    auto request = std::make_shared<Request>();
     request->kind = Kind::Allreduce;
     request->name = std::move(name);
     request->reduction = {op_numbered(op), prescale, postscale};
@@ -161,7 +161,7 @@ class PyEngine {
     Tensor& tensor = request->tensors.emplace_back(view_of(source, in_place));
     if (!in_place) tensor.out = PyRequest::output_for(tensor, target);
     const nb::gil_scoped_release release;
-    engine_->run(request, check_signals);
+    engine_->run(std::move(request), check_signals);
   }
 
  private:

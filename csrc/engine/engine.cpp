@@ -62,7 +62,7 @@ void Engine::run(std::shared_ptr<Request> request, const Interrupt& interrupt) {
   request->prepare(size());
   Lock lock(mutex_);
   enqueue(request);
-  await(lock, *request, interrupt);
+  await(lock, *request, request->submitted, interrupt);
 }
 
 bool Engine::poll(const Request& request) {
@@ -72,7 +72,7 @@ bool Engine::poll(const Request& request) {
 
 void Engine::wait(Request& request, const Interrupt& interrupt) {
   Lock lock(mutex_);
-  await(lock, request, interrupt);
+  await(lock, request, Clock::now(), interrupt);
 }
 
 void Engine::watch_elsewhere(const Request& request, Clock::time_point since) {
@@ -138,11 +138,12 @@ void Engine::enqueue(std::shared_ptr<Request> request) {
   }
 }
 
-void Engine::await(Lock& lock, Request& request, const Interrupt& interrupt) {
+void Engine::await(Lock& lock, Request& request, Clock::time_point now,
+                   const Interrupt& interrupt) {
   if (!request.done) {
     // Where several threads make requests, one that waits does not mean that the rank is stuck.
     const Seconds grace = many_requesters_ ? limits_.warning : kBlockedAfter;
-    waits_.push_back({&request, Clock::now() + std::chrono::duration_cast<Clock::duration>(grace),
+    waits_.push_back({&request, now + std::chrono::duration_cast<Clock::duration>(grace),
                       std::this_thread::get_id()});
     drive_until(lock, [&] { return request.done; }, interrupt);
   }
@@ -152,7 +153,7 @@ void Engine::await(Lock& lock, Request& request, const Interrupt& interrupt) {
 void Engine::drive_until(Lock& lock, const std::function<bool()>& finished,
                          const Interrupt& interrupt) {
   std::exception_ptr interruption;
-  const Interrupt check = [&] {
+  const auto notice_interruption = [&] {
     try {
       if (interrupt && !interruption) interrupt();
     } catch (const std::exception&) {
@@ -160,6 +161,7 @@ void Engine::drive_until(Lock& lock, const std::function<bool()>& finished,
       abandon({});
     }
   };
+  const Interrupt check = std::cref(notice_interruption);  // a copy would be allocated
   if (driver_ == std::this_thread::get_id()) {
     throw Error("A signal handler cannot wait for a collective while another is under way.");
   }

@@ -93,7 +93,7 @@ class Engine {
 
   // Under the lock.
   void enqueue(std::shared_ptr<Request> request);
-  void await(Lock& lock, Request& request, const Interrupt& interrupt);
+  void await(Lock& lock, Request& request, Clock::time_point now, const Interrupt& interrupt);
   void drive_until(Lock& lock, const std::function<bool()>& finished, const Interrupt& interrupt);
   template <class Task>
   void drive(Lock& lock, Task task, const Interrupt* interrupt);

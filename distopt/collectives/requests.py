@@ -11,7 +11,8 @@ from distopt import _core
 from distopt.collectives import arguments
 from distopt.collectives.arguments import ALLREDUCE, ReduceOp, check_name, check_real
 from distopt.collectives.calls import Call, check_name_is_free
-from distopt.world.process_sets import ProcessSet, group_of, root_in
+from distopt.world.lifecycle import current_world
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
 
 T = TypeVar("T")
 
@@ -63,7 +64,8 @@ class Requests(ABC, Generic[T]):
         process_set: ProcessSet,
     ) -> None:
         """The short way for one direct tensor. Python takes most of a small collective's time."""
-        engine = group_of(process_set).engine
+        is_global = process_set is global_process_set
+        engine = (current_world() if is_global else group_of(process_set)).engine
         if name is not None:
             name = check_name(name)
             check_name_is_free(engine, ALLREDUCE, name)

@@ -25,6 +25,8 @@ __all__ = [
 
 
 class _AllRanks(ProcessSet):
+    """The set of all ranks, which every collective uses unless it is given another."""
+
     def __init__(self) -> None:
         self._registration = None
 
