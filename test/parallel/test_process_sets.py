@@ -6,6 +6,7 @@ import os
 import pickle
 import random
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -189,9 +190,8 @@ def test_copies_and_pickles_give_the_set_itself():
 @pytest.mark.ranks(3, transports=["auto"])
 def test_removal_frees_threads_memory_and_communicators():
     def held():
-        threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
         segments = Path("/proc/self/maps").read_text().count("/dev/shm/distopt")
-        return threads.count("distopt\n"), segments, len(os.listdir("/proc/self/fd"))
+        return len(os.listdir("/proc/self/task")), segments, len(os.listdir("/proc/self/fd"))
 
     def cycle():
         pair = add_process_set([0, 2])
@@ -205,7 +205,10 @@ def test_removal_frees_threads_memory_and_communicators():
     before = held()
     for _ in range(8):
         cycle()
-    assert all(now <= then for now, then in zip(held(), before, strict=True))
+    deadline = time.monotonic() + 30  # the kernel lists a thread for a moment after its end
+    while any(now > then for now, then in zip(held(), before, strict=True)):
+        assert time.monotonic() < deadline, (held(), before)
+        time.sleep(0.01)
 
 
 @pytest.mark.ranks(4)
@@ -249,6 +252,8 @@ _WITH_SETS = """
 def test_ranks_that_wait_in_different_sets_break_the_whole_job(jobs):
     body = """
     first, second = distopt.add_process_set([0, 1]), distopt.add_process_set([1, 2])
+    if rank == 1:  # so that rank 2 waits for rank 0 alone
+        distopt.allreduce_async(1, name="on 2")
     own = [first, second, distopt.global_process_set][rank]
     report(lambda: distopt.allreduce(1, name=f"on {rank}", process_set=own))
     report(distopt.barrier)
@@ -274,7 +279,7 @@ def test_a_deadline_in_a_set_reaches_a_rank_outside_it(jobs):
         report(distopt.barrier)
     """
     start = """
-    start_again(STALL_WARNING="1.5", TIMEOUT="2")"""
+    start_again(STALL_WARNING="0.6", TIMEOUT="2")"""
     outcome = jobs.run(_WITH_SETS + start + body, 3)
     stall = r"rank 1 has waited .* 'loss' in process set 1\. Not (there yet|answering.*): rank 2 on"
     assert outcome.status != 0 and re.search(f"distopt: {stall}", outcome.output)
