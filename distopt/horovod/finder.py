@@ -52,6 +52,7 @@ def _make_view(module: ModuleType, source: ModuleType) -> None:
         __all__=list(public),
         __dir__=lambda: sorted({*vars(module), *public}),
         __doc__=source.__doc__,
+        __file__=__file__,
         __version__=VERSION,
     )
     _look_up_lazily(module, look_up)
