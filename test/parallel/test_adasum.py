@@ -114,3 +114,49 @@ def test_what_has_no_adasum_is_refused():
     for dtype in (np.int32, np.bool_, np.complex64):
         with pytest.raises(ValueError, match=f"op=Adasum is not defined for {np.dtype(dtype)}"):
             distopt.allreduce(np.ones(2, dtype), op=Adasum)
+    with pytest.raises(RuntimeError, match="Adasum"):
+        distopt.reducescatter(np.ones(4), op=Adasum)
+
+
+@pytest.mark.ranks(3, 4)
+def test_a_rank_in_join_counts_as_zeros():
+    groups = [gradients((n,), seed=n) for n in (5, 40_001, 40_002)]
+    if distopt.rank() != 1:
+        results = distopt.grouped_allreduce([each[distopt.rank()] for each in groups], op=Adasum)
+        for result, everyones in zip(results, groups, strict=True):
+            everyones[1][:] = 0
+            np.testing.assert_allclose(result, formula(everyones), 2**-23, 1e-12)
+    distopt.join()
+
+
+@pytest.mark.ranks(4)
+def test_disjoint_sets_each_have_their_own_tree():
+    everyones = gradients((101,))
+    for members in [distopt.add_process_set([0, 2, 3]), distopt.add_process_set([1])]:
+        if members.included():
+            result = distopt.allreduce(everyones[distopt.rank()], op=Adasum, process_set=members)
+            np.testing.assert_allclose(
+                result, formula([everyones[r] for r in members.ranks]), 2**-23
+            )
+
+
+@pytest.mark.ranks(1, 3)
+def test_the_gradient_in_pytorch_is_the_slope_of_the_formula():
+    import torch
+
+    import distopt.torch
+
+    rank, step = distopt.rank(), 1e-6
+    everyones, upstream = gradients((4,), np.float64), gradients((4,), np.float64, seed=1)
+
+    def all_losses(change):
+        moved = [vector + change * (i == rank) for i, vector in enumerate(everyones)]
+        return 3 * np.vdot(formula(moved), sum(upstream))
+
+    slopes = [
+        (all_losses(change) - all_losses(-change)) / (2 * step) for change in np.eye(4) * step
+    ]
+    own = torch.tensor(everyones[rank], requires_grad=True)
+    result = distopt.torch.allreduce(own, op=Adasum, prescale_factor=2, postscale_factor=1.5)
+    result.backward(torch.tensor(upstream[rank]))
+    np.testing.assert_allclose(own.grad, slopes, 1e-6, 1e-7)

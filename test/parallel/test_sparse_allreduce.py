@@ -51,3 +51,14 @@ def test_wrong_arguments_and_differences_between_ranks_are_refused():
         wait()
     with pytest.raises(hvd.MismatchError, match="sparse Average"):
         hvd.sparse_allreduce_async(own, "x", [hvd.Sum, hvd.Average][hvd.rank()])()
+
+
+@pytest.mark.ranks(3)
+def test_ranks_in_join_or_outside_the_set_have_no_entries():
+    total = (entries(0) + entries(2)).to_dense()
+    members = hvd.add_process_set([0, 2])
+    if members.included():
+        for process_set in (members, hvd.global_process_set):
+            wait = hvd.sparse_allreduce_async(entries(hvd.rank()), "x", hvd.Average, process_set)
+            assert_close(wait().to_dense(), total / process_set.size())
+    hvd.join()

@@ -157,3 +157,26 @@ def test_wrong_inputs_and_layers_are_refused():
         with pytest.raises(TypeError, match=f"1 is a {type(odd).__name__}"):
             hvd.SyncBatchNorm.convert_sync_batchnorm(model)
         assert type(model[0]) is nn.BatchNorm1d
+
+
+def check_one_pass(plain, synced, whole, rows):
+    own = whole[rows].clone().requires_grad_()
+    synced(own).sin().sum().backward()
+    plain(whole.requires_grad_()).sin().sum().backward()
+    assert_close(own.grad, whole.grad[rows])
+    assert_close(synced.state_dict(), plain.state_dict())
+
+
+@pytest.mark.ranks(3)
+def test_a_rank_in_join_has_no_samples():
+    if hvd.rank() != 1:
+        check_one_pass(*twins(), *batch([2, 0, 3], 2))
+    hvd.join()
+
+
+@pytest.mark.ranks(3)
+def test_a_rank_outside_the_process_set_uses_its_own_batch():
+    plain, synced = twins()
+    hvd.SyncBatchNorm.convert_sync_batchnorm(synced, hvd.add_process_set([0, 2]))
+    counts = [0, 4, 0] if hvd.rank() == 1 else [2, 0, 3]
+    check_one_pass(plain, copy.deepcopy(synced), *batch(counts, 2))
