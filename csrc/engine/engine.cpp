@@ -35,6 +35,12 @@ Engine::Engine(std::unique_ptr<Transport> transport, std::shared_ptr<Network> ne
                                          [this](std::uint64_t key) { return standing(key); });
   family_->add(*this);
   transport_->waiter.on_long_wait = [this](Clock::time_point start) { on_long_wait(start); };
+  transport_->waiter.doze = [this](Clock::duration time) {
+    Lock lock(mutex_);
+    if (!waits_.empty() || leaving_ || join_) return false;
+    work_arrived_.wait_for(lock, time);
+    return true;
+  };
   progress_thread_ = std::thread(&Engine::progress_loop, this);
 }
 
@@ -145,6 +151,7 @@ void Engine::await(Lock& lock, Request& request, Clock::time_point now,
     const Seconds grace = many_requesters_ ? limits_.warning : kBlockedAfter;
     waits_.push_back({&request, now + std::chrono::duration_cast<Clock::duration>(grace),
                       std::this_thread::get_id()});
+    if (driver_ != std::thread::id{}) work_arrived_.notify_one();  // it may be dozing
     drive_until(lock, [&] { return request.done; }, interrupt);
   }
   if (request.error) std::rethrow_exception(request.error);
