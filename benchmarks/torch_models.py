@@ -1,9 +1,6 @@
 """The models that the PyTorch suites train, and the peers' training steps."""
 
-import contextlib
-import os
-import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -70,15 +67,3 @@ def ddp_variants(
         for pinned in (True, False):
             variants[f"{peer}: {number}, {pinned}"] = Contender(step, pinned)
     return variants
-
-
-@contextlib.contextmanager
-def gloo() -> Iterator[None]:
-    world = MPI.COMM_WORLD
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    with tempfile.TemporaryDirectory() as folder:
-        store = f"file://{world.bcast(folder)}/store"
-        torch.distributed.init_process_group("gloo", store, world_size=world.size, rank=world.rank)
-        yield
-        torch.distributed.destroy_process_group()
-        world.Barrier()

@@ -146,13 +146,14 @@ class ShardedUpdate(Update):
             layout.attach(plans[0], request, reduces=True)
             self._in_one_pass = request
 
-        must_look_first = (
-            self.options.clip != NoClip() or self._may_overflow() or not window.weights_compared
-        )
+        must_look_first = self.options.clip != NoClip() or self._may_overflow()
         if must_look_first:
             route = _route_to_owners(layout)
-        else:
+        elif window.weights_compared:
             route = Route("reduced and updated", in_one_pass, overwrites=False)
+        else:
+            # Parts that stay reduced would need a second hook on every parameter from then on.
+            route = None
         with self._reduced(optimizer, layout, route) as gradients:
             if not self._is_fit(gradients):
                 raise Skipped(None)
@@ -178,7 +179,9 @@ class ShardedUpdate(Update):
             return result
 
     @contextlib.contextmanager
-    def _reduced(self, optimizer: Any, layout: Layout, route: Route) -> Iterator[WholeGradients]:
+    def _reduced(
+        self, optimizer: Any, layout: Layout, route: Route | None
+    ) -> Iterator[WholeGradients]:
         """Where the ranks' gradients differ in form, the exchange reduces them whole instead."""
         window = self.window
         window.route = route if len(window.params) == len(layout.params) else None
@@ -191,7 +194,7 @@ class ShardedUpdate(Update):
             raise
         finally:
             window.route = self._in_one_pass = None
-        if window.took_route and route.overwrites:
+        if route and window.took_route and route.overwrites:
             gradients = ShardedGradients(optimizer, gradients.factor, layout)
         updates = window.updates
         try:
