@@ -1,9 +1,10 @@
 """Time for each unit of work, as ranks and tensors multiply.
 
-The peer of a row is the smallest case, so a ratio of 1 or more means that time has grown no faster
+The peer of a row is the case before it, so a ratio of 1 or more means that time has grown no faster
 than the work.
 """
 
+import itertools
 import random
 import statistics
 import time
@@ -14,6 +15,7 @@ import numpy as np
 from mpi4py import MPI
 
 import distopt
+from benchmarks.measure import pin
 from benchmarks.rows import Row, format_seconds
 from distopt.world.lifecycle import current_world
 
@@ -73,13 +75,13 @@ def _named(count: int) -> float:
 
 
 def _rows(figures: dict[str, float], unit: str) -> Iterator[Row]:
-    (smallest, first), *others = figures.items()
-    for case, figure in others:
-        times = (f"{format_seconds(seconds)} {unit}" for seconds in (figure, first))
-        yield Row(case, smallest, *times, first / figure)
+    for (peer, before), (case, figure) in itertools.pairwise(figures.items()):
+        times = (f"{format_seconds(seconds)} {unit}" for seconds in (figure, before))
+        yield Row(case, peer, *times, before / figure)
 
 
 def run() -> Iterator[Row]:
+    pin(True)
     by_size = {f"16 MiB on {size} ranks": _on_ranks(size, _one_tensor) for size in _SIZES}
     yield from _rows(by_size, "per 16 MiB sent")
     for title, measure in (("grouped", _grouped), ("named", _named)):

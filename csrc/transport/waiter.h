@@ -36,14 +36,35 @@ class Waiter {
 
   static constexpr std::chrono::milliseconds kLongestSleep{20};
 
-  // `sleep(hint)` must return within kLongestSleep. If nothing can wake it, it sleeps for `hint`.
+  // For a wait that the awaited rank ends by waking this one. `sleep(hint)` must return within
+  // kLongestSleep. On a crowded host it sleeps at once: a yield does not reach the ranks of another
+  // scheduling group, and launchers give each rank its own session.
   template <class Ready, class Sleep>
   void until(Ready ready, Sleep sleep) {
+    wait(ready, sleep, !crowded_);
+  }
+
+  template <class Ready>
+  void until(Ready ready) {
+    using namespace std::chrono_literals;
+    if (!may_spin) {
+      for (const Clock::time_point start = Clock::now();; on_long_wait(start)) {
+        if (ready()) return;
+        if (meanwhile) meanwhile();
+        if (!doze(std::max<Clock::duration>(pause_after(Clock::now() - start), 250us))) break;
+      }
+    }
+    wait(ready, [](Clock::duration hint) { std::this_thread::sleep_for(hint); }, true);
+  }
+
+ private:
+  template <class Ready, class Sleep>
+  void wait(Ready ready, Sleep sleep, bool yields) {
     using namespace std::chrono_literals;
     if (ready()) return;
     const bool spins = may_spin && !crowded_;
     const Clock::duration spin_limit = spins ? 30us : 0us;
-    const Clock::duration yield_limit = spins ? 5000us : (nap > 50us ? 0us : 200us);
+    const Clock::duration yield_limit = spins ? 5000us : (yields && nap < 50us ? 200us : 0us);
     const Clock::time_point start = Clock::now();
     while (!ready()) {
       if (meanwhile) meanwhile();
@@ -59,20 +80,6 @@ class Waiter {
     }
   }
 
-  template <class Ready>
-  void until(Ready ready) {
-    using namespace std::chrono_literals;
-    if (!may_spin) {
-      for (const Clock::time_point start = Clock::now();; on_long_wait(start)) {
-        if (ready()) return;
-        if (meanwhile) meanwhile();
-        if (!doze(std::max<Clock::duration>(pause_after(Clock::now() - start), 250us))) break;
-      }
-    }
-    until(ready, [](Clock::duration hint) { std::this_thread::sleep_for(hint); });
-  }
-
- private:
   // In proportion to the wait so far, so that oversleeping costs a few percent at most.
   Clock::duration pause_after(Clock::duration waited) const {
     return std::min<Clock::duration>(std::max(waited / 32, nap), std::chrono::milliseconds(2));

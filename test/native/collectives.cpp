@@ -64,6 +64,24 @@ const Test mixed("collectives of all kinds and sizes, back to back", [](Engine& 
   run_and_check(engine, Kind::Allreduce, 1'400'003);
 });
 
+const Test compressed("a narrow wire, over several tensors", [](Engine& engine) {
+  const float size = engine.size();
+  for (const std::size_t count : {1, 4081, 300'001}) {
+    for (const DType wire : {DType::Float16, DType::BFloat16}) {
+      // Only if the fraction is lost on the way is the mean a multiple of a half.
+      std::vector<float> first(count), second(count / 3, 1.0001f + engine.rank());
+      for (std::size_t i = 0; i < count; ++i) first[i] = i % 5 + 1.0001f + engine.rank();
+      const auto request = request_over(Kind::Allreduce, first);
+      request->tensors.push_back(request_over(Kind::Allreduce, second)->tensors[0]);
+      request->reduction = {ReduceOp::Average, 1, 4};
+      request->wire = wire;
+      engine.run(request);
+      for (std::size_t i = 0; i < count; ++i) check(first[i] == 4 * (i % 5) + 2 * (size + 1));
+      check(second == std::vector<float>(count / 3, 2 * (size + 1)));
+    }
+  }
+});
+
 const Test kernels_stay_in_bounds("every dtype and op, on arbitrary bits", [](Engine& engine) {
   std::mt19937 own(engine.rank());
   const auto names = instruction_sets();
