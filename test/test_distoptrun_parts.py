@@ -89,7 +89,7 @@ def test_the_command_keeps_words_that_look_like_flags(separator):
     command = ["python", "-np", "--", "--verbose", "--min-np", "-h", "--n", ""]
     given = flags.parse(["--num-proc=3", "--mpi-args", "-v", "-p22", *separator, *command])
     assert (given.size, given.mpi_args, given.ssh_port) == (3, ["-v"], 22)
-    assert (given.command, given.verbose, given.no_stall_check) == (command, False, False)
+    assert (given.command, given.verbose, given.no_stall_check) == (command, False, None)
 
 
 def test_flags_become_settings():
@@ -101,7 +101,7 @@ def test_flags_become_settings():
     found = read_settings(
         run.settings_of(flags.parse([*words.split(), "--no-stall-check", "true"]))
     )
-    assert (found.stall_warning_seconds, found.timeout_seconds) == (1e7, None)
+    assert (found.warns_of_stalls, found.timeout_seconds) == (False, None)
 
 
 def test_old_flags_get_a_note_and_elastic_ones_an_error(capsys):

@@ -22,10 +22,7 @@ def _switches(*names: str) -> dict[str, int]:
 
 
 IGNORED: _Table = (
-    (
-        "distopt has no cycle",
-        {"--cycle-time-ms": 1, **_switches("timeline-mark-cycles")},
-    ),
+    ("distopt runs nothing on a timer", {"--cycle-time-ms": 1}),
     ("distopt has no cache to set up", {"--cache-capacity": 1, "--disable-cache": 0}),
     (
         "distopt chooses the algorithm from where the ranks are",
@@ -177,6 +174,8 @@ def make_parser() -> _Parser:
     add("--output-filename", "FOLDER", "also write FOLDER/rank.N/stdout and stderr")
     add("-prefix-timestamp --prefix-output-with-timestamp", None, "start lines with the time")
     add("--timeline-filename", "FILE", "write a Chrome trace")
+    add("--timeline-mark-cycles", None, "mark each agreement of the ranks in it", default=None)
+    add("--no-timeline-mark-cycles", None, "the default", **_opposite("timeline_mark_cycles"))
     add(
         "--fusion-threshold-mb",
         "MIB",
@@ -186,8 +185,8 @@ def make_parser() -> _Parser:
     add("--log-level", "LEVEL", "trace, debug, info, warning, error or fatal")
     add("--stall-check-warning-time-seconds", "SECONDS", "warn of such a wait", type=seconds)
     add("--stall-check-shutdown-time-seconds", "SECONDS", "give up after it", type=seconds)
-    add("--no-stall-check", None, "neither warn nor give up")
-    add("--stall-check", None, "the default", action="store_false", dest="no_stall_check")
+    add("--no-stall-check", None, "neither warn nor give up", default=None)
+    add("--stall-check", None, "the default", **_opposite("no_stall_check"))
     add("--mpi-args", "WORDS", "more for mpirun", type=_words, action="extend", default=[])
     add("--binding-args", "WORDS", "mpirun's flags for binding ranks to cores", type=_words)
     add("-cb --check-build", None, "list the frameworks and libraries that were found")
@@ -196,6 +195,10 @@ def make_parser() -> _Parser:
         for flag, values in ignored.items():
             add(flag, "VALUE" if values else None, argparse.SUPPRESS)
     return parser
+
+
+def _opposite(name: str) -> dict[str, Any]:
+    return {"action": "store_false", "dest": name, "default": None}
 
 
 def _number(kind: type[float], lowest: float, highest: float) -> Callable[[str], float]:

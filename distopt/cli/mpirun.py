@@ -29,8 +29,7 @@ class Invocation:
     command: list[str]
     environment: dict[str, str]
     tag: re.Pattern[bytes]  # what mpirun puts before a rank's output; its group is the rank
-    stand_ins: Mapping[int, int]  # what to send mpirun so that the ranks get a signal
-    fatal: int  # what makes it end the ranks, whatever signals they handle
+    is_open_mpi: bool
 
 
 def invocation_of(
@@ -78,9 +77,7 @@ def invocation_of(
         tag = rf"\[{mark},(\d+)\]".encode()
     rank = [sys.executable, "-I", "-S", starter.__file__]
     command = [mpirun.path, *words, *extra, "-n", str(flags.size), *rank]
-    if plan.is_open_mpi:
-        return Invocation(command, environment, re.compile(tag), starter.STAND_INS, signal.SIGTERM)
-    return Invocation(command, environment, re.compile(tag), {}, signal.SIGKILL)
+    return Invocation(command, environment, re.compile(tag), plan.is_open_mpi)
 
 
 def _hydra_words(environment: dict[str, str], flags: argparse.Namespace, ssh: str) -> list[str]:

@@ -21,6 +21,7 @@ STREAMS = ("stdout", "stderr")
 _LAUNCHER = -1  # in place of a rank, for what mpirun says itself
 _HOLD_SECONDS = 1.0  # after which half a line is shown, since it may be a prompt
 _HOLD_BYTES = 2**20
+_OPEN_MPI_ABORT = b"MPI_ABORT was invoked on rank "
 _START_OF_TAG = re.compile(rb"\[[^\s\[]{0,300}\Z")
 
 
@@ -58,6 +59,7 @@ class Stream:
     ) -> None:
         self.started: set[int] = set()
         self.has_reader = True
+        self.tells_of_abort = False
         self._name, self._target, self._tag, self._timed = name, target, tag, timed
         self._files = {rank: folder / name for rank, folder in enumerate(folders)}
         self._unparsed = b""
@@ -105,6 +107,7 @@ class Stream:
         if line.endswith(STARTED):
             self.started.add(rank)
             return []
+        self.tells_of_abort |= line.startswith(_OPEN_MPI_ABORT)
         return [(rank, line)]
 
     def _show(self, lines: list[tuple[int, bytes]]) -> None:

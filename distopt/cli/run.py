@@ -17,7 +17,7 @@ from distopt.cli.mpirun import invocation_of
 from distopt.cli.output import make_folders, note
 from distopt.cli.supervisor import Supervisor
 from distopt.errors import DistoptError
-from distopt.settings import LONGEST_WAIT_SECONDS, read_settings
+from distopt.settings import read_settings
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -76,8 +76,13 @@ def settings_of(flags: argparse.Namespace) -> dict[str, str]:
         "STALL_WARNING_SECONDS": flags.stall_check_warning_time_seconds,
         "TIMEOUT_SECONDS": flags.stall_check_shutdown_time_seconds,
     }
+    switches = {
+        "TIMELINE_MARK_CYCLES": flags.timeline_mark_cycles,
+        "STALL_CHECK_DISABLE": flags.no_stall_check,
+    }
+    values.update({name: int(is_on) for name, is_on in switches.items() if is_on is not None})
     if flags.no_stall_check:
-        values.update(STALL_WARNING_SECONDS=LONGEST_WAIT_SECONDS, TIMEOUT_SECONDS=0)
+        values["TIMEOUT_SECONDS"] = 0
     return {f"DISTOPT_{name}": str(value) for name, value in values.items() if value is not None}
 
 

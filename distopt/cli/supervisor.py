@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from distopt.cli.mpirun import Invocation
 from distopt.cli.output import STREAMS, Stream
+from distopt.cli.starter import STAND_INS
 from distopt.errors import DistoptError
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -35,8 +36,9 @@ class Supervisor:
             for target, name in enumerate(STREAMS, 1)
         ]
         self._signals: list[int] = []
-        self._kill_at = math.inf
-        self._doomed: set[_Process] = set()
+        self._is_starting = True
+        self._start_by = self._abort_by = self._kill_at = math.inf
+        self._members: set[_Process] = set()
         self._mpirun: subprocess.Popen[bytes] | None = None
 
     def run(self, start_timeout: float) -> int:
@@ -49,7 +51,7 @@ class Supervisor:
             self._end_job()
         assert mpirun.stdout and mpirun.stderr
         pipes = dict(zip((mpirun.stdout, mpirun.stderr), self._streams, strict=True))
-        deadline = time.monotonic() + (start_timeout or math.inf)
+        self._start_by = time.monotonic() + (start_timeout or math.inf)
         while True:
             has_ended = mpirun.poll() is not None
             # An ssh that stays behind for later logins keeps the pipes open.
@@ -63,20 +65,39 @@ class Supervisor:
                 break
             for stream in self._streams:
                 stream.show_half_lines()
-            if time.monotonic() > deadline and not ready[0]:
-                deadline = math.inf
-                self.timed_out = bool(self.not_started())
-            if self.timed_out or not all(stream.has_reader for stream in self._streams):
-                self._end_job()
-            if time.monotonic() > self._kill_at:
-                mpirun.kill()
+            if self._is_starting and not ready[0]:
+                self._watch_start(mpirun)
+            self._watch_end(mpirun)
         for stream in self._streams:
             stream.close()
-        self._kill_leftovers()
-        return self._status(mpirun.returncode)
+        if status := self._status(mpirun.returncode):
+            self._kill_leftovers()
+        return status
+
+    def _watch_start(self, mpirun: "subprocess.Popen[bytes]") -> None:
+        if not self.not_started():
+            self._is_starting = False
+            self._members |= _descendants_of(mpirun.pid)
+        elif time.monotonic() > self._start_by:
+            self._is_starting, self.timed_out = False, True
+            self._end_job()
+
+    def _watch_end(self, mpirun: "subprocess.Popen[bytes]") -> None:
+        now = time.monotonic()
+        if self._invocation.is_open_mpi and self._streams[-1].tells_of_abort:
+            # It would wait for a host that is cut off, until TCP gives up.
+            self._abort_by = min(self._abort_by, now + _GRACE_SECONDS)
+        if now > self._abort_by:
+            self._kill_at = 0
+        if not all(stream.has_reader for stream in self._streams):
+            self._end_job()
+        if now > self._kill_at:
+            mpirun.kill()
 
     def _start(self) -> "subprocess.Popen[bytes]":
         prctl = ctypes.CDLL(None).prctl
+        # What makes the launcher end the ranks, whatever signals they handle.
+        fatal = signal.SIGTERM if self._invocation.is_open_mpi else signal.SIGKILL
         try:
             return subprocess.Popen(
                 self._invocation.command,
@@ -87,7 +108,7 @@ class Supervisor:
                 # A terminal's Ctrl-C would otherwise reach mpirun twice, which means "at once".
                 start_new_session=True,
                 # No job outlives a distoptrun that is killed.
-                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(self._invocation.fatal)),
+                preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(fatal)),
             )
         except OSError as error:
             program = self._invocation.command[0]
@@ -106,27 +127,28 @@ class Supervisor:
             # Launchers die of the other two without telling the ranks.
             number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
         if self._mpirun:
-            self._mpirun.send_signal(self._invocation.stand_ins.get(number, number))
+            stand_ins = STAND_INS if self._invocation.is_open_mpi else {}
+            self._mpirun.send_signal(stand_ins.get(number, number))
 
     def _end_job(self) -> None:
         if self._mpirun and self._kill_at == math.inf:
             self._kill_at = time.monotonic() + _GRACE_SECONDS
-            self._doomed = _descendants_of(self._mpirun.pid)
+            self._members |= _descendants_of(self._mpirun.pid)
             self._mpirun.terminate()
 
     def _kill_leftovers(self) -> None:
-        """A launcher that is ended does not end an ssh that hangs."""
-        for process in self._doomed and self._doomed & set(_processes()):
+        """Launchers leave behind an ssh that hangs."""
+        for process in self._members & set(_processes()):
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.kill(process.pid, signal.SIGKILL)
 
     def _status(self, status: int) -> int:
-        if self.timed_out:
-            return 1
         if not all(stream.has_reader for stream in self._streams):
             return 128 + signal.SIGPIPE
         if self._signals and (status or self._kill_at < math.inf):
             return 128 + self._signals[0]
+        if self._kill_at < math.inf:
+            return 1
         return status if status >= 0 else 128 - status
 
 

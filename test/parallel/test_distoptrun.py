@@ -131,6 +131,37 @@ def test_a_host_that_does_not_start_is_named(mpi, tmp_path, ssh):
         wait_until(lambda: not hosts.processes(), hosts.processes, 30)
 
 
+def test_a_cut_link_ends_the_job_though_ssh_hangs(mpi, request, tmp_path):
+    if not request.config.option.full:
+        pytest.skip("waits for two deadlines, so it runs with --full")
+    program = """if True:
+        import os, time, distopt
+        distopt.init()
+        distopt.barrier()
+        distopt.shutdown()
+        os.environ["DISTOPT_TIMEOUT_SECONDS"] = "3"
+        distopt.init()
+        print("ready")
+        while True:
+            distopt.barrier()
+            time.sleep(0.05)
+    """
+    with hosts_or_skip(2) as hosts:
+        (tmp_path / "ssh").write_text(
+            f'#!/bin/sh\n{hosts.ssh} "$@"\n[ ! -e cut ] || exec sleep 200'
+        )
+        (tmp_path / "ssh").chmod(0o755)
+        words = [*hosts.enter(0), *DISTOPTRUN, "-H", "host0,host1", sys.executable, "-c", program]
+        env = {**mpi, **hosts.environment(), "PATH": f"{tmp_path}:/usr/bin:/bin"}
+        with Command(words, tmp_path, env) as job:
+            wait_until(lambda: job.out.count("ready") == 2, lambda: job.err)
+            with none_left_of(job.process):
+                (tmp_path / "cut").touch()
+                hosts.cut(1)
+                assert job.status == 1
+    assert re.search("StallError: barrier .*Not answering .*rank 1 on host1", job.err)
+
+
 def test_output_exit_status_and_a_users_own_threads(mpi, tmp_path):
     script = (
         "seq 5000; echo '[1,1]<stdout>:' $OMP_NUM_THREADS; grep Cpus_allowed: /proc/self/status"
