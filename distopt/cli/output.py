@@ -22,7 +22,7 @@ _LAUNCHER = -1  # in place of a rank, for what mpirun says itself
 _HOLD_SECONDS = 1.0  # after which half a line is shown, since it may be a prompt
 _HOLD_BYTES = 2**20
 _OPEN_MPI_ABORT = b"MPI_ABORT was invoked on rank "
-_START_OF_TAG = re.compile(rb"\[[^\s\[]{0,300}\Z")
+_START_OF_TAG = re.compile(rb"\[[^\s\[\]]{0,300}(,\d+\][<>:a-z]{0,9})?\Z")
 
 
 def note(text: str) -> None:

@@ -84,6 +84,15 @@ def none_left_of(process):
                 member.kill()
 
 
+def segments_in(folders):
+    return {path for folder in folders for path in folder.glob("distopt*")}
+
+
+def assert_no_new_segment(folders, before):
+    """That of another test's job has a name for a moment."""
+    wait_until(lambda: segments_in(folders) <= before, lambda: segments_in(folders) - before, 10)
+
+
 def _is_alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

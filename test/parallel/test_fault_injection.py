@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from commands import none_left_of, wait_until
+from commands import assert_no_new_segment, none_left_of, segments_in, wait_until
 from hosts.namespaces import hosts_or_skip
 
 _RANK = Path(__file__).with_name("faulty_rank.py")
@@ -74,7 +74,7 @@ def test_a_fault_ends_the_job_and_leaves_nothing(jobs, tmp_path, fault, transpor
             outcome = jobs.finish(job, _DEADLINE + _SLACK)
         if hosts:
             wait_until(lambda: not hosts.processes(), hosts.processes, _SLACK)
-        assert segments_in(folders) <= before
+        assert_no_new_segment(folders, before)
 
     assert outcome.status != 0 and "WRONG RESULT" not in outcome.output
     if is_silent:
@@ -113,11 +113,7 @@ def test_a_fault_while_the_segment_is_set_up(jobs, tmp_path, fault):
     with none_left_of(job):
         (tmp_path / "go").touch()
         assert jobs.finish(job, _DEADLINE + _SLACK).status != 0
-    assert segments_in([Path("/dev/shm")]) <= before
-
-
-def segments_in(folders):
-    return {path for folder in folders for path in folder.glob("distopt*")}
+    assert_no_new_segment([Path("/dev/shm")], before)
 
 
 def ranks_on(hosts):

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from commands import assert_no_new_segment, segments_in, wait_until
+
 each_transport = pytest.mark.parametrize("transport", ["auto", "mpi"])
 
 _OPENING = """
@@ -40,11 +42,7 @@ def settings(**values):
 
 
 def await_output(jobs, job, pattern):
-    deadline = time.monotonic() + 60
-    while not (found := re.search(pattern, jobs.output_of(job))):
-        assert time.monotonic() < deadline, jobs.output_of(job)
-        time.sleep(0.02)
-    return found
+    return wait_until(lambda: re.search(pattern, jobs.output_of(job)), lambda: jobs.output_of(job))
 
 
 @pytest.mark.parametrize(
@@ -69,12 +67,12 @@ def await_output(jobs, job, pattern):
     ids=["raises", "raises-while-others-compute", "exits", "exits-with-3", "is-killed"],
 )
 def test_a_failing_rank_ends_the_job_within_seconds(jobs, transport, fault, others, message):
-    before = set(Path("/dev/shm").glob("distopt*"))
+    before = segments_in([Path("/dev/shm")])
     body = f"if rank == 1:\n  say('fault at', time.time())\n  {fault}\n{others}"
     outcome = jobs.run(script(body), 3, env=settings(transport=transport))
     assert outcome.status != 0 and re.search(message, outcome.output)
     assert outcome.ended - float(re.search(r"fault at (\S+)", outcome.output)[1]) < 5
-    assert set(Path("/dev/shm").glob("distopt*")) <= before
+    assert_no_new_segment([Path("/dev/shm")], before)
 
 
 @each_transport

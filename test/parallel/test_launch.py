@@ -90,7 +90,7 @@ def test_communicators_and_joining_again(jobs):
             assert world.allreduce(1) == 3
             distopt.shutdown()
         assert len(os.listdir("/proc/self/task")) < 10
-        for wrong, error in [("all", TypeError), ([0, 99], ValueError), (MPI.COMM_NULL, ValueError)]:
+        for wrong, error in [("a", TypeError), ([0, 99], ValueError), (MPI.COMM_NULL, ValueError)]:
             with pytest.raises(error, match="comm"):
                 distopt.init(wrong)
         distopt.init()
