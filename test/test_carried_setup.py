@@ -90,14 +90,15 @@ def test_streams_wait_for_each_other_and_the_host_for_none():
 
     result = mock.Mock(is_cuda=True, record_stream=lambda s: steps.append(f"{s.name} holds it"))
     stand_ins = {"Stream": Stream, "stream": stream, "current_stream": lambda gpu: current[-1]}
-    with mock.patch.multiple(torch.cuda, **stand_ins):
+    with mock.patch.multiple(torch.cuda, set_device=steps.append, **stand_ins):
         ordering = gpus.Ordering(["a GPU"])
         with ordering.aside({}):
             steps.append(f"{current[-1].name} transfers")
         ordering.hand_over([result])
     assert steps == [
+        "a GPU",
         "aside waits for caller after 0 steps",
         "aside transfers",
-        "caller waits for aside after 2 steps",
+        "caller waits for aside after 3 steps",
         "caller holds it",
     ]

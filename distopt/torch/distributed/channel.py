@@ -182,8 +182,6 @@ class Channel:
         """NCCL stays on the first GPU that it sees, and other tensors pass through that one."""
         device = transfer.gpus[0] if transfer.gpus else torch.device("cpu")
         if device.type not in self._links:
-            if transfer.gpus:
-                torch.cuda.set_device(device)  # for this thread only
             self._links[device.type] = connect(self._group, device)
         return self._links[device.type]
 

@@ -45,6 +45,9 @@ class Ordering:
     @contextlib.contextmanager
     def aside(self, streams: Streams) -> Iterator[None]:
         """Inside, the work goes to `streams`, so that the caller's own can go on computing."""
+        if self._events:
+            # A new thread is on GPU 0, and going back there would make a context on it.
+            torch.cuda.set_device(next(iter(self._events)))
         with contextlib.ExitStack() as stack:
             for gpu, event in self._events.items():
                 if gpu not in streams:
