@@ -152,7 +152,7 @@ def test_faults_in_mid_transfer_end_in_errors(jobs):
     ids=["killed", "stuck-on-the-gpu"],
 )
 def test_faults_that_end_the_job(jobs, fault, message, request):
-    if "SIGKILL" in fault and not request.config.option.full:
+    if not request.config.option.full:
         pytest.skip("runs with --full")
     body = f"total()\n{fault}\ntotal()\nthreading.Event().wait()"
     outcome = jobs.run(_OPENING + body, env=_GLOO)

@@ -127,7 +127,7 @@ def _open_store(group: Group, address: str) -> Any:
         family, *_, endpoint = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
         listener = socket.create_server(endpoint, family=family, backlog=socket.SOMAXCONN)
         port, descriptor = listener.getsockname()[1], listener.detach()
-    return dist.TCPStore(
+    return dist.TCPStore(  # type: ignore[attr-defined]
         address,
         host.allgather_json(group, port)[0],
         is_master=is_server,
