@@ -141,6 +141,16 @@ def disagreements():
     many_named_requests(50)
 
 
+def a_rank_joins():
+    size, rank = distopt.size(), distopt.rank()
+    for count in (5, 50_000) if rank != 1 else ():
+        inputs = whole_numbers(count)
+        total = distopt.allreduce(inputs[rank], op=Sum, compression=Compression.bf16)
+        assert_same(total, np.sum(inputs, axis=0) - inputs[1])
+    distopt.join()
+    assert distopt.allreduce(np.ones(1), op=Sum) == size
+
+
 def many_named_requests(count):
     size, rank = distopt.size(), distopt.rank()
     order = np.random.default_rng(rank).permutation(count)
@@ -157,14 +167,16 @@ def links_carry_the_least_possible():
     own_share, others = distopt.local_size() / size, (hosts - 1) / hosts
 
     def sent(collective, *arguments, **options):
-        distopt.barrier()
-        before = bytes_sent()
-        distopt.barrier()
-        collective(*arguments, **options)
-        distopt.barrier()
-        return (bytes_sent() - before) / tensor.nbytes
+        """The least of several tries, since MPI connects on first use and TCP may resend."""
+        tries = []
+        for _ in range(3):
+            before = bytes_sent()
+            distopt.barrier()
+            collective(*arguments, **options)
+            distopt.barrier()
+            tries.append((bytes_sent() - before) / tensor.nbytes)
+        return min(tries)
 
-    sent(distopt.allreduce, tensor)  # MPI connects
     assert 1 <= sent(distopt.allreduce, tensor) / (2 * others) <= 1.1
     assert 1 <= sent(distopt.allreduce, tensor, compression=Compression.bf16) / others <= 1.1
     assert 1 <= sent(distopt.reducescatter, tensor) / (1 - own_share - 1e-5) <= 1.1

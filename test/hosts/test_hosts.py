@@ -30,6 +30,7 @@ def test_results_and_traffic_in_every_layout(run_on_hosts):
             ranks_get_the_same_bits,
             what_goes_from_rank_to_rank,
             disagreements,
+            a_rank_joins,
             links_carry_the_least_possible,
         )
     """

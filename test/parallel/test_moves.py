@@ -115,7 +115,7 @@ def test_8_bit_floats_move():
             module.allreduce(tensor)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, transports=["auto"])
 def test_numpy_and_torch_meet_in_one_collective():
     module, kind = load(["numpy", "torch"][distopt.rank()])
     result = module.allgather(kind.wrap(np.array([distopt.rank()], "bfloat16")))
