@@ -12,6 +12,7 @@ from pathlib import Path
 from distopt.cli import starter
 from distopt.cli.library import OPEN_MPI, Mpirun
 from distopt.errors import DistoptError
+from distopt.world.launcher import ANNOUNCE_ABORT
 
 # What describes this host, this login or an outer job would be wrong on the ranks.
 _NOT_FORWARDED = re.compile(
@@ -100,6 +101,7 @@ def _open_mpi_words(
 ) -> list[str]:
     """Also adds Open MPI's parameters, as variables, so that --mpi-args can override them."""
     words = ["--allow-run-as-root", "--oversubscribe", "--tag-output"]
+    environment[ANNOUNCE_ABORT] = "1"
     overridden = {word.partition("=")[0] for word in flags.mpi_args if "=" in word}
     for name in sorted(environment.keys() - overridden):
         if not _LEFT_TO_OPEN_MPI.fullmatch(name) and not re.search(r"^-|^:$|\*$", name):

@@ -15,13 +15,13 @@ from pathlib import Path
 
 from distopt.cli.starter import DISGUISES, STARTED
 from distopt.errors import DistoptError
+from distopt.world.launcher import ABORTING
 
 STREAMS = ("stdout", "stderr")
 
 _LAUNCHER = -1  # in place of a rank, for what mpirun says itself
 _HOLD_SECONDS = 1.0  # after which half a line is shown, since it may be a prompt
 _HOLD_BYTES = 2**20
-_OPEN_MPI_ABORT = b"MPI_ABORT was invoked on rank "
 _START_OF_TAG = re.compile(rb"\[[^\s\[\]]{0,300}(,\d+\][<>:a-z]{0,9})?\Z")
 
 
@@ -106,9 +106,9 @@ class Stream:
             line = line.replace(disguised, plain)
         if line.endswith(STARTED):
             self.started.add(rank)
-            return []
-        self.tells_of_abort |= line.startswith(_OPEN_MPI_ABORT)
-        return [(rank, line)]
+        self.tells_of_abort |= line.endswith(ABORTING)
+        line = line.removesuffix(STARTED).removesuffix(ABORTING)
+        return [(rank, line)] if line else []
 
     def _show(self, lines: list[tuple[int, bytes]]) -> None:
         stamp = time.strftime("%Y-%m-%d %H:%M:%S ") if self._timed else ""

@@ -84,8 +84,8 @@ class Supervisor:
 
     def _watch_end(self, mpirun: "subprocess.Popen[bytes]") -> None:
         now = time.monotonic()
-        if self._invocation.is_open_mpi and self._streams[-1].tells_of_abort:
-            # It would wait for a host that is cut off, until TCP gives up.
+        if any(stream.tells_of_abort for stream in self._streams):
+            # Open MPI would wait for a host that is cut off, until TCP gives up.
             self._abort_by = min(self._abort_by, now + _GRACE_SECONDS)
         if now > self._abort_by:
             self._kill_at = 0

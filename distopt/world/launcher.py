@@ -14,6 +14,10 @@ from pathlib import Path
 
 from distopt.errors import DistoptError
 
+# Where distoptrun sets this variable, a rank tells it of an abort by this line, which it hides.
+ANNOUNCE_ABORT = "_DISTOPT_ANNOUNCE_ABORT"
+ABORTING = b"\x1edistoptrun: aborting\x1e\n"
+
 
 @dataclass(frozen=True)
 class Launcher:
@@ -68,6 +72,12 @@ def find_launcher(environment: Mapping[str, str] = os.environ) -> Launcher | Non
 def needs_mpi(launcher: Launcher | None) -> bool:
     """Not for one process that is offered no PMI, as in a Slurm step of one task."""
     return launcher is not None and (launcher.size != 1 or _offers_pmi())
+
+
+def announce_abort() -> None:
+    if ANNOUNCE_ABORT in os.environ:
+        with contextlib.suppress(OSError):
+            os.write(2, ABORTING)
 
 
 def leaves_others_waiting() -> bool:

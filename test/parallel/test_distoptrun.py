@@ -160,6 +160,7 @@ def test_a_cut_link_ends_the_job_though_ssh_hangs(mpi, request, tmp_path):
                 hosts.cut(1)
                 assert job.status == 1
     assert re.search("StallError: barrier .*Not answering .*rank 1 on host1", job.err)
+    assert "\x1e" not in job.err
 
 
 def test_output_exit_status_and_a_users_own_threads(mpi, tmp_path):
