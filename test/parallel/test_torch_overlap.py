@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import distopt.torch as dist
-from distopt.torch.gradients import flight, window
+from distopt.torch.gradients import flight, snapshot, window
 from distopt.torch.gradients.exchange import Exchange
 from distopt.world.lifecycle import current_world
 from hosts.namespaces import hosts_or_skip
@@ -352,6 +352,7 @@ def test_a_step_reads_no_value_from_a_device(kind):
     with (
         mock.patch.object(window, "is_on_host", lambda _: False),
         mock.patch.object(flight, "is_on_host", lambda _: False),
+        mock.patch.object(snapshot, "is_on_host", lambda _: False),
     ):
         for step in range(4):
             with CountReads() as reads:

@@ -62,6 +62,7 @@ class Exchange:
     news: News
     route: Route | None = None  # reset to None unless it was taken
     total_weight: float = 0.0  # afterwards
+    was_direct: bool = False  # so that `gradients` are still the parameters' own
 
     def start(self) -> None:
         """Sends what can be sent before it is known what the other ranks are about to do."""
@@ -92,7 +93,7 @@ class Exchange:
         if request is None or request.declined:
             return False
         self.read_tally(request)
-        self.route = route
+        self.route, self.was_direct = route, True
         return True
 
     def run_carefully(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -23,6 +24,31 @@ class Listener(Protocol):
         """Unless `is_final`, another hook is about to see it."""
 
 
+class _Hook:
+    """The one hook that all of a listener's parameters have, before or after accumulation."""
+
+    def __init__(
+        self, listener: weakref.ref[Listener], on_end: Callable[[list[Any]], None], is_after: bool
+    ) -> None:
+        self.listener, self.on_end, self.is_after = listener, on_end, is_after
+        skip_frames_of(_Hook.__call__)
+
+    def __call__(self, _: Tensor) -> None:
+        if (listener := self.listener()) is not None:
+            _notice(self, listener)
+
+
+class _MutedHook(_Hook):
+    """What a hook is for the rest of a pass. A builtin drops the argument, with no Python frame."""
+
+    __call__ = staticmethod(collections.deque[Tensor](maxlen=0).append)  # type: ignore[assignment]
+
+
+def _unmute(hooks: list[_Hook]) -> None:
+    for hook in hooks:
+        hook.__class__ = _Hook
+
+
 class _Pass:
     """One outermost backward call. Only autograd holds it, so it is gone if that call fails."""
 
@@ -31,6 +57,8 @@ class _Pass:
         self.touched: dict[Listener, None] = {}
         self._on_end = on_end
         self._deferral: RemovableHandle | None = None
+        self.muted: list[_Hook] = []
+        self.unmute = weakref.finalize(self, _unmute, self.muted)
         self._queue()
 
     @untraced
@@ -47,6 +75,7 @@ class _Pass:
             self._deferral = outer_node.register_hook(self._queue)
             return
         _current = _no_pass
+        self.unmute()
         self._on_end(list(self.touched))
 
 
@@ -102,25 +131,21 @@ class Hooks:
             self._handles.append(register(param.requires_grad_(), hook))
             param.requires_grad_(was_trained)
 
-    def _make_hook(self, accumulated: bool) -> Any:
-        get_listener, on_end = self._listener, self._on_end
-
-        def hook(_: Tensor) -> None:
-            listener, current = get_listener(), _current()
-            if listener is not None and (current is None or listener not in current.touched):
-                _notice(listener, on_end, accumulated)
-
-        skip_frames_of(hook)
-        return unserializable_hook(hook)
+    def _make_hook(self, is_after: bool) -> Any:
+        return unserializable_hook(_Hook(self._listener, self._on_end, is_after))
 
 
 @untraced
-def _notice(listener: Listener, on_end: Callable[[list[Any]], None], accumulated: bool) -> None:
+def _notice(hook: _Hook, listener: Listener) -> None:
     global _current
     if (current := _current()) is None:
-        current = _Pass(on_end)
+        current = _Pass(hook.on_end)
         _current = weakref.ref(current)
-    if accumulated:
+    hook.__class__ = _MutedHook
+    current.muted.append(hook)
+    if listener in current.touched:
+        return
+    if hook.is_after:
         current.touched[listener] = None
         listener.on_first_gradient()
     elif listener not in current.announced:

@@ -1,11 +1,16 @@
 """Tells later what a script has done to the gradients, without copying them."""
 
+import contextlib
+import math
 import operator
 import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+from distopt import _core
+from distopt.torch.memory import export
 
 Gradients = Sequence[Tensor | None]
 # To read a value anywhere else makes the host wait for the device.
@@ -15,8 +20,7 @@ is_on_host = operator.attrgetter("is_cpu")
 def first_nonzero(gradients: Gradients, order: Sequence[int]) -> int | None:
     """With the smallest tensors first in `order`, this seldom reads more than one bias."""
     for position in order:
-        gradient = gradients[position]
-        if gradient is not None and _values(gradient).any():
+        if _measure(gradients[position]):
             return position
     return None
 
@@ -118,20 +122,17 @@ def _versions_of(gradients: Gradients) -> list[int | None]:
     return [None if tensor is None else tensor._version for tensor in gradients]
 
 
-def are_equal(first: Tensor | None, second: Tensor | None) -> bool:
+def are_equal(first: Tensor | float, second: Tensor | float) -> bool:
     """For single numbers. As text, NaN equals NaN."""
-    if first is None or second is None:
-        return first is second
-    return repr(first.item()) == repr(second.item())
+    return len({repr(n.item() if isinstance(n, Tensor) else n) for n in (first, second)}) == 1
 
 
-def _measure(gradient: Tensor | None) -> Tensor | None:
-    if gradient is None or (values := _values(gradient)).numel() == 0:
-        return None
-    size: Tensor = torch.linalg.vector_norm(values, float("inf"))
-    return size
-
-
-def _values(gradient: Tensor) -> Tensor:
-    gradient = gradient.detach()
-    return gradient._values() if gradient.is_sparse else gradient
+def _measure(gradient: Tensor | None) -> Tensor | float:
+    """The greatest magnitude. The core finds that of a small tensor in a tenth of torch's time."""
+    if gradient is None:
+        return 0.0
+    if type(gradient) is Tensor and is_on_host(gradient):
+        with contextlib.suppress(ValueError, TypeError, BufferError, RuntimeError):
+            return _core.norms(export([gradient]), math.inf)[0]
+    values = gradient.detach()._values() if gradient.is_sparse else gradient.detach()
+    return torch.linalg.vector_norm(values, math.inf) if values.numel() else 0.0

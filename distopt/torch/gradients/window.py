@@ -224,7 +224,7 @@ class Window:
             self.took_route, self._snapshot = True, None
             self._holds_reduced |= exchange.route.overwrites
         else:
-            self._note_reduced(bool(exchange.news.in_step) and not in_step)
+            self._note_reduced(exchange, bool(exchange.news.in_step) and not in_step)
         if exchange.news.has_new_weights:
             self.weights_compared = True
             exchange.warn_if_weights_differ()
@@ -236,11 +236,15 @@ class Window:
         if not is_over:
             self.fail_pass()
 
-    def _note_reduced(self, others_have_stepped: bool) -> None:
+    def _note_reduced(self, exchange: Exchange, others_have_stepped: bool) -> None:
+        is_known = exchange.was_direct and self.state is not State.REDUCED
         self.state, self._holds_reduced = State.REDUCED, True
         self.exchanges += 1
         self._others_have_stepped = others_have_stepped
-        self._snapshot = self._contents() if others_have_stepped else Identities(self.gradients())
+        if others_have_stepped:
+            self._snapshot = self._contents()
+        else:
+            self._snapshot = Identities(exchange.gradients if is_known else self.gradients())
 
     def end_update(self) -> None:
         self.updates += 1
