@@ -26,7 +26,7 @@ from distopt.torch.scaler import KEY
 from distopt.torch.sharding.update import ShardedUpdate, check_shardable
 from distopt.torch.state import broadcast_optimizer_state, broadcast_tensors
 from distopt.torch.update import Update
-from distopt.world.process_sets import ProcessSet, global_process_set
+from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 T = TypeVar("T")
 
@@ -94,6 +94,7 @@ class DistributedOptimizer(Optimizer):
             raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
         if isinstance(optimizer, DistributedOptimizer):
             raise ValueError("optimizer is already a DistributedOptimizer; wrap it only once.")
+        is_member(process_set)  # refuses one that is not in use, and a call before init()
         options = check_options(
             compression,
             backward_passes_per_step,
@@ -189,9 +190,13 @@ class DistributedOptimizer(Optimizer):
         finally:
             window.counts_passes = counted
 
-    @_Readable
+    @property
     def backward_passes_per_step(self) -> int:
         return self._distopt.options.passes_per_step
+
+    @backward_passes_per_step.setter
+    def backward_passes_per_step(self, passes: int) -> None:
+        self.set_backward_passes_per_step(passes)
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Passes that the present window has made count towards the new number."""

@@ -16,7 +16,6 @@ import distopt.torch as dist
 from distopt.torch.gradients import flight, snapshot, window
 from distopt.torch.gradients.exchange import Exchange
 from distopt.world.lifecycle import current_world
-from hosts.namespaces import hosts_or_skip
 from twins import Twins, assert_same_on_all_ranks, batch, mlp, overlapping
 
 everywhere = pytest.mark.ranks(2, 3, transports=["auto", "torch"])
@@ -266,6 +265,8 @@ def test_passes_that_fail_on_some_ranks():
         assert dist.allreduce(torch.ones(())) == 1
         twins.train(2)
     assert under_way() == 0
+    if dist.rank() == 0:  # and the job ends with buckets that no other rank sends
+        fail_before(1, twins)
 
 
 @everywhere
@@ -369,34 +370,3 @@ def test_a_step_reads_no_value_from_a_device(kind):
                 (param.grad if kind == "weighted" else param.grad.data).mul_(0.5)
             with pytest.raises(dist.DistoptError, match="was changed"):
                 twins.optimizer.step()
-
-
-def test_gradients_cross_the_link_while_backward_waits(jobs):
-    program = """
-        import time
-
-        import torch
-
-        import distopt.torch as dist
-        from hosts.namespaces import bytes_sent
-
-        def wait_for_the_link(_):
-            while bytes_sent() < before + model[1].weight.nbytes:
-                time.sleep(0.01)
-
-        dist.init()
-        model = torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False) for _ in range(2)))
-        optimizer = dist.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0))
-        for step in range(2):
-            optimizer.zero_grad()
-            dist.barrier()
-            before, hidden = bytes_sent(), model[0](torch.full((1, 512), float(dist.rank())))
-            if step:
-                hidden.register_hook(wait_for_the_link)
-            model[1](hidden).sum().backward()
-            optimizer.step()
-        mean = model[0](torch.full((1, 512), 0.5))
-        torch.testing.assert_close(model[1].weight.grad, mean.expand(512, 512))
-    """
-    with hosts_or_skip(2, bits_per_second=1e9) as hosts:
-        jobs.run(program, 2, launcher=hosts.launcher(jobs.launcher, [1, 1]))

@@ -64,7 +64,7 @@ def test_the_number_of_passes_can_change():
         assert copy.deepcopy(twins.optimizer).backward_passes_per_step == passes
     twins.check()
     with pytest.raises(ValueError, match="backward_passes_per_step"):
-        twins.optimizer.set_backward_passes_per_step(0)
+        twins.optimizer.backward_passes_per_step = 0
 
 
 @pytest.mark.ranks(2, 3)

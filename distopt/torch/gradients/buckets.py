@@ -3,7 +3,7 @@
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -19,7 +19,8 @@ _LATEST = 1 << 30
 _UNSET = -1
 
 
-class Grouping(NamedTuple):
+@dataclass(frozen=True)
+class Grouping:
     """What the user says of the buckets."""
 
     count: int = 0

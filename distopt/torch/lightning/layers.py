@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -11,7 +12,7 @@ from distopt.torch.batch_norm import SyncBatchNorm
 @contextlib.contextmanager
 def synchronized_batch_norms(module: nn.Module) -> Iterator[None]:
     """Afterwards the layers are what they were, so that one rank can use the model alone."""
-    classes = {layer: type(layer) for layer in module.modules()}
+    classes: dict[nn.Module, Any] = {layer: type(layer) for layer in module.modules()}
     own_sets = {layer: layer.process_set for layer in classes if isinstance(layer, SyncBatchNorm)}
     SyncBatchNorm.convert_sync_batchnorm(module)
     for layer, process_set in own_sets.items():
