@@ -269,6 +269,22 @@ def test_passes_that_fail_on_some_ranks():
         fail_before(1, twins)
 
 
+@pytest.mark.ranks(2, transports=["auto", "torch"])
+def test_only_an_exchange_needs_the_other_ranks():
+    twins = overlapped()
+    for _ in range(2):
+        twins.weighted_backward(lambda rank: [4])
+        twins.step()
+    if dist.rank() == 1:
+        dist.shutdown()
+        return
+    with pytest.raises(dist.DistoptError, match="exited"):
+        dist.barrier()
+    twins.weighted_backward(lambda rank: [4])
+    with pytest.raises(dist.DistoptError, match="exited"):
+        twins.step()
+
+
 @everywhere
 def test_the_buckets_of_a_dropped_optimizer_are_answered():
     dropped = overlapped()

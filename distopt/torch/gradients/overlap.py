@@ -6,6 +6,7 @@ and nothing else.
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import threading
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from distopt.collectives.compression import NoCompression
+from distopt.errors import DistoptError
 from distopt.settings import read_settings
 from distopt.torch.gradients.buckets import Bucket, Grouping, agree_on_buckets
 from distopt.torch.gradients.exchange import Exchange, gradient_dtype
@@ -74,10 +76,12 @@ class Overlap:
                 if arrivals.get(key, 0) < expected or (key == id(param) and not is_final):
                     break
                 self._ready += 1
-            while (sent := len(flight.requests)) < len(self._ends):
-                if self._ends[sent] > self._ready:
-                    break
-                flight.send_next(self._terms)
+            try:
+                while len(flight.requests) < bisect.bisect_right(self._ends, self._ready):
+                    flight.send_next(self._terms)
+            except DistoptError:
+                # The others may have left. That matters only if an exchange follows, which says so.
+                self._terms = None
 
     def prepare_flight(self, number: int, is_watched: bool) -> None:
         """One that has begun goes on, even if its pass has failed or was thrown away."""
