@@ -19,6 +19,7 @@ from distopt.torch.distributed import carries
 from distopt.torch.fused.companions import DTYPES
 from distopt.torch.gradients.snapshot import Gradients
 from distopt.torch.holders import note_writes, params_of
+from distopt.torch.memory import HAS_EXCHANGE_API
 from distopt.torch.sharding.kernels import Kernel, copies_and_averages
 from distopt.torch.sharding.layout import Layout, State
 from distopt.torch.tensors import axis_order, export, is_plain
@@ -95,7 +96,9 @@ class Parts(Layout):
         _core.shard_reduce(request, [])
 
     def plan(self, optimizer: Any, gradients: Gradients, factor: float) -> Plan:
-        kernel, all_state, plan, end = self._kernel, optimizer.state, Plan(), 0
+        kernel, plan, end = self._kernel, Plan(), 0
+        # A tensor's hash is a call into Python.
+        states = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
         kernel.check(optimizer)
         for group in optimizer.param_groups:
             first, end = end, end + len(group["params"])
@@ -107,18 +110,20 @@ class Parts(Layout):
                     if average is not None:
                         plan.idle_averages.append((position, settings(1)))
                     continue
-                state = all_state.get(param) or {}
+                state = states.get(id(param)) or {}
                 tensors = list(map(state.get, names))
                 if names and tensors[0] is None:
                     tensors = [torch.zeros_like(self.own_part(position, param)) for _ in names]
                     state, step = dict(zip(names, tensors, strict=True)), 1
                 else:
                     step = state.get("step", 1) + 1
-                plan.rows.append((settings(step), *export([param, copy, average, *tensors])))
+                plan.rows.append((settings(step), param, copy, average, *tensors))
                 plan.states.append((param, state, step))
         return plan
 
     def attach(self, plan: Plan, request: _core.Request, reduces: bool) -> None:
+        if not HAS_EXCHANGE_API:
+            plan.rows = [(settings, *export(tensors)) for settings, *tensors in plan.rows]
         _core.shard_update(request, plan.rows, self.rank, self.size, reduces)
 
     def update(self, optimizer: Any, factor: float) -> tuple[Plan, _core.Request]:
