@@ -85,6 +85,8 @@ def _take_over(member: Member, progress: _Progress, root_rank: int) -> None:
     broadcast_tensors(weights, labels, root_rank, "parameters", process_set)
     broadcast_optimizer_state(optimizer, root_rank, process_set=process_set)
     member.updates, optimizer._distopt.scaler, member.unit = progress
+    # A scheduler that has missed steps sets another rate, from the second update on.
+    member.compares_again_at = member.updates + 2
 
 
 def _find(test: Callable[[Member], bool]) -> list[Member]:

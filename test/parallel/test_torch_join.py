@@ -131,6 +131,24 @@ def test_a_closure_gets_the_loss_of_the_active_ranks_and_adasum_works():
 
 
 @pytest.mark.ranks(2)
+def test_a_scheduler_that_has_missed_steps_is_noticed():
+    twins = Twins()
+    scheduler = torch.optim.lr_scheduler.LambdaLR(twins.optimizer, lambda step: 1 / (1 + step))
+
+    def train(steps):
+        for _ in range(steps):
+            twins.zero_grad()
+            twins.backward()
+            twins.step()
+            scheduler.step()
+
+    train(1 + dist.rank())
+    dist.join()
+    with pytest.warns(RuntimeWarning, match="parameters differ between ranks"):
+        train(3)
+
+
+@pytest.mark.ranks(2)
 def test_shards_are_refused_until_their_optimizer_is_dropped():
     twins = Twins(shard=True)
     twins.train(1)

@@ -81,6 +81,7 @@ class Window:
         self._smallest_first: list[int] = []
         self._snapshot: Identities | None = None
         self.weights_compared = False
+        self.compares_again_at: int | None = None  # a number of updates
         self._holds_reduced = False  # some of what the gradients hold has been exchanged
         self._would_count_twice = False
         self._others_have_stepped = False
@@ -248,6 +249,7 @@ class Window:
 
     def end_update(self) -> None:
         self.updates += 1
+        self.weights_compared &= self.updates != self.compares_again_at
         self._begin()
         can_forget = self.rule.can_repeat
         self._snapshot = None if can_forget else self._contents()
@@ -267,7 +269,7 @@ class Window:
 
     def _is_taken_as_unchanged(self, gradients: Gradients, is_due: bool = False) -> bool:
         """On a device, values are read only where they matter and something speaks of a change."""
-        if self._snapshot is None or self.may_read():
+        if self._snapshot is None or self.may_read() or self.state is State.FRESH:
             return False
         if not isinstance(self._snapshot, Contents):
             # Reduced gradients are the same on all ranks, cleared in place or not.
