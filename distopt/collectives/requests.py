@@ -82,6 +82,7 @@ class Requests(ABC, Generic[T]):
         prescale: float,
         postscale: float,
         process_set: ProcessSet,
+        *,
         wire: str | None = None,
     ) -> Call[list[T]]:
         details = (op, *_check_factors(prescale, postscale))
@@ -108,6 +109,7 @@ class Requests(ABC, Generic[T]):
         prescale: float,
         postscale: float,
         process_set: ProcessSet,
+        *,
         wire: str | None = None,
     ) -> Call[list[tuple[T, list[int]]]]:
         details = (op, *_check_factors(prescale, postscale))

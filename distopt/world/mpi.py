@@ -16,6 +16,7 @@ from distopt.log import logger
 from distopt.settings import Settings
 from distopt.world.launcher import (
     Launcher,
+    announce_abort,
     check_before_start,
     check_world_size,
     end_other_ranks,
@@ -250,6 +251,7 @@ def abort(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
+    announce_abort()
     try:
         # Launchers drop the output that they have not yet forwarded.
         time.sleep(0.2)
