@@ -173,7 +173,8 @@ def members_of(process_set: ProcessSet) -> str:
     """Names a set in a graph or a file. Its id would not do, since ids are used again."""
     if process_set is global_process_set:
         return ""
-    is_member(process_set)
+    if not isinstance(process_set, ProcessSet) or process_set.ranks is None:
+        is_member(process_set)  # which explains. A set that has been removed keeps its ranks.
     return ",".join(map(str, process_set.ranks))
 
 

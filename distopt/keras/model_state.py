@@ -15,7 +15,7 @@ _NAME = "BroadcastGlobalVariablesCallback"
 
 def build_alike(model: Any, root_rank: int, process_set: ProcessSet) -> bool:
     """Builds models as on `root_rank`, if that can be done. Returns whether all are now built."""
-    config = model.get_build_config() if model.built else None
+    config = _plain(model.get_build_config()) if model.built else None
     ranks = allgather_object((model.built, config), _NAME, process_set)
     if all(built for built, _ in ranks):
         return True
@@ -44,6 +44,15 @@ def broadcast(model: Any, root_rank: int, process_set: ProcessSet, local: list[A
     framework = framework_named(backend_of(library_of(model)))
     Ranks(framework, process_set).broadcast(weights + state, _NAME, root_rank=root_rank)
     adapted.refresh(model)
+
+
+def _plain(value: Any) -> Any:
+    """Without Keras's tracked containers, which a loaded model has and pickling breaks."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
+    return value
 
 
 def _state_of(optimizer: Any) -> list[Any]:

@@ -27,7 +27,7 @@ from distopt.tensorflow.collectives import (
 )
 from distopt.tensorflow.compression import Compression
 from distopt.tensorflow.optimizer import DistributedOptimizer
-from distopt.tensorflow.queries import (
+from distopt.tensorflow.queries import (  # type: ignore[assignment]
     join,
     local_rank_op,
     local_size_op,

@@ -100,13 +100,15 @@ def listed_slots(
     A user's own may keep them in dicts, by whatever tells a variable from the others.
     """
     keys = {index, id(variable), optimizer._var_key(variable), variable.name, label_of(variable)}
-    if hasattr(variable, "ref"):
-        keys.add(variable.ref())
+
+    def is_key(key: Any) -> bool:
+        # TensorFlow's references refuse to be compared with anything else.
+        return (id(key.deref()) if hasattr(key, "deref") else key) in keys
 
     def within(value: Any) -> list[Variable]:
         if isinstance(value, dict):
             entries = [(key, entry) for key, entry in value.items() if not is_other(key)]
-            return [s for key, entry in entries for s in (_held if key in keys else within)(entry)]
+            return [s for key, entry in entries for s in (_held if is_key(key) else within)(entry)]
         is_by_variable = isinstance(value, list | tuple) and len(value) == count
         return _held(value[index]) if is_by_variable else []
 

@@ -42,7 +42,8 @@ class Joining(Learner):
             framework.cond(pipeline.window.has_passes(), flush, nothing, pipeline.state)
 
     def _model_weights(self) -> list[Variable]:
-        if (model := self._model and self._model()) is None:
+        model = None if self._model is None else self._model()
+        if model is None:
             return []
         fixed = {id(weight) for layer in adapted_layers(model) for weight in layer.weights}
         return [weight for weight in model.non_trainable_weights if id(weight) not in fixed]
