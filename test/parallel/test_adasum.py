@@ -6,6 +6,7 @@ import pytest
 
 import distopt
 from distopt import Adasum, _core
+from hosts.namespaces import hosts_or_skip
 
 # The result is rounded once, so it is within a unit in the last place.
 EPSILONS = {np.float16: 2**-10, ml_dtypes.bfloat16: 2**-7, np.float32: 2**-23, np.float64: 1e-13}
@@ -160,3 +161,18 @@ def test_the_gradient_in_pytorch_is_the_slope_of_the_formula():
     result = distopt.torch.allreduce(own, op=Adasum, prescale_factor=2, postscale_factor=1.5)
     result.backward(torch.tensor(upstream[rank]))
     np.testing.assert_allclose(own.grad, slopes, 1e-6, 1e-7)
+
+
+def test_a_deeper_tree_across_unequal_hosts(jobs):
+    program = """
+        import distopt, test_adasum
+
+        distopt.init()
+        test_adasum.test_each_tensor_of_a_group_has_its_own_coefficients()
+        everyones = test_adasum.gradients((700_001,))
+        own = everyones[distopt.rank()].copy()
+        test_adasum.check(distopt.allreduce_(own, op=distopt.Adasum), everyones)
+    """
+    with hosts_or_skip(2) as hosts:
+        launcher = hosts.launcher(jobs.launcher, [4, 2])
+        assert jobs.run(program, 6, launcher=launcher, timeout=240).status == 0
