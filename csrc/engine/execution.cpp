@@ -50,8 +50,9 @@ Rows receive_rows(const Tensor& tensor, std::vector<std::int64_t> counts,
 
 Execution::Execution(Transport& transport, Request& request)
     : transport_(transport), request_(request) {
-  if (request.kind != Kind::Allreduce || request.shards) return;
-  if (request.reduction.op == ReduceOp::Adasum) return;
+  if (request.shards) return;  // only its owner updates an element, and as the optimizer would
+  subnormals_.emplace();
+  if (request.kind != Kind::Allreduce || request.reduction.op == ReduceOp::Adasum) return;
   for (const Tensor& tensor : request.tensors) {
     entry_for(allreduced_, tensor.dtype, [&] {
       return empty_stream(tensor.dtype);

@@ -7,9 +7,11 @@
 
 #include "collectives/collectives.h"
 #include "engine/request.h"
+#include "kernels/subnormals.h"
 
 namespace distopt {
 
+// Stays on the thread that made it.
 class Execution {
  public:
   Execution(Transport& transport, Request& request);
@@ -47,6 +49,7 @@ class Execution {
   Transport& transport_;
   Request& request_;
   std::vector<std::pair<DType, Stream>> allreduced_;  // one stream for each dtype
+  std::optional<KeepSubnormals> subnormals_;
   bool sent_early_ = false;
   bool is_in_note_ = false;
 };

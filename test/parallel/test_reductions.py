@@ -220,6 +220,24 @@ def test_compression_rounds_floats_only(adapter):
     assert_same(kind.values(share), rounded[[module.rank()]])
 
 
+@pytest.mark.ranks(2)
+def test_a_rank_that_flushes_subnormal_numbers_gets_the_same_bits():
+    import torch
+
+    for count in (3, 50_000):
+        values = np.full(count, 2.0**-130, np.float32)
+        flushes = distopt.rank() == 1 and torch.set_flush_denormal(True)
+        try:
+            total = distopt.allreduce(values, op=Sum)
+            rounded = distopt.allreduce(values, op=Sum, compression=distopt.Compression.bf16)
+            still_flushes = not (values + values).view(np.uint32).any()
+        finally:
+            torch.set_flush_denormal(False)
+        assert still_flushes == flushes
+        assert_same(total, 2 * values)
+        assert_same(rounded, 2 * values)
+
+
 @pytest.mark.ranks(2, transports=["auto", "mpi"])
 def test_more_than_two_to_the_31_elements():
     module, kind = load("torch")
