@@ -28,11 +28,15 @@ struct Halves {
 
   Halves(const Hierarchy& hierarchy, DType dtype, const Reduction& whole)
       : within{whole.op, whole.prescale}, between{whole.op, 1, whole.postscale, whole.divisor} {
-    if (!is_16_bit_float(dtype) || (whole.op != ReduceOp::Average && whole.op != ReduceOp::Sum)) {
-      return;
-    }
+    if (dtype != DType::Float16) return;
+    // A host's result has float16's narrow range, so the factors wait for the second part, which
+    // computes in float32. The sign cannot, since it swaps least and greatest.
+    within.prescale = std::copysign(1.0, whole.prescale);
+    between.prescale = std::abs(whole.prescale);
+    if (whole.op != ReduceOp::Average && whole.op != ReduceOp::Sum) return;
     // A host's sum must not overflow on its way to a mean that fits. A power of two costs no bits.
-    while (within.divisor < hierarchy.most_ranks && between.divisor > std::abs(whole.postscale)) {
+    const double factor = std::abs(whole.prescale * whole.postscale);
+    while (within.divisor < hierarchy.most_ranks && between.divisor > factor) {
       within.divisor *= 2;
       between.divisor /= 2;
     }

@@ -32,8 +32,7 @@ def in_each_layout(*checks, layouts=LAYOUTS):
     # Ranks that believe they have a core each would spin, and hold up those of the other hosts.
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[int(os.uname().nodename[-1]) % len(cores)]])
-    for name in layouts:
-        members = LAYOUTS[name]
+    for name, members in layouts.items():
         takes_part = world.rank in members
         comm = world.Split(takes_part, members.index(world.rank) if takes_part else 0)
         if takes_part:
@@ -84,6 +83,20 @@ def partial_results_do_not_overflow():
         for compression in (Compression.fp16, Compression.bf16):
             result = distopt.allreduce(large, compression=compression)
             assert_same(result[:3], np.float32([np.inf, np.nan, 57344]))
+
+
+def factors_do_not_reach_partial_results():
+    size = distopt.size()
+    ways = itertools.product((5, 20_000), (Average, Sum, Max), ((96, -(2**12)), (2**-12, 2**-20)))
+    for count, op, (value, factor) in ways:
+        values = np.full(count, value, np.float16)
+        how = {"op": op, "prescale_factor": factor, "postscale_factor": 1 / factor}
+        expected = values * (size if op is Sum else 1)
+        assert_same(distopt.allreduce(values, **how), expected)
+        share = np.array_split(expected, size)[distopt.rank()]
+        assert_same(distopt.reducescatter(values, **how), share)
+    values = np.full(20_000, distopt.rank() + 1, np.float16)
+    assert (distopt.allreduce(values, op=Max, prescale_factor=-2) == -2).all()
 
 
 def sizes_around_every_boundary():
@@ -184,6 +197,30 @@ def links_carry_the_least_possible():
     gathered = sent(distopt.allgather, tensor)
     leaders = gathered if distopt.local_rank() == 0 else 0
     assert 1 <= current_world().comm.allreduce(leaders) / (size * (hosts - 1)) <= 1.1
+
+
+def sharded_optimizers_equal_one_process():
+    """In one pass, in two, and by owners."""
+    import torch
+
+    from sharded import adamw, assert_equal_states, rmsprop
+    from twins import Twins
+
+    def loss_of(params, rank):
+        return sum((param * (rank + 1)).sin().sum() for param in params)
+
+    for make, clip in ((adamw, None), (adamw, distopt.ClipNorm(0.5)), (rmsprop, None)):
+        torch.manual_seed(0)
+        params = (torch.randn(count, dtype=torch.float64) for count in (150_001, 1, 37))
+        twins = Twins(torch.nn.ParameterList(params), make, clip=clip, shard=True)
+        for _ in range(2):
+            twins.zero_grad()
+            twins.backward(loss_of)
+            if clip:
+                torch.nn.utils.clip_grad_norm_(twins.reference.parameters(), 0.5)
+            twins.step()
+        twins.check()
+        assert_equal_states(twins)
 
 
 def fill_shared_memory_of(rank):

@@ -26,6 +26,7 @@ def test_results_and_traffic_in_every_layout(run_on_hosts):
         in_each_layout(
             every_dtype_and_op,
             partial_results_do_not_overflow,
+            factors_do_not_reach_partial_results,
             sizes_around_every_boundary,
             ranks_get_the_same_bits,
             what_goes_from_rank_to_rank,
@@ -33,8 +34,9 @@ def test_results_and_traffic_in_every_layout(run_on_hosts):
             a_rank_joins,
             links_carry_the_least_possible,
         )
+        in_each_layout(sharded_optimizers_equal_one_process, layouts={"three ranks": [0, 3, 1]})
     """
-    assert run_on_hosts(program, (3, 2, 2)).count("passed with") == 4
+    assert run_on_hosts(program, (3, 2, 2)).count("passed with") == 5
 
 
 def test_a_host_whose_shared_memory_is_full(run_on_hosts):
@@ -43,7 +45,7 @@ def test_a_host_whose_shared_memory_is_full(run_on_hosts):
 
         fill_shared_memory_of(rank=3)
         checks = sizes_around_every_boundary, disagreements, links_carry_the_least_possible
-        in_each_layout(*checks, layouts=["two lanes"])
+        in_each_layout(*checks, layouts={"two lanes": LAYOUTS["two lanes"]})
     """
     output = run_on_hosts(program, (3, 2))
     assert output.count("on host1 (No space left on device)") == output.count("cannot reserve") == 1
