@@ -259,7 +259,9 @@ def test_a_sharded_optimizer_trains_saves_and_resumes(tmp_path, clip):
     saved = models.fit(
         models.Regression, models.DistoptStrategy(shard=True), max_epochs=1, **options
     )
-    assert saved.trainer.optimizers[0].state[saved.net[0].weight]["momentum_buffer"].numel() <= 16
+    state = saved.trainer.optimizers[0].state
+    shares = dist.allgather_object(sum(each["momentum_buffer"].numel() for each in state.values()))
+    assert max(shares) < sum(shares) == sum(param.numel() for param in saved.parameters())
     saved.trainer.save_checkpoint(path)
     for strategy in (models.DistoptStrategy(shard=True), None):
         models.assert_same(models.fit(models.Regression, strategy, path, **options), expected)

@@ -323,3 +323,32 @@ def test_a_rank_whose_items_are_all_masked_still_feeds_a_collective():
     (whole - whole.mean(0))[:4].square().sum(1).mean().backward()
     twins.step()
     twins.check()
+
+
+@pytest.mark.ranks(2)
+def test_light_passes_after_heavy_ones_survive_float16_compression():
+    param = nn.Parameter(torch.zeros(1))
+    optimizer = torch.optim.SGD([param], lr=0)
+    optimizer = dist.DistributedOptimizer(optimizer, compression=dist.Compression.fp16)
+    for weight in (2**20, 4):
+        optimizer.backward(param.sum() * 2**-10, weight)
+        optimizer.step()
+        assert param.grad.item() == 2**-10
+
+
+@pytest.mark.ranks(2)
+def test_a_compressor_of_ones_own_is_called_whatever_attributes_it_has():
+    class Signs:
+        wire = "float16"
+
+        def compress(self, tensor):
+            return tensor.sign(), None
+
+        def decompress(self, tensor, _):
+            return tensor
+
+    param = nn.Parameter(torch.zeros(1))
+    optimizer = dist.DistributedOptimizer(torch.optim.SGD([param], lr=1), compression=Signs())
+    optimizer.backward(param.sum() * 5)
+    optimizer.step()
+    assert param.item() == -1

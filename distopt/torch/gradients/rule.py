@@ -14,7 +14,7 @@ from torch import Tensor
 
 from distopt import _core
 from distopt.collectives.arguments import ALLGATHER, ALLREDUCE, Adasum, Average, Max, ReduceOp
-from distopt.collectives.compression import Compressor, NoCompression
+from distopt.collectives.compression import Compressor, NoCompression, wire_of
 from distopt.torch import distributed
 from distopt.torch.tensors import any_carried, export
 from distopt.world.group import Group
@@ -58,7 +58,7 @@ class Rule:
     @property
     def wire(self) -> str | None:
         """The type that the transport converts to, in place of the compressor."""
-        return None if self.op is Adasum else getattr(self.compression, "wire", None)
+        return None if self.op is Adasum else wire_of(self.compression)
 
     @property
     def compressor(self) -> Compressor:

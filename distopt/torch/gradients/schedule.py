@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt.collectives.arguments import check_name
+from distopt.collectives.compression import NoCompression
 from distopt.errors import DistoptError
 from distopt.torch.compiling import untraced
 from distopt.torch.gradients import flight
@@ -144,7 +145,8 @@ class Member(Window):
                 member.announce_passes()
                 member.notice_clearing()
         self.before_pass()
-        may_shrink = self.weighting is None and (bool(scale) or self._has_float16)
+        is_narrow = bool(scale) or self._has_float16 or self.rule.compression is not NoCompression
+        may_shrink = self.weighting is None and is_narrow
         unit = self.unit.for_pass(loss, weight, self.rule.is_alone, may_shrink)
         weighting = Weighting(source, (scale or 1) / unit, scale)
         if refusal := self.conflict_with(weighting) or self.refuse_extra_pass():
