@@ -11,6 +11,7 @@ from distopt.torch.distributed.link import find_obstacle
 from distopt.world.topology import Place
 
 BRIDGE = "172.17.0.1/16"
+GPU = "a GPU"
 
 
 @pytest.mark.parametrize(
@@ -50,35 +51,45 @@ def test_nccl_needs_a_gpu_for_each_rank():
 
 
 @pytest.mark.parametrize(
-    ("local_rank", "count", "is_in_use", "expected"),
+    ("local_rank", "count", "cuda", "expected"),
     [
-        (3, 4, False, [3]),
-        (5, 4, False, [1]),
-        (3, 4, True, []),
-        (3, 1, False, []),
-        (3, 0, False, []),
+        (3, 4, "idle", [3]),
+        (5, 4, "idle", [1]),
+        (3, 4, "in use", []),
+        (3, 4, "unusable", []),
+        (3, 1, "idle", []),
+        (3, 0, "unusable", []),
     ],
 )
-def test_the_local_rank_picks_the_gpu(local_rank, count, is_in_use, expected):
+def test_the_local_rank_picks_the_gpu(local_rank, count, cuda, expected):
     chosen = []
-    answers = {"device_count": lambda: count, "is_initialized": lambda: is_in_use}
+    answers = {
+        "device_count": lambda: count,
+        "is_initialized": lambda: cuda == "in use",
+        "is_available": lambda: cuda != "unusable",
+    }
     with mock.patch.multiple(torch.cuda, set_device=chosen.append, **answers):
         gpus.select_device(Place(local_rank=local_rank))
     assert chosen == expected
 
 
-def test_streams_wait_for_each_other_and_the_host_for_none():
+@pytest.fixture
+def steps():
+    """Puts stand-ins for CUDA's streams in place, and lists what they are told."""
     steps = []
 
     class Stream:
-        def __init__(self, gpu=None, priority=0, name="aside"):
-            self.name = name
+        def __init__(self, device=GPU, priority=0, name="aside"):
+            self.device, self.name = device, name
 
         def record_event(self):
             return f"{self.name} after {len(steps)} steps"
 
         def wait_event(self, event):
             steps.append(f"{self.name} waits for {event}")
+
+        def wait_stream(self, other):
+            self.wait_event(other.name)
 
     current = [Stream(name="caller")]
 
@@ -88,17 +99,44 @@ def test_streams_wait_for_each_other_and_the_host_for_none():
         yield
         current.pop()
 
-    result = mock.Mock(is_cuda=True, record_stream=lambda s: steps.append(f"{s.name} holds it"))
     stand_ins = {"Stream": Stream, "stream": stream, "current_stream": lambda gpu: current[-1]}
     with mock.patch.multiple(torch.cuda, set_device=steps.append, **stand_ins):
-        ordering = gpus.Ordering(["a GPU"])
-        with ordering.aside({}):
-            steps.append(f"{current[-1].name} transfers")
-        ordering.hand_over([result])
+        yield steps
+
+
+def on_gpu(name, steps):
+    def record_stream(stream):
+        steps.append(f"{stream.name} holds the {name}")
+
+    return mock.Mock(is_cuda=True, device=GPU, record_stream=record_stream)
+
+
+@pytest.mark.parametrize(
+    ("waiter", "held"), [("caller", ["result"]), ("another", ["result", "input"])]
+)
+def test_streams_wait_for_each_other_and_the_host_for_none(steps, waiter, held):
+    ordering = gpus.Ordering([GPU])
+    with ordering.aside({}):
+        steps.append(f"{torch.cuda.current_stream(GPU).name} transfers")
+    streams = {"caller": torch.cuda.current_stream(GPU), "another": torch.cuda.Stream(name=waiter)}
+    with torch.cuda.stream(streams[waiter]):
+        ordering.hand_over([on_gpu("input", steps), torch.ones(1)], [on_gpu("result", steps)])
     assert steps == [
-        "a GPU",
+        GPU,
         "aside waits for caller after 0 steps",
         "aside transfers",
-        "caller waits for aside after 3 steps",
-        "caller holds it",
+        f"{waiter} waits for aside after 3 steps",
+        *(f"{waiter} holds the {name}" for name in held),
     ]
+
+
+def test_gradients_of_another_stream_are_waited_for(steps):
+    producers = gpus.Producers()
+    producers.note(torch.ones(1))
+    producers.note(on_gpu("weight", steps))
+    producers.join()
+    assert not steps
+    with torch.cuda.stream(torch.cuda.Stream(name="a branch")):
+        producers.note(on_gpu("bias", steps))
+    producers.join()
+    assert steps == ["caller waits for a branch"]

@@ -1,8 +1,10 @@
 """Collectives through torch.distributed: on Gloo, and on NCCL where there are GPUs."""
 
 import contextlib
+import dataclasses
 import itertools
 import os
+import threading
 from unittest import mock
 
 import numpy as np
@@ -26,7 +28,7 @@ from collective_cases import (
 )
 from distopt import Adasum, Max, Min, MismatchError, Sum, _core
 from distopt.torch import distributed
-from distopt.torch.distributed import link
+from distopt.torch.distributed import channel, gpus, link
 
 
 def tensor_of(array, device, layout="contiguous"):
@@ -73,6 +75,10 @@ def test_reductions_of_any_dtype_op_shape_and_layout(device):
 
 @on_each_device(3)
 def test_moves_of_any_dtype_shape_and_layout(device):
+    check_moves(device, {"broadcast", "allgather", "alltoall"})
+
+
+def check_moves(device, routes):
     use_device(device)
     rng, size, rank = np.random.default_rng(1), dist.size(), dist.rank()
     gathered_rows = itertools.cycle([(2, 2, 2), (3, 2, 3), (0, 9, 1), (0, 0, 0)])
@@ -98,7 +104,7 @@ def test_moves_of_any_dtype_shape_and_layout(device):
         scalars = [torch.tensor(rank, device=device).to(t) for t in (torch.int8, torch.float8_e5m2)]
         for result in dist.grouped_allgather(scalars):
             assert result.float().tolist() == list(range(size))
-    assert {name for name, _ in sent} == {"broadcast", "allgather", "alltoall"}
+    assert {name for name, _ in sent} == routes
 
 
 @on_each_device(1)
@@ -106,6 +112,44 @@ def test_a_job_of_one(device):
     restart(transport="torch")
     test_reductions_of_any_dtype_op_shape_and_layout(device)
     test_moves_of_any_dtype_shape_and_layout(device)
+
+
+@on_each_device(1)
+def test_one_rank_needs_no_backend_unless_it_asks_for_one(device):
+    def connect(group, device):
+        settings = dataclasses.replace(group.settings, transport="auto")
+        return link.connect(mock.Mock(place=group.place, settings=settings), device)
+
+    restart(transport="torch")  # or no CPU tensor would come this way
+    with mock.patch.object(channel, "connect", connect):
+        test_reductions_of_any_dtype_op_shape_and_layout(device)
+        check_moves(device, set())
+
+
+@on_gloo(1)
+def test_a_gpu_that_only_lags_when_the_job_breaks_does_not_abort_it():
+    restart(transport="torch")
+    looks, has_caught_up = itertools.count(), threading.Event()
+
+    def watch(*_):
+        if threading.current_thread().name == "distopt-torch":
+            raise dist.DistoptError("a wait for a collective was interrupted.")
+
+    def is_done(_):
+        if next(looks) == 2:
+            has_caught_up.set()
+        return has_caught_up.is_set()
+
+    with (
+        mock.patch.object(_core, "watch_elsewhere", watch),
+        mock.patch.object(gpus.Ordering, "is_done", is_done),
+        mock.patch.object(channel.Channel, "_carry", lambda _, sent: sent.gpus.append("a GPU")),
+        mock.patch.object(channel, "_GRACE_SECONDS", 1e6),
+        mock.patch.object(channel.mpi, "abort") as abort,
+    ):
+        dist.allreduce(torch.ones(1))
+        has_caught_up.wait()
+    assert not abort.called
 
 
 @on_each_device(3)

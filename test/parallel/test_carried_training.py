@@ -1,12 +1,16 @@
 """Training through torch.distributed, against one process on the whole batch."""
 
+import contextlib
+from unittest import mock
+
 import pytest
 import torch
 
 import distopt.torch as dist
 from carried import needs_gpus, on_each_device, on_gloo, traffic, use_device
+from distopt.torch.distributed import link
 from sharded import adamw, state_elements
-from twins import Twins, assert_same_on_all_ranks, batch, mean_loss, mlp
+from twins import Twins, assert_same_on_all_ranks, batch, mean_loss, mlp, overlapping
 
 
 def train(twins, device, steps):
@@ -28,6 +32,21 @@ def test_gradients_travel_in_one_bucket(device):
         train(twins, device, steps=1)
     assert sent == [("sum", sum(param.nbytes for param in twins.model.parameters()))]
     twins.check()
+
+
+@on_gloo(2)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=needs_gpus(1))])
+def test_ranks_that_share_a_gpu_train_through_the_host(device):
+    with contextlib.ExitStack() as stack:
+        if device == "cpu":
+            stack.enter_context(mock.patch.object(link, "find_obstacle", lambda *_: "they share."))
+        stack.enter_context(overlapping())
+        sent = stack.enter_context(traffic())
+        for shard in (False, True):
+            twins = Twins(mlp().to(device), shard=shard)
+            train(twins, device, steps=4)
+            twins.check()
+    assert {name for name, _ in sent} == {"host"}
 
 
 @on_each_device(4)

@@ -5,6 +5,7 @@ then moves them, in the order in which the agreements were reached.
 """
 
 from distopt.torch.distributed.channel import Allreduce, carries, channel_of, runner_of
+from distopt.torch.distributed.gpus import Producers
 from distopt.torch.distributed.transfer import Transfer
 
-__all__ = ["Allreduce", "Transfer", "carries", "channel_of", "runner_of"]
+__all__ = ["Allreduce", "Producers", "Transfer", "carries", "channel_of", "runner_of"]

@@ -8,6 +8,7 @@ watches the deadlines.
 import contextlib
 import itertools
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -30,6 +31,7 @@ from distopt.world.process_sets import ProcessSet, group_of
 
 _CHECK_SECONDS = 0.02
 _CLOSE_SECONDS = 10.0
+_GRACE_SECONDS = 5.0  # for what is on the GPU when the job breaks
 _STOP = 0  # no transfer's ticket
 
 
@@ -48,6 +50,7 @@ class Channel:
         self._current: tuple[Transfer, _core.Stopwatch] | None = None
         self._on_gpu: deque[tuple[Transfer, _core.Stopwatch]] = deque()
         self._fault: Exception | None = None
+        self._abort_at: float | None = None
         self._thread = threading.Thread(target=self._serve, name="distopt-torch", daemon=True)
         self._thread.start()
 
@@ -204,7 +207,13 @@ class Channel:
                 self._on_gpu.popleft()
             if self._on_gpu:
                 _core.watch_elsewhere(self._engine, *self._on_gpu[0])
+            self._abort_at = None
         except RuntimeError as error:
+            # The GPU may only be behind the host, as it usually is, and the script may yet handle
+            # the error itself: with a checkpoint after Ctrl-C, or the traceback of a CUDA error.
+            self._abort_at = self._abort_at or time.monotonic() + _GRACE_SECONDS
+            if time.monotonic() < self._abort_at:
+                return
             # To abort NCCL alone would let the script go on with whatever the tensors hold.
             logger.error("%s Aborting the job, whose GPU still waits for that collective.", error)
             mpi.abort(1)

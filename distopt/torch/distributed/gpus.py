@@ -17,8 +17,9 @@ def select_device(place: Place) -> None:
     """Makes the local rank's GPU the current one, unless the script has used CUDA already."""
     if place.local_rank == 0 or torch.cuda.is_initialized():
         return
-    # Unlike is_available(), device_count() does not start CUDA.
-    if index := place.local_rank % max(torch.cuda.device_count(), 1):
+    # device_count() does not start CUDA, but also counts GPUs whose driver is too old to use.
+    index = place.local_rank % max(torch.cuda.device_count(), 1)
+    if index and torch.cuda.is_available():
         torch.cuda.set_device(index)
 
 
@@ -33,6 +34,24 @@ def _identity_by_index(gpu: torch.device) -> str:
     return f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES')} {gpu.index}"
 
 
+class Producers:
+    """The streams on which autograd has made gradients. It joins them only when backward ends."""
+
+    def __init__(self) -> None:
+        self._streams: set[torch.cuda.Stream] = set()
+
+    def note(self, param: Tensor) -> None:
+        """Call it from the parameter's hook."""
+        if param.is_cuda:
+            self._streams.add(torch.cuda.current_stream(param.device))
+
+    def join(self) -> None:
+        """From here on, the calling thread's streams may read the gradients."""
+        for stream in self._streams:
+            if (current := torch.cuda.current_stream(stream.device)) != stream:
+                current.wait_stream(stream)
+
+
 class Ordering:
     """Puts a transfer after the work that made its tensors, and before the work that uses them.
 
@@ -40,7 +59,8 @@ class Ordering:
     """
 
     def __init__(self, gpus: Iterable[torch.device]) -> None:
-        self._events = {gpu: torch.cuda.current_stream(gpu).record_event() for gpu in gpus}
+        self._origins = {gpu: torch.cuda.current_stream(gpu) for gpu in gpus}
+        self._events = {gpu: stream.record_event() for gpu, stream in self._origins.items()}
 
     @contextlib.contextmanager
     def aside(self, streams: Streams) -> Iterator[None]:
@@ -57,13 +77,15 @@ class Ordering:
             yield
         self._events = {gpu: streams[gpu].record_event() for gpu in self._events}
 
-    def hand_over(self, allocated_aside: Iterable[Tensor]) -> None:
+    def hand_over(self, given: Iterable[Tensor], allocated_aside: Iterable[Tensor]) -> None:
         """From here on, the calling thread's streams may use the tensors, and free them."""
+        current = {gpu: torch.cuda.current_stream(gpu) for gpu in self._events}
         for gpu, event in self._events.items():
-            torch.cuda.current_stream(gpu).wait_event(event)
-        for tensor in allocated_aside:
+            current[gpu].wait_event(event)
+        # Freed memory goes back to the stream that it came from, even if that has not waited.
+        for tensor in (*allocated_aside, *(() if current == self._origins else given)):
             if tensor.is_cuda:
-                tensor.record_stream(torch.cuda.current_stream(tensor.device))
+                tensor.record_stream(current[tensor.device])
 
     def is_done(self) -> bool:
         return all(event.query() for event in self._events.values())

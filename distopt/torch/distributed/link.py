@@ -67,9 +67,36 @@ class Link:
         del self._backend, self._store
 
 
+class _Alone(Link):
+    """Spares one rank NCCL's time to start, its memory and its sockets."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.rank, self.size = device, 0, 1
+        self.bucket_bytes = 0  # so no tensor is copied into one
+
+    def sum(self, tensor: Tensor, owner: int | None) -> None:
+        pass
+
+    def broadcast(self, tensor: Tensor, root: int) -> None:
+        pass
+
+    def allgather(self, whole: Tensor, own: Tensor) -> None:
+        _bytes_of(whole).copy_(_bytes_of(own))
+
+    def alltoall(
+        self, received: Tensor, sent: Tensor, from_each: Sequence[int], to_each: Sequence[int]
+    ) -> None:
+        self.allgather(received, sent)
+
+    def close(self) -> None:
+        pass
+
+
 def connect(group: Group, device: torch.device) -> Link | None:
     """All ranks call this. Where the backend cannot run, all get None, after one warning."""
     place, over_nccl = group.place, device.type == "cuda"
+    if place.size == 1 and group.settings.transport != "torch":
+        return _Alone(device)
     is_built = dist.is_available() and (
         dist.is_nccl_available() if over_nccl else dist.is_gloo_available()
     )

@@ -65,7 +65,7 @@ class Transfer(_core.Request):
 
     def end(self) -> None:
         """Called by the thread that has waited. Until now, the tensors had to stay alive."""
-        self.ordering.hand_over(self._allocated)
+        self.ordering.hand_over((*self.inputs, *self.outputs), self._allocated)
         self._given, self.inputs, self.outputs = [], [], []
 
     def allocate(self, agreed: _core.Request, rank: int) -> None:
