@@ -16,6 +16,7 @@ from keras_kits import (
     kit_of,
     mean,
     noise,
+    own,
     times,
 )
 from keras_libraries import keras_and_layers
@@ -202,3 +203,45 @@ def test_slots_in_dicts_stay_with_their_local_variables(family):
     kit.stepper(optimizer, variables)([np.full(shape, 3, "f") for shape in shapes])
     sums = [optimizer.sums[variable.path]["all"] for variable in variables]
     assert [array.tolist() for array in arrays(sums)] == [[3, 3], [1] * (rank + 1)]
+
+
+@families("jax")
+def test_large_gradients_reuse_the_donated_state(family):
+    import jax
+
+    from distopt.keras.backends import jax as backend
+
+    backend._tracing.has_shown_effect = False  # as in a process that has run no other test
+    kit, (x, y) = kit_of(family), noise(0, shapes=[(6, 512), (6, 512)])
+    model, expected = (
+        kit.seeded(kit.keras.Sequential([kit.keras.Input((512,)), kit.layers.Dense(512)]))
+        for _ in range(2)
+    )
+    model.compile(dist.DistributedOptimizer(kit.optimizers.SGD(0.1)), "mse")
+    expected.compile(kit.optimizers.SGD(0.1), "mse")
+    for _ in range(2):
+        model.train_on_batch(*own(x, y))
+        expected.train_on_batch(x, y)
+    assert_in_step(model.weights, expected.weights)
+
+    groups = (model.trainable_variables, [], model.optimizer.variables, model.metrics_variables)
+    state = tuple([variable.value for variable in group] for group in groups)
+    compiled = jax.jit(model.train_step, donate_argnums=0).lower(state, (x, y)).compile()
+    memory, gradient_bytes = compiled.memory_analysis(), 512 * 512 * 4
+    assert memory.temp_size_in_bytes < gradient_bytes
+    assert memory.output_size_in_bytes - memory.alias_size_in_bytes < gradient_bytes
+
+
+@families("jax")
+def test_shutdown_waits_for_the_steps_that_jax_has_queued(family):
+    import jax
+
+    from distopt.keras.backends import jax as backend
+
+    total = lambda x: backend.allreduce([x @ x / 300], "gradients", dist.Average)[0]  # noqa: E731
+    step = jax.jit(lambda x: backend.as_one_step(total, x))
+    x = jax.numpy.ones((300, 300))
+    for _ in range(10):
+        x = step(x)
+    dist.shutdown()
+    assert float(x[0, 0]) == pytest.approx(1, abs=1e-3)
