@@ -25,6 +25,12 @@ void Engine::belong_to(Engine& world, int process_set, std::vector<int> ranks) {
       roster_.ranks = std::move(ranks);
     }
     family_->add(*this);
+
+    // The job may have broken while the set's ranks were connecting.
+    Lock lock(world.mutex_);
+    const std::optional<Failure> failure = world.abandoned_;
+    lock.unlock();
+    if (failure) abandon(*failure);
   };
   Lock lock(mutex_);
   round_ended_.wait(lock, [this] { return driver_ == std::thread::id{}; });

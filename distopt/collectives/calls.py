@@ -6,7 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from distopt import _core
 from distopt.collectives.arguments import BARRIER, check_integer
-from distopt.world import companions, lifecycle
+from distopt.world import companions, registry
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, registered
 
 Result = TypeVar("Result")
@@ -150,7 +150,7 @@ def join(device: int = -1) -> int:
 
     last = {each: request.last_to_join for each, request in requests.items()}
     # A rank may have imported an adapter that the others have not.
-    known = lifecycle.exchange("after join", list(_after_join))
+    known = registry.exchange(groups[global_process_set], "after join", list(_after_join))
     for name in sorted(set(_after_join).intersection(*known)):
         _after_join[name](last)
     return last[global_process_set]

@@ -1,45 +1,31 @@
-"""`init()` and `shutdown()`, and what happens at an exception, a fork and exit."""
+"""`init()` and `shutdown()`, and the job that this process is in between them."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import dataclasses
-import json
 import os
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from types import TracebackType
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from distopt import _core, log
-from distopt.collectives.arguments import ALLGATHER
-from distopt.errors import DistoptError, StallError
+from distopt import log
+from distopt.errors import DistoptError
 from distopt.settings import Settings, read_settings
-from distopt.world import companions, membership, mpi, registry
+from distopt.world import companions, exits, membership, mpi, registry, workers
 from distopt.world.group import Group
-from distopt.world.launcher import Launcher, find_launcher, leaves_others_waiting, needs_mpi
+from distopt.world.launcher import Launcher, find_launcher, needs_mpi
 from distopt.world.membership import ProcessSet
 from distopt.world.topology import Place
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm
 
-# Tells a spawned worker, which runs the script's top level again, that it is not a rank.
-_PARENT_VARIABLE = "_DISTOPT_PARENT"
-_JOB_VARIABLES = ("PMI_RANK", "PMI_FD", "PMI_PORT", "PMIX_NAMESPACE", "PMIX_RANK", "SLURM_STEP_ID")
-
 _world: Group | None = None
 _place: Place | None = None
 _members: list[int] | None = None  # as ranks of MPI.COMM_WORLD, if MPI is in use
 _given_comm: Comm | None = None
-_leaving: list[Group] = []
 _leaving_hooks: list[Callable[[], None]] = []
 _is_worker = False
-_init_was_cut_short = False
-_aborts_on_exception = False
 
 
 def init(
@@ -58,7 +44,7 @@ def init(
     global _world, _place, _given_comm, _is_worker
     sets = registry.check_sets(process_sets)
     chosen = None if comm is None or mpi.is_communicator(comm) else _check_rank_list(comm)
-    if not _is_worker and _world is None and (inherited := _parents_place()):
+    if not _is_worker and _world is None and (inherited := workers.parents_place()):
         _place, _is_worker = inherited, True
     if _is_worker or _world is not None:
         if not _is_worker and comm is not None and not _is_current(comm, chosen):
@@ -69,7 +55,7 @@ def init(
 
     settings = read_settings()
     log.configure(settings.log_level)
-    _close_left_groups(wait=False)
+    exits.close_left_groups(wait=False)
     launcher = find_launcher()
     given: Any = comm if chosen is None else None
     _world = world = _connect(given, chosen, launcher, settings)
@@ -80,7 +66,7 @@ def init(
         shutdown()
         raise
     if launcher:
-        os.environ[_PARENT_VARIABLE] = json.dumps([os.getpid(), _job(), dataclasses.asdict(_place)])
+        workers.hand_down(_place)
     if _place.rank == 0:
         log.logger.info("%d ranks; transport: %s", _place.size, world.transport)
 
@@ -101,8 +87,8 @@ def _connect(
         membership.check_members(chosen or [0], 1, "comm")
         _members = None
         return Group.alone(settings)
-    mpi.start(launcher, settings, before_finalize=_leave_for_good)
-    _abort_job_on_uncaught_exception()
+    mpi.start(launcher, settings, _before_finalize)
+    exits.abort_on_uncaught_exception(unless=is_worker)
     members, everyone = mpi.check_communicator(comm), mpi.check_communicator(None)
     with contextlib.ExitStack() as stack:
         if chosen:
@@ -113,20 +99,9 @@ def _connect(
                 )
             members = stack.enter_context(mpi.communicator_of(chosen, settings))
         _members = mpi.ranks_of(members, everyone)
-        with _connecting():
+        with exits.connecting():
             mpi.plan_to_exit_together(members, settings)
             return Group.connect(members, settings)
-
-
-@contextlib.contextmanager
-def _connecting() -> Iterator[None]:
-    """Other ranks may be left inside one of MPI's own collectives, so that it cannot finalise."""
-    global _init_was_cut_short
-    try:
-        yield
-    except (StallError, KeyboardInterrupt):
-        _init_was_cut_short = True
-        raise
 
 
 def _open(world: Group, sets: list[ProcessSet]) -> None:
@@ -137,7 +112,7 @@ def _open(world: Group, sets: list[ProcessSet]) -> None:
             world.engine.start_timeline(os.fsencode(settings.timeline), settings.marks_cycles)
         except DistoptError as error:
             problem = str(error)
-    with _connecting():
+    with exits.connecting():
         own = registry.reports_of(sets, world), problem
         reports, problems = zip(*(world.comm.allgather(own) if world.comm else [own]), strict=True)
         if problems[0]:
@@ -146,23 +121,10 @@ def _open(world: Group, sets: list[ProcessSet]) -> None:
 
 
 def add_sets(sets: list[ProcessSet], may_exist: bool) -> None:
-    place = current_place()
-    if _is_worker:  # it runs the script's top level again, and may ask the sets for their ranks
-        known = [each for each in sets if each.mpi_comm is None]
-        return registry.register(known, [[tuple(each.ranks)] for each in known], place.rank, None)
-    world = current_world()
-    made = registry.judge(exchange("add_process_set", registry.reports_of(sets, world)), may_exist)
-    with _connecting():
-        registry.register(sets, made, place.rank, world)
-
-
-def exchange(name: str, value: object) -> list[Any]:
-    """Every rank's plain data, by a collective of the whole job."""
-    payload = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    request = _core.Request(ALLGATHER, [payload], None, name)
-    current_world().engine.run(request)
-    [(joined, lengths)] = request.results()
-    return [json.loads(part.tobytes()) for part in np.split(joined, np.cumsum(lengths)[:-1])]
+    if _is_worker:
+        registry.add_in_worker(sets, current_place().rank)
+    else:
+        registry.add(sets, current_world(), may_exist)
 
 
 def before_shutdown(hook: Callable[[], None]) -> None:
@@ -191,13 +153,7 @@ def shutdown() -> None:
     finally:
         registry.end(list(membership.added))
         _world = _place = _given_comm = None
-        _leaving.extend(groups)
-        for group in groups:
-            group.engine.leave()
-        for group in groups:
-            if group.comm is None or not mpi.allows_concurrent_calls():
-                group.engine.wait_until_closed()
-        _close_left_groups(wait=False)
+        exits.leave(groups)
 
 
 def is_initialized() -> bool:
@@ -239,85 +195,21 @@ def _is_current(comm: object, chosen: list[int] | None) -> bool:
     return mpi.ranks_of(members, mpi.check_communicator(None)) == _members
 
 
-def _job() -> list[str | None]:
-    return [os.environ.get(variable) for variable in _JOB_VARIABLES]
-
-
-def _parents_place() -> Place | None:
-    if _PARENT_VARIABLE not in os.environ:
-        return None
-    pid, job, place = json.loads(os.environ[_PARENT_VARIABLE])
-    return Place(**place) if pid != os.getpid() and job == _job() else None
-
-
-def _close_left_groups(wait: bool) -> None:
-    for group in list(_leaving):
-        if wait or group.engine.closed:
-            registry.close(group)
-            if group.engine.closed or group.comm is None:
-                _leaving.remove(group)
-
-
-def _leave_for_good() -> None:
-    """Waits for the other ranks, or aborts them all if MPI could not finalise."""
-    try:
-        try:
-            shutdown()
-        except Exception as error:  # from an adapter's last work; the rank has left all the same
-            log.logger.error("%s", error)
-        if not _init_was_cut_short:
-            _close_left_groups(wait=True)
-            if not _leaving:
-                mpi.wait_until_all_exit()
-    except KeyboardInterrupt:
-        mpi.abort(130)
-    if _leaving or _init_was_cut_short:
-        log.logger.error("aborting the job, because a collective failed or was interrupted.")
-        mpi.abort(1)
-
-
-def _abort_job_on_uncaught_exception() -> None:
-    global _aborts_on_exception
-    from mpi4py import MPI
-
-    if _aborts_on_exception or MPI.COMM_WORLD.size == 1:
-        return
-    _aborts_on_exception = True
-    show_traceback = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        try:
-            show_traceback(kind, error, trace)
-        finally:
-            if not _is_worker and not hasattr(sys, "ps1") and mpi.is_running():
-                log.logger.error("rank %d failed; aborting the job.", MPI.COMM_WORLD.rank)
-                mpi.abort(130 if issubclass(kind, KeyboardInterrupt) else 1)
-
-    sys.excepthook = hook
-
-
 def _after_fork() -> None:
     global _world, _is_worker
     _is_worker = _is_worker or _world is not None or mpi.is_imported()
     _world = None
-    _leaving.clear()
 
 
-def _failed_before_init() -> bool:
-    """Whether an uncaught exception ends this rank, while the others may wait in `init()`."""
-    if _aborts_on_exception or not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
-        return False
-    launcher = find_launcher()
-    is_one_of_several = launcher is not None and launcher.size != 1
-    return is_one_of_several and (mpi.is_running() or leaves_others_waiting())
+def _before_finalize() -> None:
+    if not _is_worker:
+        exits.leave_for_good(shutdown)
 
 
 def _at_exit() -> None:
     if not _is_worker:
-        if _failed_before_init():
-            log.logger.error("a rank failed before it had joined the job; aborting the job.")
-            mpi.abort(1)
-        _leave_for_good()
+        exits.abort_if_failed_before_init()
+        exits.leave_for_good(shutdown)
         mpi.finalize()
 
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 from distopt import _core
-from distopt.errors import DistoptError, StallError
+from distopt.errors import DistoptError, MismatchError, StallError
 from distopt.log import logger
 from distopt.settings import Settings
 from distopt.world.launcher import (
@@ -25,7 +25,8 @@ from distopt.world.launcher import (
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm, Intracomm
 
-_CREATION_TAG = 32001  # Open MPI lets it meet the program's own messages on MPI.COMM_WORLD
+# Both can meet the program's own messages on MPI.COMM_WORLD, so they are unusual numbers.
+_CREATION_TAG, _LIST_TAG = 32001, 32002
 
 _started_here = False
 _finalize_is_watched = False
@@ -149,22 +150,43 @@ def communicator_of(ranks: list[int], settings: Settings) -> Iterator[Intracomm]
     """These ranks of MPI.COMM_WORLD call this, and the others need not."""
     from mpi4py import MPI
 
-    if ranks == list(range(MPI.COMM_WORLD.size)):
-        yield MPI.COMM_WORLD
-        return
-    everyone = MPI.COMM_WORLD.Get_group()
-    part = everyone.Incl(ranks)
+    everyone = MPI.COMM_WORLD
     alarm = _core.Alarm("all ranks in comm to call init() with it", limits_of(settings, False))
     try:
-        members = MPI.COMM_WORLD.Create_group(part, _CREATION_TAG)
+        _require_one_list(everyone, ranks)
+        is_everyone = ranks == list(range(everyone.size))
+        members = everyone if is_everyone else _create(everyone, ranks)
     finally:
         alarm.stop()
-        part.Free()
-        everyone.Free()
     try:
         yield members
     finally:
-        members.Free()
+        if not is_everyone:
+            members.Free()
+
+
+def _require_one_list(everyone: Intracomm, ranks: list[int]) -> None:
+    """MPI does not check this, and would hang or number the ranks inconsistently."""
+    own = f"{ranks!s:.200}", hash(tuple(ranks))
+    sending = [everyone.isend(own, rank, _LIST_TAG) for rank in ranks]
+    given = {rank: everyone.recv(source=rank, tag=_LIST_TAG) for rank in ranks}
+    for request in sending:
+        request.wait()
+    if others := [rank for rank in ranks if given[rank] != own]:
+        raise MismatchError(
+            f"Ranks disagree on comm: {own[0]} on rank {everyone.rank}; {given[others[0]][0]} on "
+            f"rank {others[0]}. All that are listed must pass the same list, in the same order."
+        )
+
+
+def _create(everyone: Intracomm, ranks: list[int]) -> Intracomm:
+    whole = everyone.Get_group()
+    part = whole.Incl(ranks)
+    try:
+        return everyone.Create_group(part, _CREATION_TAG)
+    finally:
+        part.Free()
+        whole.Free()
 
 
 def check_communicator(comm: object) -> Intracomm:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from distopt.collectives.arguments import check_integer
-from distopt.world import companions, lifecycle, membership, registry
+from distopt.world import lifecycle, membership, registry
 from distopt.world.group import Group
 from distopt.world.lifecycle import current_place, current_world
 from distopt.world.membership import ProcessSet
@@ -77,14 +77,9 @@ def remove_process_set(process_set: ProcessSet) -> bool:
         return False
     if lifecycle.is_worker():  # the groups are its parent's to leave
         registry.end(registration.batch)
-        return True
-    lifecycle.run_leaving_hooks()
-    if registration.group:
-        companions.settle(registration.group)
-    wanted = lifecycle.exchange("remove_process_set", registration.batch[0])
-    registry.require_alike(wanted, "the process_set_id to remove")
-    for group in registry.end(registration.batch):
-        registry.close(group)
+    else:
+        lifecycle.run_leaving_hooks()
+        registry.remove(registration, current_world())
     return True
 
 

@@ -7,11 +7,16 @@ wrong set is an error on every rank.
 from __future__ import annotations
 
 import itertools
+import json
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
+from distopt import _core
+from distopt.collectives.arguments import ALLGATHER
 from distopt.errors import MismatchError
-from distopt.world import companions, membership, mpi
+from distopt.world import companions, exits, membership, mpi
 from distopt.world.group import Group
 from distopt.world.membership import ProcessSet, Registration
 
@@ -31,6 +36,36 @@ def check_sets(process_sets: Any) -> list[ProcessSet]:
     )
 
 
+def add(sets: Sequence[ProcessSet], world: Group, may_exist: bool) -> None:
+    made = judge(exchange(world, "add_process_set", reports_of(sets, world)), may_exist)
+    with exits.connecting():
+        register(sets, made, world.place.rank, world)
+
+
+def add_in_worker(sets: Sequence[ProcessSet], rank: int) -> None:
+    """A worker runs the script's top level again, and may ask the sets for their ranks."""
+    listed = [each for each in sets if each.mpi_comm is None]
+    register(listed, [[tuple(each.ranks)] for each in listed], rank, None)
+
+
+def remove(registration: Registration, world: Group) -> None:
+    if registration.group:
+        companions.settle(registration.group)
+    wanted = exchange(world, "remove_process_set", registration.batch[0])
+    _require_alike(wanted, "the process_set_id to remove")
+    for group in end(registration.batch):
+        exits.close(group)
+
+
+def exchange(world: Group, name: str, value: object) -> list[Any]:
+    """Every rank's plain data, by a collective of the whole job."""
+    payload = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    request = _core.Request(ALLGATHER, [payload], None, name)
+    world.engine.run(request)
+    [(joined, lengths)] = request.results()
+    return [json.loads(part.tobytes()) for part in np.split(joined, np.cumsum(lengths)[:-1])]
+
+
 def reports_of(sets: Sequence[ProcessSet], world: Group) -> list[Report]:
     return [
         (False, each.ranks)
@@ -43,7 +78,7 @@ def reports_of(sets: Sequence[ProcessSet], world: Group) -> list[Report]:
 def judge(by_rank: Sequence[list[Report]], may_exist: bool = False) -> list[list[Ranks]]:
     """For each given set, the sets that it makes: a split communicator makes one for each part."""
     size = len(by_rank)
-    require_alike([len(reports) for reports in by_rank], "the number of process sets")
+    _require_alike([len(reports) for reports in by_rank], "the number of process sets")
     made = [_parts_of(reports) for reports in zip(*by_rank, strict=True)]
     taken = set() if may_exist else {tuple(each.ranks) for each in membership.added.values()}
     taken.add(tuple(range(size)))
@@ -58,7 +93,7 @@ def judge(by_rank: Sequence[list[Report]], may_exist: bool = False) -> list[list
     return made
 
 
-def require_alike(values: Sequence[object], what: str) -> None:
+def _require_alike(values: Sequence[object], what: str) -> None:
     for rank, value in enumerate(values):
         if value != values[0]:
             raise MismatchError(
@@ -71,7 +106,7 @@ def require_alike(values: Sequence[object], what: str) -> None:
 def _parts_of(reports: Sequence[Report]) -> list[Ranks]:
     size, lists = len(reports), [ranks for _, ranks in reports]
     if not any(is_comm for is_comm, _ in reports):
-        require_alike(lists, "the ranks of a process set")
+        _require_alike(lists, "the ranks of a process set")
         membership.check_members(lists[0], size, "a process set")
         return [tuple(lists[0])]
     parts = sorted({tuple(ranks) for ranks in lists if ranks})
@@ -83,6 +118,7 @@ def _parts_of(reports: Sequence[Report]) -> list[Ranks]:
                 "The communicator of a process set must be an intracommunicator, and all its "
                 "members must be in the job that init() made."
             )
+        membership.check_members(list(part), size, "a process set")  # a rank may have given a list
         if other := [rank for rank in part if tuple(lists[rank]) != part]:
             raise MismatchError(
                 f"Ranks disagree on the communicator of a process set: one holds the ranks "
@@ -97,21 +133,21 @@ def register(
 ) -> None:
     """All ranks call this with what `judge` returned. A worker has no world."""
     for given, parts in zip(sets, made, strict=True):
-        known = {tuple(each.ranks): each.registration for each in membership.added.values()}
-        new = [part for part in parts if part not in known]
+        known = {each.ranks: each for each in _registrations()}
+        unknown = [part for part in parts if part not in known]
         free = (number for number in itertools.count(1) if number not in membership.added)
-        batch = tuple(itertools.islice(free, len(new)))
+        batch = tuple(itertools.islice(free, len(unknown)))
+        new = {
+            part: Registration(number, part, part.index(rank) if rank in part else None, batch)
+            for number, part in zip(batch, unknown, strict=True)
+        }
         own = next((part for part in parts if rank in part), parts[0])
-        for number, part in zip(batch, new, strict=True):
-            position = part.index(rank) if rank in part else None
-            known[part] = registration = Registration(number, part, position, batch)
-            membership.added[number] = given if part == own else ProcessSet(part)
-            membership.added[number].bind(registration)
-        own_registration = known[own]
-        assert own_registration
-        given.bind(own_registration)
-        if world is not None and new:
-            _connect(own_registration if own in new and rank in own else None, world)
+        if world is not None and new:  # first, since it can fail
+            _connect(new.get(own) if rank in own else None, world)
+        for part, registration in new.items():
+            membership.added[registration.number] = given if part == own else ProcessSet(part)
+            membership.added[registration.number].bind(registration)
+        given.bind((known | new)[own])
 
 
 def _connect(registration: Registration | None, world: Group) -> None:
@@ -123,10 +159,13 @@ def _connect(registration: Registration | None, world: Group) -> None:
             registration.group = group
 
 
+def _registrations() -> list[Registration]:
+    return [each.registration for each in membership.added.values() if each.registration]
+
+
 def groups() -> list[Group]:
     """Those of the added sets that this rank is in."""
-    registrations = (each.registration for each in membership.added.values())
-    return [each.group for each in registrations if each and each.group]
+    return [each.group for each in _registrations() if each.group]
 
 
 def end(numbers: Sequence[int]) -> list[Group]:
@@ -139,10 +178,3 @@ def end(numbers: Sequence[int]) -> list[Group]:
             left.append(registration.group)
         registration.group, registration.has_ended = None, True
     return left
-
-
-def close(group: Group) -> None:
-    try:
-        group.close()
-    finally:
-        companions.close(group)

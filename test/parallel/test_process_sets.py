@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import itertools
+import json
 import os
 import pickle
 import random
@@ -9,6 +11,7 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -18,10 +21,15 @@ from distopt import (
     MismatchError,
     ProcessSet,
     Sum,
+    _core,
     add_process_set,
     global_process_set,
     remove_process_set,
 )
+from distopt.collectives.arguments import BARRIER
+from distopt.settings import read_settings
+from distopt.world import mpi
+from distopt.world.group import Group
 from distopt.world.lifecycle import current_world
 from distopt.world.process_sets import registered
 
@@ -103,6 +111,8 @@ def test_adding_and_removing():
 
 @pytest.mark.ranks(3)
 def test_a_wrong_set_is_an_error_on_all_ranks():
+    from mpi4py import MPI
+
     rank = distopt.rank()
     first, second = add_process_set([0, 1]), add_process_set([2])
     for ranks, error, message in [
@@ -122,6 +132,12 @@ def test_a_wrong_set_is_an_error_on_all_ranks():
             add_process_set(ranks)
     with pytest.raises(MismatchError, match="to remove: 1 on rank 0; 2 on rank 1"):
         remove_process_set(second if rank else first)
+    with pytest.raises(ValueError, match="Rank 1 is listed twice"):
+        add_process_set([1, 1] if rank == 1 else MPI.COMM_NULL)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(mpi, "split", Mock(side_effect=MPI.Exception(MPI.ERR_INTERN)))
+        with pytest.raises(MPI.Exception):
+            add_process_set([0, 2])
     assert ranks_by_id() == {0: [0, 1, 2], 1: [0, 1], 2: [2]}
 
 
@@ -166,6 +182,9 @@ def test_a_job_of_listed_ranks():
     for wrong, message in [([4], "from 0 to 3"), ([(rank + 1) % 4], "not in comm")]:
         with pytest.raises(ValueError, match=message):
             distopt.init(wrong)
+    for differing in ([0, 1, 2, 3][:: 1 if rank else -1], [rank, rank ^ 1]):
+        with pytest.raises(MismatchError, match=rf"on comm: {re.escape(str(differing))} on rank"):
+            distopt.init(differing)
     ranks = [3, 0, 1] if rank != 2 else [2]
     for _ in range(2):
         distopt.init(ranks)
@@ -227,30 +246,49 @@ def test_errors_name_the_set_and_ranks_of_the_whole_job():
             distopt.barrier(odd)
 
 
+def test_a_set_that_connects_while_the_job_breaks_is_broken_too():
+    world, late = Group.alone(read_settings({})), Group.alone(read_settings({}))
+    _core.give_up(world.engine, "enough")
+    late.engine.belong_to(world.engine, 1, [0])
+    with pytest.raises(distopt.DistoptError, match="barrier in process set 1 failed: enough"):
+        late.engine.run(_core.Request(BARRIER, [], None, ""))
+
+
 _WITH_SETS = """
-    import os, sys, time, distopt
+    import dataclasses, json, time, distopt
+    from pathlib import Path
     from mpi4py import MPI
+    from distopt.world import mpi
+    from distopt.world.lifecycle import current_world
 
-    distopt.init()
-    rank = distopt.rank()
+    rank, limits_of = MPI.COMM_WORLD.rank, mpi.limits_of
 
-    def start_again(**variables):  # short deadlines are not meant for the start of MPI
-        distopt.shutdown()
-        MPI.COMM_WORLD.Barrier()
-        os.environ.update({f"DISTOPT_{name}_SECONDS": value for name, value in variables.items()})
-        distopt.init()
+    def limit_new_engines(**limits):  # and not the wait to connect them, which load can prolong
+        mpi.limits_of = lambda settings, is_engine: limits_of(
+            dataclasses.replace(settings, **limits) if is_engine else settings, is_engine
+        )
+
+    def await_that(condition):
+        while not condition():
+            time.sleep(0.01)
 
     def report(call):
         try:
             call()
         except distopt.DistoptError as error:
-            print(f"rank {rank} got {type(error).__name__}: {error}")
+            with open(f"errors of {rank}", "a") as errors:
+                print(f"{type(error).__name__}: {error}", file=errors)
         MPI.COMM_WORLD.Barrier()
 """
 
 
-def test_ranks_that_wait_in_different_sets_break_the_whole_job(jobs):
+def errors_in(folder):
+    return [line for path in folder.glob("errors of *") for line in path.read_text().splitlines()]
+
+
+def test_ranks_that_wait_in_different_sets_break_the_whole_job(jobs, tmp_path):
     body = """
+    distopt.init()
     first, second = distopt.add_process_set([0, 1]), distopt.add_process_set([1, 2])
     if rank == 1:  # so that rank 2 waits for rank 0 alone
         distopt.allreduce_async(1, name="on 2")
@@ -258,50 +296,66 @@ def test_ranks_that_wait_in_different_sets_break_the_whole_job(jobs):
     report(lambda: distopt.allreduce(1, name=f"on {rank}", process_set=own))
     report(distopt.barrier)
     """
-    outcome = jobs.run(_WITH_SETS + body, 3)
-    errors = re.findall(r"rank \d got StallError: .*different process sets.*", outcome.output)
-    assert outcome.status != 0 and len(errors) == 6
-    for error in errors:
+    assert jobs.run(_WITH_SETS + body, 3).status != 0 and len(errors_in(tmp_path)) == 6
+    for error in errors_in(tmp_path):
+        assert re.match("StallError: .*different process sets", error)
         assert "rank 0 waits for allreduce 'on 0' in process set 1" in error
         assert "rank 1 waits for allreduce 'on 1' in process set 2" in error
         assert "rank 2 waits for allreduce 'on 2' with all ranks" in error
 
 
-def test_a_deadline_in_a_set_reaches_a_rank_outside_it(jobs):
+def test_a_stall_in_a_set_warns_and_its_deadline_reaches_a_rank_outside_it(jobs, tmp_path):
     body = """
+    distopt.init()
+    limit_new_engines(stall_warning_seconds=0.2)
     pair = distopt.add_process_set([1, 2])
-    engine = distopt.world.lifecycle.current_world().engine
+    if rank == 2:
+        await_that(lambda: "for allreduce 'loss'" in Path(__file__).with_suffix(".log").read_text())
+    if rank:
+        distopt.allreduce(1, name="loss", process_set=pair)
+    distopt.remove_process_set(pair)
+
+    limit_new_engines(timeout_seconds=0.4)
+    distopt.add_process_set(pair)
+    MPI.COMM_WORLD.Barrier()
     if rank == 1:
         report(lambda: distopt.allreduce(1, name="loss", process_set=pair))
     else:
-        while not engine.broken:
-            time.sleep(0.01)
+        await_that(lambda: current_world().engine.broken)
         report(distopt.barrier)
     """
-    start = """
-    start_again(STALL_WARNING="0.6", TIMEOUT="2")"""
-    outcome = jobs.run(_WITH_SETS + start + body, 3)
+    outcome = jobs.run(_WITH_SETS + body, 3)
     stall = r"rank 1 has waited .* 'loss' in process set 1\. Not (there yet|answering.*): rank 2 on"
     assert outcome.status != 0 and re.search(f"distopt: {stall}", outcome.output)
-    assert len(re.findall(f"got StallError: .*{stall}", outcome.output)) == 3
+    assert len(errors_in(tmp_path)) == 3
+    assert all(re.match(f"StallError: .*{stall}", error) for error in errors_in(tmp_path))
 
 
-def test_join_waits_while_the_others_work_in_a_set_and_no_longer(jobs):
+def test_join_waits_while_the_others_work_in_a_set_and_no_longer(jobs, tmp_path):
     body = """
-    start_again(STALL_WARNING="2", TIMEOUT="2")
-    pair = distopt.add_process_set([1, 2])
-    engine = distopt.world.lifecycle.current_world().engine
+    pair = distopt.ProcessSet([1, 2])
     if rank == 0:
-        report(distopt.join)
-    else:
-        end = time.monotonic() + 2.6
+        limit_new_engines(timeout_seconds=1.0)
+    MPI.COMM_WORLD.Barrier()
+    moments = [time.monotonic()]
+    distopt.init(process_sets=[pair])
+
+    def work():
+        end = time.monotonic() + 1.6
         while distopt.broadcast_object(time.monotonic() < end, 1, process_set=pair):
+            moments.append(time.monotonic())
             time.sleep(0.01)
-        print("worked")
-        while not engine.broken:
-            time.sleep(0.01)
-        MPI.COMM_WORLD.Barrier()
+        await_that(lambda: current_world().engine.broken)
+        distopt.barrier()
+
+    report(work if rank else distopt.join)
+    Path(f"moments of {rank}").write_text(json.dumps([*moments, time.monotonic()]))
+    MPI.COMM_WORLD.Barrier()
     """
-    outcome = jobs.run(_WITH_SETS + body, 3)
-    assert outcome.output.count("worked\n") == 2 and "distopt: rank 0 has" not in outcome.output
-    assert re.search(r"got StallError: .* for join\. Not there yet: ranks 1, 2 on", outcome.output)
+    assert jobs.run(_WITH_SETS + body, 3).status != 0
+    error = (tmp_path / "errors of 0").read_text()
+    assert re.match(r"StallError: .* for join\. Not (there yet|answering.*): rank", error)
+    # Load can hold the others up at any time, and the deadline then rightly passes early.
+    moments = json.loads((tmp_path / "moments of 1").read_text())
+    longest_rest = max(later - earlier for earlier, later in itertools.pairwise(moments))
+    assert longest_rest > 0.5 or "Not answering" in error
