@@ -28,6 +28,13 @@ std::string microseconds(std::int64_t nanoseconds) {
   return std::to_string(nanoseconds / 1000) + '.' + fraction.substr(1);
 }
 
+// Also of a tensor that another library moves.
+std::uint64_t bytes_anywhere(const Tensor& tensor) {
+  std::uint64_t bytes = size_of(tensor.dtype);
+  for (const std::int64_t length : tensor.shape) bytes *= length;
+  return bytes;
+}
+
 std::string in_capitals(std::string text) {
   for (char& letter : text) letter = static_cast<char>(std::toupper(letter));
   return text;
@@ -82,7 +89,7 @@ void Timeline::record(const Request& request, int process_set, Outcome outcome,
   event.waiting = wall_time(phases.waiting);
   event.agreed = wall_time(phases.agreed);
   event.done = wall_time(phases.done);
-  for (const Tensor& tensor : request.tensors) event.bytes += tensor.bytes();
+  for (const Tensor& tensor : request.tensors) event.bytes += bytes_anywhere(tensor);
   event.process_set = process_set;
   event.name_bytes = static_cast<std::uint16_t>(name.size());
   event.kind = request.kind;

@@ -1,5 +1,7 @@
 """Ranks that run out of data."""
 
+import itertools
+import os
 import random
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -189,6 +191,36 @@ def test_a_rank_in_join_stands_in_for_its_sets_and_hooks_follow():
         **({2: 3} if upper.included() else {}),
     }
     assert seen == [expected] * 3
+
+
+@pytest.mark.ranks
+def test_random_work_in_overlapping_sets_while_the_timeline_comes_and_goes():
+    rank, size = distopt.rank(), distopt.size()
+    pairs = list(itertools.pairwise(range(size))) if size > 2 else []
+    sets = [distopt.global_process_set, *map(distopt.add_process_set, pairs)]
+    for seed in range(8):
+        shared, own = random.Random(seed), random.Random(seed * size + rank)
+        steps = [shared.randrange(12) for _ in range(size)]
+        pending = []
+        for step in range(max(steps)):
+            each, length = shared.choice(sets), shared.choice([0, 1, 300, 70_000])
+            op, reference = shared.choice([(Sum, sum), (Min, min), (Max, max)])
+            if step >= steps[rank] or not each.included():
+                continue
+            if rank == 0 and own.random() < 0.4:
+                own.choice([distopt.stop_timeline, lambda: distopt.start_timeline(os.devnull)])()
+            expected = reference(2**peer for peer in each.ranks if step < steps[peer])
+            values = np.full(length, 2**rank)
+            handle = distopt.allreduce_async(values, name=str(step), op=op, process_set=each)
+            pending.append((handle, expected))
+            if own.random() < 0.3:
+                handle, expected = pending.pop(own.randrange(len(pending)))
+                assert (distopt.synchronize(handle) == expected).all()
+        distopt.join()
+        assert all(distopt.poll(handle) for handle, _ in pending)
+        assert all((distopt.synchronize(handle) == expected).all() for handle, expected in pending)
+    distopt.stop_timeline()
+    assert all(map(distopt.remove_process_set, sets[1:]))
 
 
 @pytest.mark.ranks(2)

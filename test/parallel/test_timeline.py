@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import distopt
-from distopt import DistoptError
+from distopt import DistoptError, _core
+from distopt.collectives.arguments import ALLREDUCE
 from distopt.world.lifecycle import current_world
 
 
@@ -64,6 +65,9 @@ def test_sets_joins_and_any_name(tmp_path):
     for each in sets:
         if each.included():
             distopt.allgather(1, name, each)
+    described, values = _core.Request(ALLREDUCE, [], None, "described"), np.ones((3, 5))
+    _core.describe(described, [values], False)
+    current_world().engine.run(described)
     if rank:
         distopt.allreduce(1, name="x" + "é" * 9999)
     distopt.join()
@@ -73,6 +77,7 @@ def test_sets_joins_and_any_name(tmp_path):
     rows = {(e["pid"], e["tid"]) for e in spans(path, tensor=f"allgather.{name}", cat="wait")}
     assert rows == {(0, 1), (1, 1), (1, 2), (2, 2), (2, 3)}
     assert len(spans(path, tensor="allreduce.x" + "é" * 499, cat="wait")) == 2
+    assert len(spans(path, tensor="allreduce.described", cat="wait", bytes=120)) == 3
     assert len(spans(path, name="NEGOTIATE_JOIN", pid=0, tid=0, outcome="stood in")) == 1
     events = json.loads(path.read_text())
     labels = {event["args"].get("name") for event in events if event["ph"] == "M"}
@@ -123,6 +128,7 @@ def test_a_path_that_cannot_be_written(tmp_path):
 def test_the_file_outlives_a_full_disk_a_failure_and_a_kill(jobs, tmp_path):
     program = """
         import os, resource, signal, time, distopt
+        from pathlib import Path
         from distopt.world.lifecycle import current_world
 
         distopt.init()
@@ -131,6 +137,8 @@ def test_the_file_outlives_a_full_disk_a_failure_and_a_kill(jobs, tmp_path):
         resource.setrlimit(resource.RLIMIT_FSIZE, (3000, limits[1]))
         assert all(distopt.allreduce(2, op=distopt.Sum) == 4 for _ in range(20))
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        while "ends here" not in Path(__file__).with_suffix(".log").read_text():
+            time.sleep(0.01)  # or the launcher could drop the warning at the kill
 
         distopt.start_timeline("killed.json")
         distopt.allreduce(1, name="last")
