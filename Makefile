@@ -7,9 +7,13 @@ PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 CMAKE := $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja -DDISTOPT_WERROR=ON
 CXX_FILES := $(shell find csrc test -name '*.cpp' -o -name '*.h')
 # What depends on the MPI library. The adapters reach it only through the core.
-MPI_TESTS := $(patsubst %,test/parallel/test_%.py,world launch faults agreement moves torch_optimizer)
+MPI_TESTS := test/hosts $(patsubst %,test/parallel/test_%.py,\
+	world launch faults agreement moves process_sets join distoptrun)
+# What the tests of the torch.distributed transport leave to the general ones.
+GLOO_TESTS := $(patsubst %,test/parallel/test_%.py,\
+	collective_gradients torch_join torch_loss_scale torch_sharding_faults)
 
-.PHONY: demo test test-full test-openmpi test-sanitizers soak check-install docs bench lint format core clean
+.PHONY: demo test test-full test-openmpi test-gloo test-sanitizers soak check-install docs bench lint format core clean
 
 demo: core
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/digits.py
@@ -22,6 +26,9 @@ test-full: .venv/developer core
 
 test-openmpi: .venv/developer core
 	$(PYTEST) --mpi=openmpi $(or $(ARGS),$(MPI_TESTS))
+
+test-gloo: .venv/developer core
+	$(BIN)/pytest --transport=torch $(or $(ARGS),-k 2-torch $(GLOO_TESTS))
 
 test-sanitizers: .venv/installed
 	$(call run_sanitized,address,address$(COMMA)undefined)
