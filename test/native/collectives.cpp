@@ -82,6 +82,20 @@ const Test compressed("a narrow wire, over several tensors", [](Engine& engine) 
   }
 });
 
+const Test adasum("Adasum keeps equal tensors, and adds orthogonal ones", [](Engine& engine) {
+  const std::size_t rank = engine.rank(), size = engine.size();
+  for (const std::size_t count : {1, 11, 100'003}) {
+    std::vector<float> equal(count, 3), orthogonal(count), total(count);
+    for (std::size_t i = rank; i < count; i += size) orthogonal[i] = value_at(i, 0);
+    const auto request = request_over(Kind::Allreduce, equal);
+    request->tensors.push_back(request_over(Kind::Allreduce, orthogonal)->tensors[0]);
+    request->tensors[1].out = reinterpret_cast<std::byte*>(total.data());
+    request->reduction.op = ReduceOp::Adasum;
+    engine.run(request);
+    check(equal == std::vector<float>(count, 3) && total == values_of(0, count));
+  }
+});
+
 const Test kernels_stay_in_bounds("every dtype and op, on arbitrary bits", [](Engine& engine) {
   std::mt19937 own(engine.rank());
   const auto names = instruction_sets();
