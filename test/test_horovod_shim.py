@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -64,7 +65,9 @@ def test_a_program_sees_what_plain_python_shows_it(python, tmp_path, program):
     arguments = [*program, "-m", "--help", "a 'b'", ""]
     plain, shimmed = python(*arguments), python(*SHIM, *arguments)
     assert plain.returncode == shimmed.returncode == 7
-    assert json.loads(shimmed.stdout) == json.loads(plain.stdout)
+    seen = json.loads(shimmed.stdout)
+    assert Path(seen[1].pop(1)).match("distopt/horovod/bootstrap")  # for workers
+    assert seen == json.loads(plain.stdout)
 
 
 def test_failures_end_as_in_plain_python(python, tmp_path):
@@ -110,6 +113,21 @@ def test_child_processes_get_distopt_too(python, tmp_path, by_call):
     write(tmp_path / "app/main.py", prelude + textwrap.dedent(program))
     write(tmp_path / "app/horovod/__init__.py", "raise ImportError('a checkout beside the script')")
     succeeds(python(*(() if by_call else SHIM), "app/main.py"))
+
+
+def test_workers_that_copy_the_path_get_distopt_too(python):
+    program = """
+        import joblib
+        import horovod.common as hvd
+
+        def version():
+            import horovod
+            return horovod.__version__, hvd.rank.__module__
+
+        [seen] = joblib.Parallel(2, backend="loky")([joblib.delayed(version)()])
+        assert seen == ("0.28.1", "distopt.world.queries")
+    """
+    succeeds(python(*SHIM, "-c", textwrap.dedent(program)))
 
 
 def test_modules_are_found_and_what_is_not_offered_raises_on_use(python, tmp_path):

@@ -46,12 +46,12 @@ class _InstallWhenUnpickled:
 
 def _pass_on_to_workers() -> None:
     """A worker replaces its `sys.path` with its parent's, and then runs the script's imports."""
+    # A fork server, and the workers of libraries such as joblib, get nothing but the path.
+    if _BOOTSTRAP not in sys.path:
+        sys.path.insert(1, _BOOTSTRAP)
     describe_parent = multiprocessing.spawn.get_preparation_data
 
     def describe(name: str) -> dict[str, Any]:
-        data = describe_parent(name)
-        # A fork server, which may import the script too, gets nothing but the path.
-        data["sys_path"].insert(1, _BOOTSTRAP)
-        return {**data, "distopt": _InstallWhenUnpickled()}
+        return {**describe_parent(name), "distopt": _InstallWhenUnpickled()}
 
     multiprocessing.spawn.get_preparation_data = describe
