@@ -36,6 +36,12 @@ def weights_of(optimizer: Any) -> list[Tensor]:
     return [*params_of(optimizer), *companions_of(optimizer)]
 
 
+def rates_of(optimizer: Any) -> list[float]:
+    """The first few learning rates, but for those that the host would have to wait for."""
+    rates = [group.get("lr") for group in optimizer.param_groups[:8]]
+    return [float(rate) for rate in rates if isinstance(rate, float) or getattr(rate, "is_cpu", 0)]
+
+
 def note_writes(tensors: list[Tensor]) -> None:
     """Lets autograd notice that values it saved have changed."""
     for some in [tensors] if _BUMPS_MANY_VERSIONS else tensors:

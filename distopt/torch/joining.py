@@ -8,6 +8,7 @@ from distopt.collectives import calls
 from distopt.collectives.objects import allgather_object, broadcast_object
 from distopt.errors import DistoptError
 from distopt.torch.compiling import untraced
+from distopt.torch.followers import broadcast_followers
 from distopt.torch.gradients import flight
 from distopt.torch.gradients.schedule import Member, count_numbered, live_members, numbered_in
 from distopt.torch.gradients.weights import Unit
@@ -22,7 +23,7 @@ def join(device: int = -1) -> int:
     """Says that this rank has run out of data, and returns once all have: the last to do so.
 
     Until then, optimizers on the other ranks average over those that are active. When it returns,
-    every rank has the parameters, optimizer state and loss scale of the last.
+    every rank has the parameters, optimizer state, schedulers and loss scale of the last.
 
     >>> for batch in this_ranks_batches:
     ...     train_on(batch)
@@ -65,12 +66,19 @@ def _catch_up_in(process_set: ProcessSet, root_rank: int) -> None:
         if count_numbered(group) <= max(latest, default=-1):
             member.number()
     live = numbered_in(group)
-    by_rank = allgather_object({n: each.updates for n, each in live.items()}, "join", process_set)
+    # A step that a GradScaler has skipped shows only in the exchanges.
+    own_counts = {n: (m.updates, m.exchanges - m.exchanges_at_join) for n, m in live.items()}
+    by_rank = allgather_object(own_counts, "join", process_set)
+    behind = []
     for number, member in sorted(live.items()):
         member.overlap.forget_buckets()
-        counts = {updates.get(number) for updates in by_rank}
+        member.exchanges_at_join = member.exchanges
+        counts = {each.get(number) for each in by_rank}
         if None not in counts and len(counts) > 1:
             _take_over(member, latest[number], root_rank)
+            behind.append(member.optimizer())
+    if behind:
+        broadcast_followers(behind, root_rank, process_set)
 
 
 def _progress_of(member: Member) -> _Progress:
@@ -85,7 +93,8 @@ def _take_over(member: Member, progress: _Progress, root_rank: int) -> None:
     broadcast_tensors(weights, labels, root_rank, "parameters", process_set)
     broadcast_optimizer_state(optimizer, root_rank, process_set=process_set)
     member.updates, optimizer._distopt.scaler, member.unit = progress
-    # A scheduler that has missed steps sets another rate, from the second update on.
+    member.has_caught_up = True
+    # Whatever else the script sets by its own count of steps shows from the second update on.
     member.compares_again_at = member.updates + 2
 
 

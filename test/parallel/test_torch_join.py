@@ -2,12 +2,16 @@
 
 import contextlib
 import copy
+import gc
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LambdaLR, SequentialLR, StepLR
 
 import distopt.torch as dist
+from distopt.log import logger
 from twins import Twins, assert_same_on_all_ranks, batch, mean_loss, mlp, overlapping
 
 
@@ -130,22 +134,88 @@ def test_a_closure_gets_the_loss_of_the_active_ranks_and_adasum_works():
     assert_same_on_all_ranks(twins.model.parameters())
 
 
+@contextlib.contextmanager
+def earlier_scalers_hidden():
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 @pytest.mark.ranks(2)
-def test_a_scheduler_that_has_missed_steps_is_noticed():
+def test_two_grad_scalers_cannot_be_told_apart():
+    with earlier_scalers_hidden(), mock.patch.object(logger, "warning") as warn:
+        twins = Twins()
+        scalers = [torch.amp.GradScaler("cpu", scale + dist.rank()) for scale in (2.0, 8.0)]
+        run_epoch(twins, (0, 1))
+    assert [scaler.get_scale() - dist.rank() for scaler in scalers] == [2, 8]
+    assert ["GradScaler" in call.args for call in warn.call_args_list] == [True] * (1 - dist.rank())
+
+
+@pytest.mark.ranks(2)
+def test_schedulers_and_a_grad_scaler_catch_up():
+    with earlier_scalers_hidden():
+        train_with_schedulers_and_a_grad_scaler()
+
+
+def train_with_schedulers_and_a_grad_scaler():
+    def schedule(optimizer):
+        parts = [LambdaLR(optimizer, lambda step, n=n: n / (3 + step)) for n in (1, 2)]
+        return [SequentialLR(optimizer, parts, [3]), StepLR(optimizer, 5, 0.5)]
+
+    with overlapping():
+        twins = Twins()
+    own, plain = schedule(twins.optimizer), schedule(twins.plain)
+    scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=3)
+
+    def step(loss):
+        twins.optimizer.zero_grad()
+        scaler.scale(loss).backward()
+        scaler.step(twins.optimizer)
+        scaler.update()
+
+    for batches in EPOCHS[2]:
+        for index in range(max(batches)):
+            active = [rank for rank in range(2) if index < batches[rank]]
+            twins.plain.zero_grad()
+            (sum(twins.loss(twins.reference, rank) for rank in active) / len(active)).backward()
+            twins.plain.step()
+            if dist.rank() in active:
+                step(twins.loss(twins.model, dist.rank()))
+            for scheduler in plain + own * (dist.rank() in active):
+                scheduler.step()
+            twins.steps += 1
+        dist.join()
+        twins.check()
+        assert scaler.get_scale() == 4 * 2 ** (twins.steps // 3)
+    if dist.rank():  # a step that is skipped
+        step(twins.loss(twins.model, 1) * torch.inf)
+    dist.join()
+    assert scaler.get_scale() == 2 * 2 ** (twins.steps // 3)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("key", ["lr", "momentum"])
+def test_a_schedule_by_the_scripts_own_count_is_noticed(key):
     twins = Twins()
-    scheduler = torch.optim.lr_scheduler.LambdaLR(twins.optimizer, lambda step: 1 / (1 + step))
 
     def train(steps):
         for _ in range(steps):
+            twins.optimizer.param_groups[0][key] = 0.1 / (1 + twins.steps)
             twins.zero_grad()
             twins.backward()
             twins.step()
-            scheduler.step()
 
     train(1 + dist.rank())
     dist.join()
-    with pytest.warns(RuntimeWarning, match="parameters differ between ranks"):
-        train(3)
+    if key == "lr":
+        with pytest.raises(dist.MismatchError, match=r"learning rates \[0.05\] \(after join"):
+            train(1)
+        assert_same_on_all_ranks(twins.model.parameters())
+    else:
+        with pytest.warns(RuntimeWarning, match="parameters differ between ranks"):
+            train(3)
 
 
 @pytest.mark.ranks(2)

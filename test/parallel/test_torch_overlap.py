@@ -58,6 +58,14 @@ def sent_afterwards():
         yield labels
 
 
+@contextlib.contextmanager
+def as_on_a_device():
+    with contextlib.ExitStack() as patches:
+        for module in (window, flight, snapshot):
+            patches.enter_context(mock.patch.object(module, "is_on_host", lambda _: False))
+        yield
+
+
 def buckets_of(twins):
     names = {param: name for name, param in twins.model.named_parameters()}
     buckets = twins.optimizer._distopt.window.overlap.buckets
@@ -134,7 +142,8 @@ def test_what_sizes_the_buckets():
     assert len(buckets_of(mixed)) == 2
 
 
-@pytest.mark.ranks(2, 3)
+# Gloo's order of a sum over three ranks depends on where a value lies in its bucket.
+@pytest.mark.ranks(2, 3, transports=["auto", "mpi"])
 @pytest.mark.parametrize(
     "options",
     [
@@ -227,6 +236,72 @@ def test_hooks_that_edit_gradients(way):
         twins.train(1)
     assert late == ([] if way == "at once" else ["3.0.weight"])
     assert sum(map(len, buckets_of(twins))) == 8 - len(late)
+
+
+@pytest.mark.ranks(2)
+def test_a_hook_that_edits_through_data_on_a_device():
+    twins = overlapped()
+    edited = twins.model[3][0].weight
+
+    def edit(_):
+        edited.grad.data.neg_()
+
+    twins.model[0][0].bias.register_post_accumulate_grad_hook(edit)
+    twins.reference[3][0].weight.register_hook(torch.neg)
+    with as_on_a_device():
+        twins.train(6)
+
+
+@pytest.mark.ranks(2)
+def test_a_table_that_is_sparse_when_it_is_used_gets_no_bucket():
+    twins = overlapped(
+        nn.ModuleList([mlp(), nn.Embedding(9, 2, sparse=True).double()]),
+        make=lambda params: torch.optim.SGD(params, lr=0.1),
+    )
+
+    def loss_of(nets, rank):
+        rows = 0 if twins.steps % 2 else nets[1](torch.tensor([rank])).sin().sum()
+        return twins.loss(nets[0], rank) + rows
+
+    for _ in range(3):
+        twins.train(1, loss_of)
+        assert sum(map(len, buckets_of(twins))) == 4
+
+
+@everywhere
+def test_collectives_in_backward_while_ranks_send_different_buckets():
+    twins = overlapped(bucket_bytes=0)
+    size = dist.size()
+
+    def forward(model, step, ranks, norm, gather):
+        hidden = norm(torch.cat([model[0](batch(step, rank)) for rank in ranks])).split(4)
+        hidden = [model[1 + (r + step // 3) % 2](h) for r, h in zip(ranks, hidden, strict=True)]
+        return model[3](gather(torch.cat(hidden))).square().mean()
+
+    shared, whole = (
+        kind(6, affine=False).double() for kind in (dist.SyncBatchNorm, nn.BatchNorm1d)
+    )
+    for step in range(5):
+        twins.zero_grad()
+        forward(twins.model, step, [dist.rank()], shared, dist.allgather).backward()
+        forward(twins.reference, step, range(size), whole, torch.clone).backward()
+        twins.check_gradients()
+        twins.step()
+    twins.check()
+
+
+@pytest.mark.ranks(2)
+def test_a_pass_after_one_that_was_refused_is_noticed_while_the_error_is_kept():
+    twins = overlapped(backward_passes_per_step=2)
+    twins.backward()
+    twins.model[0][0].bias.grad.mul_(2)
+    with pytest.raises(dist.DistoptError, match="was changed") as kept:
+        twins.backward()
+    twins.zero_grad()
+    for number in range(2):
+        twins.backward(number=number)
+    twins.check_gradients()
+    assert kept.tb
 
 
 @pytest.mark.ranks(2)
@@ -362,15 +437,12 @@ class CountReads(TorchDispatchMode):
 @pytest.mark.parametrize("kind", ["one pass", "two passes", "weighted", "sum"])
 def test_a_step_reads_no_value_from_a_device(kind):
     """On a GPU, that would make the host wait. These tensors only pass for a device's."""
+    gc.collect()  # a weighted pass looks at earlier tests' optimizers too
     passes = 1 if kind in ("one pass", "sum") else 2
     op = dist.Sum if kind == "sum" else dist.Average
     twins = overlapped(backward_passes_per_step=passes, op=op)
     backward = twins.optimizer.backward if kind == "weighted" else torch.Tensor.backward
-    with (
-        mock.patch.object(window, "is_on_host", lambda _: False),
-        mock.patch.object(flight, "is_on_host", lambda _: False),
-        mock.patch.object(snapshot, "is_on_host", lambda _: False),
-    ):
+    with as_on_a_device():
         for step in range(4):
             with CountReads() as reads:
                 (twins.model if step % 2 else twins.optimizer).zero_grad()

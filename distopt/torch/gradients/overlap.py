@@ -16,6 +16,7 @@ from torch import Tensor
 from distopt.collectives.compression import NoCompression
 from distopt.errors import DistoptError
 from distopt.settings import read_settings
+from distopt.torch.distributed import Producers
 from distopt.torch.gradients.buckets import Bucket, Grouping, agree_on_buckets
 from distopt.torch.gradients.exchange import Exchange, gradient_dtype
 from distopt.torch.gradients.flight import BucketedExchange, Flight
@@ -41,6 +42,8 @@ class Overlap:
         self._flight: Flight | None = None
         self._terms: Terms | None = None  # set during a pass that may send
         self._ready = 0
+        self._producers = Producers()
+        self._is_watched = True  # on a device too, which makes the host wait
         self._lock = threading.Lock()  # autograd has a thread for each device
 
         self._exchanges = 0
@@ -61,7 +64,7 @@ class Overlap:
     def begin_pass(self, terms: Terms | None) -> None:
         """With `terms`, the pass is expected to be the last before an exchange on those terms."""
         self._learn()
-        self._terms, self._ready = terms, 0
+        self._terms, self._ready, self._producers = terms, 0, Producers()
 
     def on_gradient(self, param: Tensor, is_final: bool) -> None:
         """Unless `is_final`, another hook is about to see the gradient."""
@@ -70,6 +73,7 @@ class Overlap:
             arrivals[id(param)] = arrivals.pop(id(param), 0) + 1
             if self._terms is None or (flight := self._flight) is None:
                 return
+            self._producers.note(param)
             while self._ready < len(self._order):
                 key = self._order[self._ready]
                 expected = max(older.get(key, 0), newer.get(key, 0))
@@ -78,17 +82,18 @@ class Overlap:
                 self._ready += 1
             try:
                 while len(flight.requests) < bisect.bisect_right(self._ends, self._ready):
+                    self._producers.join()
                     flight.send_next(self._terms)
             except DistoptError:
                 # The others may have left. That matters only if an exchange follows, which says so.
                 self._terms = None
 
-    def prepare_flight(self, number: int, is_watched: bool) -> None:
+    def prepare_flight(self, number: int) -> None:
         """One that has begun goes on, even if its pass has failed or was thrown away."""
         if self.buckets and self._group is not self._rule.group:
             self.forget_buckets()
         if self.buckets and self._flight is None:
-            self._flight = Flight(self._rule, number, self.buckets, is_watched)
+            self._flight = Flight(self._rule, number, self.buckets, self._is_watched)
 
     def adapt(self, exchange: Exchange) -> Exchange:
         """Makes an exchange conclude the flight, if there is one."""
@@ -105,6 +110,8 @@ class Overlap:
             barred = {key: count for key, count in self._strikes.items() if count >= _STRIKES}
             changed = map(id, exchange.flight.changed)
             self._strikes = {**barred, **{key: self._strikes.get(key, 0) + 1 for key in changed}}
+            # Edits through `.data` must stay in sight until their gradient has lost its place.
+            self._is_watched = bool(exchange.flight.changed)
         if exchange.news.wants_new_buckets:
             self._plan(exchange.params)
         self.consider(exchange.params)
@@ -125,8 +132,9 @@ class Overlap:
         recent, forms = self._exchanges - _IDLE_EXCHANGES, {}
         for param in params:
             if self._last_seen.get(id(param), (recent,))[0] > recent:
-                is_sparse = param.grad is not None and param.grad.is_sparse
-                is_unfit = is_sparse or self._strikes.get(id(param), 0) >= _STRIKES
+                if param.grad is not None and param.grad.is_sparse:
+                    self._strikes[id(param)] = _STRIKES  # also for steps in which it has none
+                is_unfit = self._strikes.get(id(param), 0) >= _STRIKES
                 form = gradient_dtype(param), param.device, param.shape
                 forms[id(param)] = None if is_unfit else form
         return forms
@@ -142,6 +150,6 @@ class Overlap:
         self._group = rule.group
 
     def _use(self, buckets: list[list[Tensor]]) -> None:
-        self.buckets = list(map(Bucket, buckets))
+        self.buckets, self._is_watched = list(map(Bucket, buckets)), True
         self._order = [id(param) for params in buckets for param in params]
         self._ends = list(itertools.accumulate(map(len, buckets)))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -53,7 +54,7 @@ class _Pass:
     """One outermost backward call. Only autograd holds it, so it is gone if that call fails."""
 
     def __init__(self, on_end: Callable[[list[Any]], None]) -> None:
-        self.announced: set[Listener] = set()
+        self.announced: dict[Listener, None] = {}
         self.touched: dict[Listener, None] = {}
         self._on_end = on_end
         self._deferral: RemovableHandle | None = None
@@ -84,6 +85,7 @@ def _no_pass() -> _Pass | None:
 
 
 _current: Callable[[], _Pass | None] = _no_pass
+_lock = threading.Lock()  # autograd has a thread for each device
 
 
 class Hooks:
@@ -137,20 +139,28 @@ class Hooks:
 
 @untraced
 def _notice(hook: _Hook, listener: Listener) -> None:
-    global _current
-    if (current := _current()) is None:
-        current = _Pass(hook.on_end)
-        _current = weakref.ref(current)
-    hook.__class__ = _MutedHook
-    current.muted.append(hook)
-    if listener in current.touched:
+    """The listener may raise, and a traceback that held the pass would keep the hooks muted."""
+    if not _enter_in_pass(hook, listener):
         return
     if hook.is_after:
-        current.touched[listener] = None
         listener.on_first_gradient()
-    elif listener not in current.announced:
-        current.announced.add(listener)
+    else:
         listener.before_pass()
+
+
+def _enter_in_pass(hook: _Hook, listener: Listener) -> bool:
+    """Returns whether this is news to the listener."""
+    global _current
+    with _lock:
+        if (current := _current()) is None:
+            current = _Pass(hook.on_end)
+            _current = weakref.ref(current)
+        hook.__class__ = _MutedHook
+        current.muted.append(hook)
+        told = current.touched if hook.is_after else current.announced
+        is_news = listener not in told and listener not in current.touched
+        told[listener] = None
+        return is_news
 
 
 def _register_post_hook(param: Tensor, hook: Any) -> RemovableHandle:

@@ -27,7 +27,7 @@ from distopt.torch.gradients.rule import Rule
 from distopt.torch.gradients.snapshot import Identities
 from distopt.torch.gradients.weights import Source, Unit, Weighting, run_pass
 from distopt.torch.gradients.window import MIXED, State, Window
-from distopt.torch.holders import holders_of
+from distopt.torch.holders import holders_of, rates_of
 from distopt.world.group import Group
 from distopt.world.lifecycle import is_initialized
 from distopt.world.process_sets import ProcessSet
@@ -37,6 +37,7 @@ from distopt.world.process_sets import ProcessSet
 Scope = Group | ProcessSet
 _counts: weakref.WeakKeyDictionary[Scope, int] = weakref.WeakKeyDictionary()
 _live: list[weakref.ref[Member]] = []  # oldest first
+_SCHEDULE = "(after join(), go on with the step count of the rank that it returns)"
 
 
 class _WeightedPass(NamedTuple):
@@ -70,6 +71,8 @@ class Member(Window):
         self._last_kind: tuple[Source | None, bool] = None, False  # and whether it kept the scale
         self.names = names
         self.unit = Unit()
+        self.exchanges_at_join = 0
+        self.has_caught_up = False  # whether a rank has missed steps in `join()`
         self.numbers: weakref.WeakKeyDictionary[Scope, int] = weakref.WeakKeyDictionary()
         # One rank alone may copy or unpickle an optimizer, which must not shift later numbers.
         self.is_unused_copy = is_copy
@@ -186,7 +189,7 @@ class Member(Window):
         source, keeps_scale = self._last_kind
         terms = None
         if self.is_in_last_pass() and source == self._source() and is_initialized():
-            self.overlap.prepare_flight(self.number(), self.may_read())
+            self.overlap.prepare_flight(self.number())
             terms = self.terms(keeps_scale, _weighted_pass.weight if _weighted_pass else 0.0)
         self.overlap.begin_pass(terms)
 
@@ -194,10 +197,16 @@ class Member(Window):
     def on_gradient(self, param: Tensor, is_final: bool) -> None:
         self.overlap.on_gradient(param, is_final)
 
+    def purpose(self, name: str) -> str:
+        """A schedule that the script keeps by its own count of steps falls behind in `join()`."""
+        if not self.has_caught_up or (optimizer := self.optimizer()) is None:
+            return super().purpose(name)
+        return f"{super().purpose(name)}, at learning rates {rates_of(optimizer)} {_SCHEDULE}"
+
     def next_exchange(self, in_step: bool, required: bool) -> Exchange | None:
         exchange = self.prepare_exchange(f"optimizer {self.number()}", in_step, required)
         if exchange and self.overlap.is_on and (required or self.state is not State.REDUCED):
-            self.overlap.prepare_flight(self.number(), self.may_read())
+            self.overlap.prepare_flight(self.number())
             return self.overlap.adapt(exchange)
         return exchange
 
