@@ -134,18 +134,16 @@ def test_a_closure_gets_the_loss_of_the_active_ranks_and_adasum_works():
     assert_same_on_all_ranks(twins.model.parameters())
 
 
-@contextlib.contextmanager
-def earlier_scalers_hidden():
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
+def disable_scalers_of_earlier_tests():
+    for each in gc.get_objects():
+        if issubclass(type(each), torch.amp.GradScaler):
+            each._enabled = False
 
 
 @pytest.mark.ranks(2)
 def test_two_grad_scalers_cannot_be_told_apart():
-    with earlier_scalers_hidden(), mock.patch.object(logger, "warning") as warn:
+    disable_scalers_of_earlier_tests()
+    with mock.patch.object(logger, "warning") as warn:
         twins = Twins()
         scalers = [torch.amp.GradScaler("cpu", scale + dist.rank()) for scale in (2.0, 8.0)]
         run_epoch(twins, (0, 1))
@@ -155,11 +153,8 @@ def test_two_grad_scalers_cannot_be_told_apart():
 
 @pytest.mark.ranks(2)
 def test_schedulers_and_a_grad_scaler_catch_up():
-    with earlier_scalers_hidden():
-        train_with_schedulers_and_a_grad_scaler()
+    disable_scalers_of_earlier_tests()
 
-
-def train_with_schedulers_and_a_grad_scaler():
     def schedule(optimizer):
         parts = [LambdaLR(optimizer, lambda step, n=n: n / (3 + step)) for n in (1, 2)]
         return [SequentialLR(optimizer, parts, [3]), StepLR(optimizer, 5, 0.5)]

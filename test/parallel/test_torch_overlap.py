@@ -9,29 +9,15 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import distopt.torch as dist
-from distopt.torch.gradients import flight, snapshot, window
+from distopt.torch.gradients import flight
 from distopt.torch.gradients.exchange import Exchange
 from distopt.world.lifecycle import current_world
-from twins import Twins, assert_same_on_all_ranks, batch, mlp, overlapping
+from twins import Twins, assert_same_on_all_ranks, batch, layers, mlp, overlapped
 
 everywhere = pytest.mark.ranks(2, 3, transports=["auto", "torch"])
-
-
-def layers(count=4):
-    torch.manual_seed(0)
-    return nn.Sequential(
-        *(nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(count))
-    ).double()
-
-
-def overlapped(model=None, bucket_bytes=300, **options):
-    """By default, with a bucket for each layer."""
-    with overlapping(bucket_bytes):
-        return Twins(layers() if model is None else model, **options)
 
 
 def under_way():
@@ -56,14 +42,6 @@ def sent_afterwards():
 
     with mock.patch.object(Exchange, "try_directly", spy):
         yield labels
-
-
-@contextlib.contextmanager
-def as_on_a_device():
-    with contextlib.ExitStack() as patches:
-        for module in (window, flight, snapshot):
-            patches.enter_context(mock.patch.object(module, "is_on_host", lambda _: False))
-        yield
 
 
 def buckets_of(twins):
@@ -239,20 +217,6 @@ def test_hooks_that_edit_gradients(way):
 
 
 @pytest.mark.ranks(2)
-def test_a_hook_that_edits_through_data_on_a_device():
-    twins = overlapped()
-    edited = twins.model[3][0].weight
-
-    def edit(_):
-        edited.grad.data.neg_()
-
-    twins.model[0][0].bias.register_post_accumulate_grad_hook(edit)
-    twins.reference[3][0].weight.register_hook(torch.neg)
-    with as_on_a_device():
-        twins.train(6)
-
-
-@pytest.mark.ranks(2)
 def test_a_table_that_is_sparse_when_it_is_used_gets_no_bucket():
     twins = overlapped(
         nn.ModuleList([mlp(), nn.Embedding(9, 2, sparse=True).double()]),
@@ -423,38 +387,3 @@ def test_optimizers_that_ranks_reach_in_turns():
             twins.step()
     for twins in pair:
         twins.check()
-
-
-class CountReads(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        self.count += function is torch.ops.aten._local_scalar_dense.default
-        return function(*args, **(kwargs or {}))
-
-
-@pytest.mark.ranks(2, transports=["torch"])
-@pytest.mark.parametrize("kind", ["one pass", "two passes", "weighted", "sum"])
-def test_a_step_reads_no_value_from_a_device(kind):
-    """On a GPU, that would make the host wait. These tensors only pass for a device's."""
-    gc.collect()  # a weighted pass looks at earlier tests' optimizers too
-    passes = 1 if kind in ("one pass", "sum") else 2
-    op = dist.Sum if kind == "sum" else dist.Average
-    twins = overlapped(backward_passes_per_step=passes, op=op)
-    backward = twins.optimizer.backward if kind == "weighted" else torch.Tensor.backward
-    with as_on_a_device():
-        for step in range(4):
-            with CountReads() as reads:
-                (twins.model if step % 2 else twins.optimizer).zero_grad()
-                for number in range(passes):
-                    backward(twins.loss(twins.model, dist.rank(), number))
-                twins.optimizer.step()
-            assert step < 2 or reads.count == 0
-        assert_same_on_all_ranks(twins.model.parameters())
-        if passes == 2:
-            twins.optimizer.zero_grad()
-            backward(twins.loss(twins.model, dist.rank()))
-            for param in twins.model.parameters():
-                (param.grad if kind == "weighted" else param.grad.data).mul_(0.5)
-            with pytest.raises(dist.DistoptError, match="was changed"):
-                twins.optimizer.step()

@@ -110,3 +110,16 @@ class Twins:
             self.model.parameters(), self.reference.parameters(), strict=True
         ):
             torch.testing.assert_close(param.grad, expected.grad, rtol=1e-10, atol=1e-12)
+
+
+def layers(count=4):
+    torch.manual_seed(0)
+    return nn.Sequential(
+        *(nn.Sequential(nn.Linear(6, 6), nn.Tanh()) for _ in range(count))
+    ).double()
+
+
+def overlapped(model=None, bucket_bytes=300, **options):
+    """By default, with a bucket for each layer."""
+    with overlapping(bucket_bytes):
+        return Twins(layers() if model is None else model, **options)
