@@ -35,7 +35,7 @@ class _Collective(torch.autograd.Function):
     def forward(
         ctx: Any, run: Forward, backward: Backward, needs_inputs: bool, *tensors: Tensor
     ) -> tuple[Tensor, ...]:
-        ctx.run_backward = backward
+        ctx.run_backward, ctx.needs_inputs = backward, needs_inputs
         # Not those that require a gradient, in which ranks may differ.
         ctx.positions = [
             i for i, t in enumerate(tensors) if t.is_floating_point() or t.is_complex()
@@ -47,7 +47,9 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         chosen = [gradients[i] for i in ctx.positions]
-        results = ctx.run_backward(chosen, ctx.positions, ctx.saved_tensors)
+        # Asking for saved tensors, even for none, would forbid one backward pass for each result.
+        inputs = ctx.saved_tensors if ctx.needs_inputs else ()
+        results = ctx.run_backward(chosen, ctx.positions, inputs)
         by_position = dict(zip(ctx.positions, results, strict=True))
         return (None, None, None, *map(by_position.get, range(len(gradients))))
 

@@ -127,3 +127,16 @@ def test_inside_a_compiled_function():
         loss = function(x)
         loss.backward()
         assert (loss.item(), x.grad.tolist()) == (72, [24, 24])
+
+
+@pytest.mark.ranks(2)
+def test_each_result_of_a_group_may_have_its_own_backward_pass():
+    for collective, expected in [
+        (dist.grouped_allreduce, 1),
+        (dist.grouped_allgather, 2),
+        (dist.grouped_reducescatter, 0.5),
+    ]:
+        inputs = [torch.ones(2, requires_grad=True) for _ in range(3)]
+        for result in collective(inputs):
+            result.sum().backward()
+        assert [each.grad.tolist() for each in inputs] == [[expected] * 2] * 3
