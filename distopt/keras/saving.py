@@ -20,6 +20,7 @@ from distopt.errors import DistoptError
 from distopt.keras.families.base import Distributed
 from distopt.keras.optimizers import distribute, optimizers_of
 from distopt.keras.settings import Settings
+from distopt.log import logger
 from distopt.loss_scale import check_scale
 from distopt.world.process_sets import global_process_set, is_member
 
@@ -64,6 +65,8 @@ def load_model(
     model = importlib.import_module(library).models.load_model(
         os.fspath(filepath), custom_objects=objects, **options
     )
+    if library == "keras" and Path(filepath).suffix in (".h5", ".hdf5"):
+        _rebuild_optimizer(model, filepath, objects)
     try:
         entries = _check_format(record)
         for name, optimizer in _places(model):
@@ -98,6 +101,22 @@ def extend_metadata(original: Any) -> Callable[..., dict[str, Any]]:
         return {**original(model, *args, **kwargs), **_record(model)}
 
     return model_metadata
+
+
+def _rebuild_optimizer(model: Any, path: str | os.PathLike[str], objects: dict[str, Any]) -> None:
+    """From HDF5, Keras 3 builds it for none of the layers' weights, so that it cannot train."""
+    loaded, weights = getattr(model, "optimizer", None), model.trainable_variables
+    if not (loaded and loaded.built) or len(loaded._trainable_variables) == len(weights):
+        return
+    model.optimizer = type(loaded).from_config(loaded.get_config(), objects)
+    model.optimizer.build(weights)
+    legacy = importlib.import_module("keras.src.legacy.saving.legacy_h5_format")
+    with importlib.import_module("h5py").File(path, "r") as file:
+        saved = [value[()] for value in legacy.load_optimizer_weights_from_hdf5_group(file)]
+    if [value.shape for value in saved] == [tuple(v.shape) for v in model.optimizer.variables]:
+        model.optimizer.set_weights(saved)
+    else:
+        logger.warning("The optimizer's state in %r does not fit, so it starts anew.", str(path))
 
 
 def _places(model: Any) -> list[tuple[str, Any]]:

@@ -120,6 +120,19 @@ def test_a_model_that_rank_0_alone_loads_goes_on_as_if_never_stopped(family, tmp
     assert kit.iterations(plain.optimizer) == 2
 
 
+@families("tensorflow")
+def test_an_eager_model_on_arrays_resumes_from_hdf5(family, tmp_path):
+    kit, batch = kit_of(family), own(*data(4))
+    model = kit.model()
+    model.compile(dist.DistributedOptimizer(kit.adam()), "mean_squared_error", run_eagerly=True)
+    model.train_on_batch(*batch)
+    loaded = dist.load_model(saved_on_rank_0(model, tmp_path / "model.h5"))
+    for each in (model, loaded):
+        each.train_on_batch(*batch)
+    assert kit.iterations(loaded.optimizer) == 2
+    assert_close(loaded.get_weights(), model.get_weights())
+
+
 @families(*TF_KERAS)
 def test_every_format_of_tf_keras_keeps_the_settings(family, tmp_path):
     kit = kit_of(family)

@@ -75,7 +75,7 @@ class TensorFlow(Framework):
     def rows_of(self, values: Tensor) -> Any:
         if isinstance(values, tf.RaggedTensor):
             return values.nrows()
-        return tf.shape(values)[0] if values.shape.rank != 0 else 1
+        return tf.shape(values)[0] if tf.TensorShape(values.shape).rank != 0 else 1
 
     def size_of(self, values: Tensor) -> Any:
         return tf.size(values, tf.int64)
