@@ -64,8 +64,9 @@ class Learner(ABC):
 
 
 def training() -> list[Learner]:
-    """Those that have trained in the present job."""
-    return [learner for learner in list(_learners.values()) if learner.number() is not None]
+    """Those that have trained in the present job, in the order in which they take their steps."""
+    trained = [learner for learner in list(_learners.values()) if learner.number() is not None]
+    return sorted(trained, key=lambda learner: learner.number() or 0)
 
 
 def _finish() -> None:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distopt.collectives.arguments import check_integer, check_real
+from distopt.collectives.calls import join
 from distopt.graph_calls import ranks_together
 from distopt.keras import metrics, model_state, rates
 from distopt.keras.library import library_in_use, library_of
@@ -19,6 +20,7 @@ from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 __all__ = [
     "BestModelCheckpoint",
     "BroadcastGlobalVariablesCallback",
+    "JoinCallback",
     "LearningRateScheduleCallback",
     "LearningRateWarmupCallback",
     "MetricAverageCallback",
@@ -106,7 +108,47 @@ class BroadcastGlobalVariablesCallback(_Callback):
             model_state.broadcast(self.model, self.root_rank, self.process_set, self._local)
 
 
-class MetricAverageCallback(_Callback):
+class _Early(_Callback):
+    """Moves itself to the front of its list, behind only a `JoinCallback`."""
+
+    def set_params(self, params: Any) -> None:
+        super().set_params(params)
+        # Keras tells a callback nothing of its list, but it is the list that makes this call.
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_locals.get("self") is self:
+            frame = frame.f_back
+        callbacks = getattr(frame.f_locals.get("self"), "callbacks", None)
+        if isinstance(callbacks, list) and self in callbacks[1:]:
+            callbacks.remove(self)
+            callbacks.insert(int(isinstance(callbacks[0], JoinCallback)), self)
+
+
+class JoinCallback(_Early):
+    """Lets the ranks have unequal numbers of batches: each calls `join()` after its last one.
+
+    So validation, and the other callbacks at the end of the epoch, see the same weights everywhere.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_training = False
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._is_training = True
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        self._join()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._join()
+
+    def _join(self) -> None:
+        if self._is_training and self.model is not None:  # which takes JAX's values back
+            self._is_training = False
+            join()
+
+
+class MetricAverageCallback(_Early):
     """Replaces each epoch's logs by their values over all ranks, before other callbacks see them.
 
     Keras's own metrics are computed from all ranks' samples, so each sample counts once. Any other
@@ -116,16 +158,6 @@ class MetricAverageCallback(_Callback):
     def __init__(self, device: str = "", *, process_set: ProcessSet = global_process_set) -> None:
         super().__init__(process_set)
         self._before_validation: metrics.Snapshot | None = None
-
-    def set_params(self, params: Any) -> None:
-        super().set_params(params)
-        # Keras tells a callback nothing of its list, but it is the list that makes this call.
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_locals.get("self") is self:
-            frame = frame.f_back
-        callbacks = getattr(frame.f_locals.get("self"), "callbacks", None)
-        if isinstance(callbacks, list) and self in callbacks:
-            callbacks.insert(0, callbacks.pop(callbacks.index(self)))
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._before_validation = None

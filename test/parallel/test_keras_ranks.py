@@ -108,12 +108,61 @@ def test_fit_on_unequal_numbers_of_batches_joins_after_each_epoch(family):
     model.compile(dist.DistributedOptimizer(kit.adam()), "mse")
     # The first batch is samples 0 to 8, and rank 1 alone has the second.
     rows = [[0, 1, 2], [3, 4, 5, 9, 10, 11], [6, 7, 8]][rank]
-    joins = kit.keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: dist.join())
-    model.fit(x[rows], y[rows], 3, epochs=2, shuffle=False, verbose=0, callbacks=[joins])
+    callbacks = [dist.callbacks.JoinCallback(), dist.callbacks.MetricAverageCallback()]
+    how = {"epochs": 3, "validation_freq": 2, "shuffle": False, "verbose": 0}
+    ours = model.fit(x[rows], y[rows], 3, validation_data=own(x, y), callbacks=callbacks, **how)
     expected = normalized_model(kit, 0, kit.layers.BatchNormalization())
     expected.compile(kit.adam(), "mse")
-    expected.fit(x, y, 9, epochs=2, shuffle=False, verbose=0)
+    theirs = expected.fit(x, y, 9, validation_data=(x, y), **how)
     assert_in_step(model.weights, expected.weights, 1e-5)
+    for key in "loss", "val_loss":
+        np.testing.assert_allclose(ours.history[key], theirs.history[key], rtol=1e-4)
+
+
+@families("torch")
+def test_join_flushes_optimizers_in_the_order_of_their_steps(family):
+    kit, rank = kit_of(family), dist.rank()
+    second, first = (Twins(kit, accumulate=2, broadcast=False) for _ in range(2))
+    counts = [1, 2, 2]
+    for number in range(counts[rank]):
+        first.step(noise(1, rank, number))
+        second.step(noise(2, rank, number))
+    dist.join()
+    for seed, twins in (1, first), (2, second):
+        twins.plain_step(mean([noise(seed, r, n) for r in range(3) for n in range(counts[r])]))
+        twins.check()
+
+
+@families("tensorflow")
+def test_a_rank_that_joined_before_its_first_step_trains_on(family):
+    twins = Twins(kit_of(family), broadcast=False)
+    twins.optimizer.build(twins.variables)
+    if dist.rank() > 0:
+        twins.step(by_rank(0)[dist.rank()])
+    twins.plain_step(mean(by_rank(0)[1:]))
+    dist.join()
+    twins.update(by_rank(1))
+    twins.check()
+
+
+@families("tensorflow")
+def test_a_tape_and_an_optimizer_reduce_once_while_a_rank_has_joined(family):
+    from distopt.tensorflow import DistributedGradientTape
+
+    kit, rank = kit_of(family), dist.rank()
+    for op, expected in (dist.Average, [-1.5, -rank / 2]), (dist.Sum, [-3, -rank]):
+        shared, local = variables = [kit.keras.Variable(0.0) for _ in range(2)]
+        optimizer = dist.DistributedOptimizer(kit.optimizers.SGD(1.0), op=op, broadcast=False)
+        optimizer.register_local_var(local)
+        optimizer.build(variables)
+        if rank > 0:
+            scales = {"op": op, "scale_local_gradients": op is dist.Average}
+            with DistributedGradientTape(kit.tf.GradientTape(), **scales) as tape:
+                tape.register_local_source(local)
+                loss = rank * (shared + local)
+            optimizer.apply(tape.gradient(loss, variables), variables)
+        dist.join()
+        assert arrays(variables) == expected
 
 
 @families()
@@ -230,6 +279,21 @@ def test_large_gradients_reuse_the_donated_state(family):
     memory, gradient_bytes = compiled.memory_analysis(), 512 * 512 * 4
     assert memory.temp_size_in_bytes < gradient_bytes
     assert memory.output_size_in_bytes - memory.alias_size_in_bytes < gradient_bytes
+
+
+@families("jax")
+def test_the_state_tree_round_trips(family):
+    kit = kit_of(family)
+    for accumulate in 1, 2:
+        layers = [kit.keras.Input((512,)), kit.layers.Dense(512), kit.layers.Dense(512)]
+        model = kit.keras.Sequential(layers)
+        model.compile(dist.DistributedOptimizer(kit.optimizers.SGD(), accumulate=accumulate), "mse")
+        model.optimizer.build(model.trainable_variables)
+        tree = model.get_state_tree()
+        for variable in model.optimizer.variables:
+            variable.assign(np.full(variable.shape, 7, variable.dtype))
+        model.set_state_tree(tree)
+        assert not any(np.any(array == 7) for array in arrays(model.optimizer.variables))
 
 
 @families("jax")

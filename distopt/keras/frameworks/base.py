@@ -40,7 +40,10 @@ class Framework(ABC):
 
     @abstractmethod
     def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
-        """A variable that neither Keras nor a checkpoint tracks."""
+        """A variable that neither Keras nor a checkpoint tracks.
+
+        Under JAX it is part of `get_state_tree()`, so an optimizer must not use a name twice.
+        """
 
     @abstractmethod
     def read(self, variable: Variable) -> Tensor:

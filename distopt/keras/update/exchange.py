@@ -13,6 +13,7 @@ import numpy as np
 import distopt
 from distopt.collectives.arguments import Adasum, Average, Max, Sum
 from distopt.collectives.compression import NoCompression, wire_of
+from distopt.collectives.objects import broadcast_object
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, negated
 from distopt.keras.settings import Settings
 from distopt.keras.update.gradients import Gradient, are_finite, label_of, multiply
@@ -40,7 +41,8 @@ class Exchange:
             for gradient in gradients:
                 if not gradient.is_local and framework.needs_buffer(variable := gradient.variable):
                     how = (tuple(variable.shape), framework.dtype(variable))
-                    self.buffers[gradient.position] = framework.cell("gradient", *how)
+                    name = f"gradient_{gradient.position}"
+                    self.buffers[gradient.position] = framework.cell(name, *how)
 
     def conform(self, gradients: Sequence[Gradient]) -> None:
         """Makes each gradient sparse on every rank, or on none."""
@@ -51,6 +53,16 @@ class Exchange:
                 sparse().make_sparse(gradient, self._framework.dtype(gradient.variable))
             elif gradient.rows is not None:
                 sparse().make_dense(gradient)
+
+    def catch_up(self, root_rank: int) -> None:
+        """A rank that joined before its first pass has missed the agreement of `conform`."""
+        own = (self.sparse_positions, self._has_agreed)
+        where = self._ranks.process_set
+        self.sparse_positions, self._has_agreed = broadcast_object(own, root_rank, "join", where)
+
+    def active_ranks(self) -> Tensor:
+        """The number of those that are not in `join()`."""
+        return self._total(self._framework.tensor(1, "float32"))[1]
 
     def share_of(self, weight: Tensor) -> tuple[Tensor, Tensor]:
         """This rank's weight over the ranks' mean, exactly 1 if all are equal; and that mean."""

@@ -34,6 +34,7 @@ class Joining(Learner):
 
     def broadcast(self, root_rank: int) -> None:
         self._pipeline.ranks.broadcast(self.shared(), "join", root_rank=root_rank)
+        self._pipeline.exchange.catch_up(root_rank)
 
     def finish(self) -> None:
         pipeline, framework = self._pipeline, self._pipeline.framework

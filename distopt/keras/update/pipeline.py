@@ -223,9 +223,11 @@ class Pipeline:
         if is_whole and self.window.length == 1 and not local:
             return True
         if self.settings.op is Sum:
-            multiply(self.framework, [g for g in reduced if not g.is_local], 1 / self.ranks.size())
-        elif self.settings.scale_local_gradients:
-            multiply(self.framework, [g for g in reduced if g.is_local], self.ranks.size())
+            shared = [g for g in reduced if not g.is_local]
+            multiply(self.framework, shared, 1 / self.exchange.active_ranks())
+        elif self.settings.scale_local_gradients and local:
+            divided = [g for g in reduced if g.is_local]
+            multiply(self.framework, divided, self.exchange.active_ranks())
         return False
 
     def _close(

@@ -90,8 +90,10 @@ class Accumulation(Window):
         framework = self._framework
         for variable in variables:
             dtype = widened(framework.dtype(variable))
-            self._totals.append(framework.cell("accumulator", tuple(variable.shape), dtype))
-        self._seen.append(framework.cell("gradients_seen", (len(variables),), "int32"))
+            name = f"accumulator_{len(self._totals)}"
+            self._totals.append(framework.cell(name, tuple(variable.shape), dtype))
+        name = f"gradients_seen_{len(self._seen)}"
+        self._seen.append(framework.cell(name, (len(variables),), "int32"))
 
     def cells(self) -> list[Variable]:
         return [self._passes, self._weight, *self._seen, *self._totals, *self._touched.values()]
