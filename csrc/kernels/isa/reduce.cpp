@@ -32,9 +32,11 @@ struct MultiplyComplex {
   template <class T>
   static DISTOPT_INLINE void fold(T* total, const T* next, std::size_t n) {
     for (std::size_t i = 0; i + 1 < n; i += 2) {
-      const T real = total[i] * next[i] - total[i + 1] * next[i + 1];
-      total[i + 1] = total[i] * next[i + 1] + total[i + 1] * next[i];
-      total[i] = real;
+      // Volatile, or GCC fuses these for AVX-512 in spite of -ffp-contract=off, and bits differ.
+      const volatile T real[] = {total[i] * next[i], total[i + 1] * next[i + 1]};
+      const volatile T imaginary[] = {total[i] * next[i + 1], total[i + 1] * next[i]};
+      total[i] = real[0] - real[1];
+      total[i + 1] = imaginary[0] + imaginary[1];
     }
   }
 };
