@@ -76,7 +76,8 @@ def main() -> None:
         rows = _run(suite, source, LAUNCHERS[args.mpi])
         print(f"\n{title}\n\n{report.table(rows)}", flush=True)
         if args.publish:
-            report.publish(suite, title, rows, _hardware(_MPI_NAMES[args.mpi]))
+            place = suite if args.mpi == "mpich" else f"{suite}_{args.mpi}"
+            report.publish(place, title, rows, _hardware(_MPI_NAMES[args.mpi]))
 
 
 if __name__ == "__main__":

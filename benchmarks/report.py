@@ -52,16 +52,15 @@ def plot(title: str, rows: list[Row], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
-def publish(suite: str, title: str, rows: list[Row], hardware: str) -> None:
-    """Replaces what stands between the page's two markers for this suite."""
+def publish(place: str, title: str, rows: list[Row], hardware: str) -> None:
+    """Replaces what stands between the page's two markers for `place`."""
+    start, end = f"<!-- {place} -->", f"<!-- end of {place} -->"
+    page = PAGE.read_text()
+    if not (old := re.search(f"{start}.*{end}", page, re.DOTALL)):
+        print(f"\nNot published: {PAGE.name} has no lines {start} and {end}.")
+        return
     text = f"{table(rows)}\n\n{hardware}"
     if ratios := [row for row in rows if row.ratio is not None]:
-        plot(title, ratios, PAGE.parent / "plots" / f"{suite}.svg")
-        text += f"\n\n![{title}](plots/{suite}.svg)"
-    start, end = f"<!-- {suite} -->", f"<!-- end of {suite} -->"
-    page, found = re.subn(
-        f"{start}.*{end}", lambda _: f"{start}\n{text}\n{end}", PAGE.read_text(), flags=re.DOTALL
-    )
-    if not found:
-        raise SystemExit(f"{PAGE} needs the lines {start} and {end} where this table belongs.")
-    PAGE.write_text(page)
+        plot(title, ratios, PAGE.parent / "plots" / f"{place}.svg")
+        text += f"\n\n![{title}](plots/{place}.svg)"
+    PAGE.write_text(page.replace(old[0], f"{start}\n{text}\n{end}"))

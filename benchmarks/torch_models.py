@@ -57,6 +57,27 @@ def unwrapped_step(model: nn.Module, inputs: Tensor) -> Step:
     return plain_step(model, fused_adamw(model), inputs)
 
 
+def then_barrier(step: Step) -> Step:
+    """Ranks wait for each other once a step, as they must for any exchange, but send nothing."""
+
+    def synchronous() -> None:
+        step()
+        MPI.COMM_WORLD.Barrier()
+
+    return synchronous
+
+
+def gradients_only(model: nn.Module, inputs: Tensor) -> Step:
+    params = list(model.parameters())
+
+    def step() -> None:
+        for param in params:
+            param.grad = None
+        loss_of(model, inputs).backward()
+
+    return step
+
+
 def ddp_variants(
     peer: str, name: str, make_step: Callable[[nn.Module, Tensor], Step]
 ) -> dict[str, Contender]:

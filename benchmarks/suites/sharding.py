@@ -40,12 +40,16 @@ def run() -> Iterator[Row]:
             contenders = {
                 "distopt": _sharded(*models.build(name)),
                 "no exchange": models.unwrapped_step(*models.build(name)),
+                "a barrier": models.then_barrier(models.unwrapped_step(*models.build(name))),
+                "no update": models.then_barrier(models.gradients_only(*models.build(name))),
             }
             if name == "wide":
                 contenders |= models.ddp_variants("DDP", name, models.unwrapped_step)
                 contenders |= models.ddp_variants("DDP with ZeRO", name, _zero)
             timings = interleave(contenders, _SECONDS)
             yield timings.compare(name, "no exchange", 1.0)
+            yield timings.compare(name, "a barrier")
+            yield timings.compare(name, "no update")
             if name == "wide":
                 yield timings.compare(name, "DDP", 2.0)
                 yield timings.compare(name, "DDP with ZeRO", 2.5)

@@ -58,12 +58,14 @@ def run() -> Iterator[Row]:
                 {
                     "distopt": _wrapped(*models.build(name)),
                     "no exchange": models.unwrapped_step(*models.build(name)),
+                    "a barrier": models.then_barrier(models.unwrapped_step(*models.build(name))),
                     **models.ddp_variants("DDP", name, models.unwrapped_step),
                 },
                 _SECONDS,
             )
             yield timings.compare(name, "DDP", against_ddp)
             yield timings.compare(name, "no exchange", against_no_exchange)
+            yield timings.compare(name, "a barrier")
         timings = interleave(
             {
                 "distopt": _with_loss_scale(*models.build("wide")),
