@@ -12,9 +12,9 @@ from distopt.torch.joining import join
 from distopt.torch.max_batch import find_max_batch
 from distopt.torch.optimizer import DistributedOptimizer
 from distopt.torch.sparse import sparse_allreduce_async
+from distopt.torch.startup import init
 from distopt.torch.state import broadcast_optimizer_state, broadcast_parameters
 from distopt.torch.tensors import requests as _requests
-from distopt.torch.threads import init
 
 _blocking = _Differentiable(_requests)
 _asynchronous = _Asynchronous(_requests)

@@ -10,7 +10,8 @@ from distopt.errors import DistoptError
 from distopt.torch.compiling import untraced
 from distopt.torch.followers import broadcast_followers
 from distopt.torch.gradients import flight
-from distopt.torch.gradients.schedule import Member, count_numbered, live_members, numbered_in
+from distopt.torch.gradients.member import Member
+from distopt.torch.gradients.roster import count_numbered, live_members, numbered_in
 from distopt.torch.gradients.weights import Unit
 from distopt.torch.holders import weights_of
 from distopt.torch.scaler import Scaler

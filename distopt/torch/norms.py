@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from distopt import _core
-from distopt.torch.tensors import export, readable
+from distopt.torch.memory import export, readable
 
 
 def precise_dtype(tensors: Sequence[Tensor]) -> torch.dtype:

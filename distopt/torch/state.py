@@ -17,10 +17,10 @@ from distopt.collectives.calls import require_same
 from distopt.collectives.objects import broadcast_object
 from distopt.errors import DistoptError
 from distopt.torch.compiling import untraced
-from distopt.torch.distributed import Transfer, runner_of
+from distopt.torch.distributed import Transfer, any_carried, runner_of
 from distopt.torch.holders import params_of
 from distopt.torch.memory import axis_order, dense_on_device, export, readable
-from distopt.torch.tensors import any_carried, check_tensor, write_back
+from distopt.torch.tensors import check_tensor, write_back
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
 
 Slots = dict[tuple[int, str], Tensor]

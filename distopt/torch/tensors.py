@@ -13,31 +13,16 @@ from torch.autograd.graph import increment_version
 from distopt.collectives.arguments import check_name
 from distopt.collectives.calls import Call
 from distopt.collectives.requests import Requests
-from distopt.torch.distributed import Transfer, carries, channel_of
+from distopt.torch.distributed import Transfer, any_carried, channel_of
 from distopt.torch.memory import (
     HAS_EXCHANGE_API,
-    axis_order,
     dense_on_device,
     export,
     is_plain,
-    readable,
     row_major_copy,
 )
 from distopt.world.lifecycle import current_world
 from distopt.world.process_sets import ProcessSet, group_of
-
-__all__ = [
-    "any_carried",
-    "axis_order",
-    "check_tensor",
-    "dense_on_device",
-    "export",
-    "is_plain",
-    "readable",
-    "requests",
-    "row_major_copy",
-    "write_back",
-]
 
 Result = TypeVar("Result")
 
@@ -101,13 +86,6 @@ def _on_device(tensor: Any, in_place: bool) -> Tensor:
     if in_place and dense is not tensor:
         _check_writable(tensor)
     return dense
-
-
-def any_carried(tensors: Sequence[Any], process_set: ProcessSet) -> bool:
-    """If so, torch.distributed carries the others with them."""
-    if group_of(process_set).settings.transport == "torch":
-        return any(isinstance(each, Tensor) and carries(each, process_set) for each in tensors)
-    return torch.cuda.is_initialized() and any(getattr(each, "is_cuda", False) for each in tensors)
 
 
 def _call(

@@ -17,11 +17,11 @@ from distopt.errors import DistoptError
 from distopt.torch import handover
 from distopt.torch.clipping import WholeGradients
 from distopt.torch.compiling import untraced
+from distopt.torch.gradients.member import Member
 from distopt.torch.gradients.overlap import Overlap
-from distopt.torch.gradients.schedule import Member
+from distopt.torch.memory import export, row_major_copy
 from distopt.torch.options import Options
 from distopt.torch.scaler import Scaler
-from distopt.torch.tensors import export, row_major_copy
 
 _OVERFLOW_IN_ANOTHER_UNIT = (
     "The gradients are infinite or NaN. In float16 the cause can be a weight far above earlier "
@@ -93,7 +93,7 @@ class Update:
     def after_load(self) -> None:
         pass
 
-    def before_broadcast(self, optimizer: Any, root_rank: int) -> None:
+    def before_broadcast(self, optimizer: Any, root: int) -> None:
         pass
 
     @untraced

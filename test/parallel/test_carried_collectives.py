@@ -27,8 +27,9 @@ from collective_cases import (
     pick,
 )
 from distopt import Adasum, Max, Min, MismatchError, Sum, _core
-from distopt.torch import distributed
-from distopt.torch.distributed import channel, gpus, link
+from distopt.collectives.arguments import ALLREDUCE
+from distopt.torch.distributed import Transfer, channel, gpus, link
+from distopt.world.lifecycle import current_world
 
 
 def tensor_of(array, device, layout="contiguous"):
@@ -225,22 +226,22 @@ def test_buckets_follow_the_threshold(device):
 @on_each_device(2)
 def test_weights_wire_types_and_declining(device):
     use_device(device)
-    rank, everyone = dist.rank(), dist.global_process_set
+    rank, run = dist.rank(), channel.channel_of(current_world()).run
     for wire in (None, "float16"):
         # 3 items with a mean of 1 and one of 5, under a loss scale whose inverse is 0 in float16.
         gradient = torch.full((2, 3), [3.0, 5.0][rank], device=device)
         tensors = [None, gradient.t().contiguous().t() if rank else gradient]
-        request = distributed.Allreduce(tensors, "g", dist.Average, 1.0, 2.0**-30, everyone)
+        request = Transfer(ALLREDUCE, tensors, None, "g", dist.Average, 1.0, 2.0**-30)
         request.tally, request.weighted, request.wire = ([3, 1][rank], 0, 0, 7), True, wire
-        request.run()
+        run(request)
         assert (tensors[1] == 2.0**-29).all() and list(request.tally) == [4, 0, 0, 14]
     gradient = torch.ones(2, device=device)
-    request = distributed.Allreduce([gradient][:rank], "g", Sum, 1.0, 1.0, everyone)
+    request = Transfer(ALLREDUCE, [gradient][:rank], None, "g")
     request.tentative = True
-    request.run()
+    run(request)
     assert request.declined and gradient.tolist() == [1, 1]
     with pytest.raises(_core.NeedsCopy):
-        distributed.Allreduce([torch.ones(4, device=device)[::2]], "g", Sum, 1.0, 1.0, everyone)
+        Transfer(ALLREDUCE, [torch.ones(4, device=device)[::2]], None, "g")
 
 
 @on_each_device(2)

@@ -18,7 +18,6 @@ from torch import Tensor
 
 from distopt import _core
 from distopt.collectives import arguments
-from distopt.collectives.arguments import ReduceOp
 from distopt.errors import DistoptError
 from distopt.log import logger
 from distopt.torch.distributed import host, moves, reductions
@@ -219,41 +218,15 @@ class Channel:
             mpi.abort(1)
 
 
-class Allreduce(Transfer):
-    """In place. Raises `NeedsCopy` for a tensor that is not dense, or shares another's memory."""
-
-    def __init__(
-        self,
-        tensors: Sequence[Tensor | None],
-        name: str,
-        op: ReduceOp,
-        prescale: float,
-        postscale: float,
-        process_set: ProcessSet,
-    ) -> None:
-        super().__init__(arguments.ALLREDUCE, tensors, None, name, op, prescale, postscale)
-        self._channel = channel_of(group_of(process_set))
-
-    def run(self) -> None:
-        self._channel.run(self)
-
-    def submit(self) -> None:
-        self._channel.submit(self)
-
-    def poll(self) -> bool:
-        return self._channel.poll(self)
-
-    def wait(self) -> None:
-        self._channel.wait(self)
-
-
 _channels: dict[Group, Channel] = {}
 _making_channel = threading.Lock()
 
 
-def carries(tensor: Tensor, process_set: ProcessSet) -> bool:
-    """Whether the tensor travels through torch.distributed."""
-    return tensor.is_cuda or (tensor.is_cpu and group_of(process_set).settings.transport == "torch")
+def any_carried(tensors: Sequence[Any], process_set: ProcessSet) -> bool:
+    """Whether one travels through torch.distributed, which then carries the others with it."""
+    if group_of(process_set).settings.transport == "torch":
+        return any(isinstance(each, Tensor) and (each.is_cpu or each.is_cuda) for each in tensors)
+    return torch.cuda.is_initialized() and any(getattr(each, "is_cuda", False) for each in tensors)
 
 
 def channel_of(group: Group) -> Channel:

@@ -19,7 +19,8 @@ class Transfer(_core.Request):
     """Takes dense tensors of any layout, on any devices. Their values travel in row-major order.
 
     Allreduce and broadcast write to `outputs` or, without, in place. The others get their outputs
-    once the ranks have told each other their rows.
+    once the ranks have told each other their rows. Raises `NeedsCopy` for a tensor that is not
+    dense, or that an allreduce in place would find in another's memory.
     """
 
     def __init__(

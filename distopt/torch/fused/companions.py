@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from distopt.torch.tensors import axis_order, check_tensor
+from distopt.torch.memory import axis_order
+from distopt.torch.tensors import check_tensor
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 LIST_NAMES = ("params", "compute_params", "swa_params")

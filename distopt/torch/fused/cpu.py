@@ -8,7 +8,7 @@ from torch import Tensor
 from distopt import _core
 from distopt.torch.fused.rows import Row
 from distopt.torch.fused.settings import AdamMathType, Settings
-from distopt.torch.tensors import export
+from distopt.torch.memory import export
 
 _MATH = {
     AdamMathType.ApexAdam: _core.AdamMath.ApexAdam,

@@ -12,7 +12,7 @@ from torch.nn import Parameter
 
 from distopt.torch.fused.companions import DTYPES
 from distopt.torch.fused.settings import Settings
-from distopt.torch.tensors import axis_order
+from distopt.torch.memory import axis_order
 
 
 class Row(NamedTuple):

@@ -21,13 +21,8 @@ from distopt import _core
 from distopt.collectives.compression import NoCompression
 from distopt.torch.gradients.rule import NAME, Rule, Terms
 from distopt.torch.gradients.sparse import Rows, find_rows
-from distopt.torch.tensors import (
-    axis_order,
-    check_tensor,
-    dense_on_device,
-    readable,
-    row_major_copy,
-)
+from distopt.torch.memory import axis_order, dense_on_device, readable, row_major_copy
+from distopt.torch.tensors import check_tensor
 
 _CHECKSUM_BYTES = 1 << 20
 _OBSTACLES = (operator.attrgetter("requires_grad"), Tensor.is_neg, Tensor.is_conj)

@@ -25,7 +25,7 @@ from distopt.torch.gradients.buckets import Bucket
 from distopt.torch.gradients.exchange import Exchange, News, overlapping
 from distopt.torch.gradients.rule import Rule, Table, Terms, request_for_greatest
 from distopt.torch.gradients.snapshot import are_equal, is_on_host
-from distopt.torch.tensors import axis_order
+from distopt.torch.memory import axis_order
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, group_of
 

@@ -16,7 +16,7 @@ from distopt import _core
 from distopt.collectives.arguments import ALLGATHER, ALLREDUCE, Adasum, Average, Max, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression, wire_of
 from distopt.torch import distributed
-from distopt.torch.tensors import any_carried, export
+from distopt.torch.memory import export
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, group_of
 
@@ -67,7 +67,7 @@ class Rule:
 
     def is_carried(self, tensors: Sequence[Tensor]) -> bool:
         """Whether they travel by torch.distributed."""
-        return any_carried(tensors, self.process_set)
+        return distributed.any_carried(tensors, self.process_set)
 
     def request(
         self, tensors: Sequence[Tensor | None], name: str, terms: Terms, is_carried: bool
@@ -76,7 +76,7 @@ class Rule:
         scales = 1 / self.predivide, self.predivide / (terms.multiplier or 1)
         request: _core.Request
         if is_carried:
-            request = distributed.Allreduce(tensors, name, self.op, *scales, self.process_set)
+            request = distributed.Transfer(ALLREDUCE, tensors, None, name, self.op, *scales)
         else:
             request = _core.Request(ALLREDUCE, export(tensors), None, name, self.op, *scales)
         request.weighted, request.over_active = terms.multiplier is not None, True

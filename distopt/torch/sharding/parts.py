@@ -15,14 +15,13 @@ from torch import Tensor
 
 from distopt import _core
 from distopt.collectives.arguments import ALLREDUCE
-from distopt.torch.distributed import carries
+from distopt.torch.distributed import any_carried
 from distopt.torch.fused.companions import DTYPES
 from distopt.torch.gradients.snapshot import Gradients
 from distopt.torch.holders import note_writes, params_of
-from distopt.torch.memory import HAS_EXCHANGE_API
+from distopt.torch.memory import HAS_EXCHANGE_API, axis_order, export, is_plain
 from distopt.torch.sharding.kernels import Kernel, copies_and_averages
 from distopt.torch.sharding.layout import Layout, State
-from distopt.torch.tensors import axis_order, export, is_plain
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 _ASPECTS = (Tensor.stride, Tensor.numel, attrgetter("dtype"), attrgetter("is_cpu"))
@@ -43,7 +42,7 @@ def can_cut(optimizer: Any, kernel: Kernel) -> bool:
         tensor.dtype in DTYPES
         and tensor.layout is torch.strided
         and is_plain(tensor)
-        and not carries(tensor, global_process_set)
+        and not any_carried([tensor], global_process_set)
         and tensor.shape == param.shape
         and axis_order(tensor) == axis_order(param) is not None
         for param, extras in zip(params, copies_and_averages(optimizer), strict=True)

@@ -22,13 +22,13 @@ from distopt.torch.fused.settings import check_scalar
 from distopt.torch.gradients.exchange import Route
 from distopt.torch.gradients.snapshot import Gradients
 from distopt.torch.holders import holders_of, params_of
+from distopt.torch.memory import axis_order
 from distopt.torch.options import Options
 from distopt.torch.sharding.gradients import ShardedGradients
 from distopt.torch.sharding.kernels import kernel_for
 from distopt.torch.sharding.layout import Layout
 from distopt.torch.sharding.owners import Owners
 from distopt.torch.sharding.parts import Parts, Plan, can_cut, check_shapes
-from distopt.torch.tensors import axis_order
 from distopt.torch.update import Skipped, Update
 from distopt.world.process_sets import group_of
 
