@@ -153,6 +153,22 @@ def test_a_gpu_that_only_lags_when_the_job_breaks_does_not_abort_it():
     assert not abort.called
 
 
+@on_gloo(2)
+def test_the_store_that_nccl_polls_outlives_the_link_of_rank_0():
+    with (
+        mock.patch.object(torch.distributed, "is_nccl_available", lambda: True),
+        mock.patch.object(gpus, "identity", lambda _: f"GPU {dist.rank()}"),
+        mock.patch.multiple(link, _nccl=lambda *_: mock.Mock(), _nccl_stores=[]),
+    ):
+        own = link.connect(current_world(), torch.device("cuda"))
+        dist.barrier()
+        if dist.rank() == 0:
+            own.close()
+        dist.barrier()
+        assert dist.rank() == 0 or not own._store.check(["a key"])
+        dist.barrier()
+
+
 @on_each_device(3)
 def test_what_travels_where(device):
     use_device(device)

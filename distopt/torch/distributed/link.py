@@ -21,6 +21,9 @@ _BUCKET_BYTES = 25 << 20
 _NO_DEADLINE = timedelta(days=20)
 # All ranks are there by then, so only a wrong address or a firewall takes so long.
 _TIME_TO_CONNECT = timedelta(minutes=5)
+# While a rank's link is open, torch's NCCL monitor polls the store every second, and prints a stack
+# trace each time that it is gone. Rank 0 may close first, so it serves these until it exits.
+_nccl_stores: list[Any] = []
 
 
 class Link:
@@ -127,6 +130,8 @@ def connect(group: Group, device: torch.device) -> Link | None:
             f"it could not connect by way of rank 0 at {reached_at[0]} ({error}). Name a network "
             f"interface that joins all hosts in {'NCCL' if over_nccl else 'GLOO'}_SOCKET_IFNAME"
         ) from error
+    if over_nccl and place.rank == 0:
+        _nccl_stores.append(store)
     logger.debug("rank %d is connected by %s on %s.", place.rank, backend.name(), device)
     threshold = column["threshold"][0]  # buckets must be alike, even if the ranks' settings are not
     return Link(backend, store, device, _BUCKET_BYTES if threshold is None else threshold)
