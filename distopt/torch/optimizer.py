@@ -291,7 +291,8 @@ def restore(
     names = {id(tensor): name for name, tensor in extras["names"]}
     optimizer = _convert(plain, names, check_options(**extras["arguments"]), is_copy=True)
     update, unit = optimizer._distopt, optimizer._distopt.window.unit
-    update.scaler, unit.wanted = update.scaler.load(extras, unit.wanted)
+    update.scaler, unit.agreed = update.scaler.load(extras, unit.agreed)
+    unit.wanted = unit.agreed
     return optimizer
 
 

@@ -138,6 +138,7 @@ def test_the_scale_is_saved(way):
     twins.optimizer.step()
     good_step(twins)
     good_step(twins)
+    saved = twins.optimizer.state_dict()["distopt_loss_scale"]
     if way == "pickle":
         twins.model, twins.optimizer = pickle.loads(pickle.dumps((twins.model, twins.optimizer)))
     else:
@@ -150,6 +151,7 @@ def test_the_scale_is_saved(way):
         if way == "rank 0 alone":
             dist.broadcast_optimizer_state(twins.optimizer, 0)
     assert twins.optimizer.loss_scale == 32
+    assert twins.optimizer.state_dict()["distopt_loss_scale"] == saved
     good_step(twins)
     assert twins.optimizer.loss_scale == 64
     twins.check()
