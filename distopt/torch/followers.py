@@ -1,6 +1,7 @@
 """Schedulers and `GradScaler`s, which follow an optimizer's steps without its knowing them."""
 
 import gc
+import numbers
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -55,7 +56,7 @@ def _state_of(follower: Any) -> dict[str, Any]:
     """A scheduler's `state_dict()` may hold functions, or the optimizer by way of another."""
     if isinstance(follower, GradScaler):
         return follower.state_dict()
-    return {name: value for name, value in vars(follower).items() if _is_numbers(value)}
+    return {name: value for name, value in vars(follower).items() if _is_plain_data(value)}
 
 
 def _load(follower: Any, state: dict[str, Any]) -> None:
@@ -65,7 +66,9 @@ def _load(follower: Any, state: dict[str, Any]) -> None:
         vars(follower).update(state)
 
 
-def _is_numbers(value: Any) -> bool:
-    if type(value) is list:
-        return bool(value) and all(map(_is_numbers, value))
-    return isinstance(value, int | float)
+def _is_plain_data(value: Any) -> bool:
+    if type(value) is dict:
+        value = list(value.items())
+    if type(value) in (list, tuple):
+        return all(map(_is_plain_data, value))
+    return isinstance(value, numbers.Real | str)

@@ -16,6 +16,7 @@ from distopt.torch.gradients.weights import Unit
 from distopt.torch.holders import weights_of
 from distopt.torch.scaler import Scaler
 from distopt.torch.state import broadcast_optimizer_state, broadcast_tensors
+from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, group_of, registered
 
 
@@ -60,35 +61,45 @@ def _catch_up_in(process_set: ProcessSet, root_rank: int) -> None:
     group = group_of(process_set)
     for number in flight.count_unfinished(group):
         flight.wait_for(process_set, number)
-    own = {number: _progress_of(member) for number, member in numbered_in(group).items()}
+    own = {number: _progress_of(optimizer) for number, optimizer in _optimizers_in(group).items()}
     latest = broadcast_object(own, root_rank, "join", process_set)
     # A copy gets its number at its first exchange, which this rank may have missed.
     for member in _find(lambda m: m.is_unused_copy and m.rule.process_set is process_set):
         if count_numbered(group) <= max(latest, default=-1):
             member.number()
-    live = numbered_in(group)
-    # A step that a GradScaler has skipped shows only in the exchanges.
-    own_counts = {n: (m.updates, m.exchanges - m.exchanges_at_join) for n, m in live.items()}
+    optimizers = _optimizers_in(group)
+    own_counts = {number: _end_stretch(each._distopt.window) for number, each in optimizers.items()}
     by_rank = allgather_object(own_counts, "join", process_set)
     behind = []
-    for number, member in sorted(live.items()):
-        member.overlap.forget_buckets()
-        member.exchanges_at_join = member.exchanges
+    for number, optimizer in optimizers.items():
         counts = {each.get(number) for each in by_rank}
         if None not in counts and len(counts) > 1:
-            _take_over(member, latest[number], root_rank)
-            behind.append(member.optimizer())
+            _take_over(optimizer, latest[number], root_rank)
+            behind.append(optimizer)
     if behind:
         broadcast_followers(behind, root_rank, process_set)
 
 
-def _progress_of(member: Member) -> _Progress:
-    optimizer: Any = member.optimizer()
-    return _Progress(member.updates, optimizer._distopt.scaler, member.unit)
+def _optimizers_in(group: Group) -> dict[int, Any]:
+    """By number. A member does not keep its optimizer from the collector, so this has to."""
+    found = [(number, member.optimizer()) for number, member in sorted(numbered_in(group).items())]
+    return {number: optimizer for number, optimizer in found if optimizer is not None}
 
 
-def _take_over(member: Member, progress: _Progress, root_rank: int) -> None:
-    optimizer: Any = member.optimizer()
+def _progress_of(optimizer: Any) -> _Progress:
+    update = optimizer._distopt
+    return _Progress(update.window.updates, update.scaler, update.window.unit)
+
+
+def _end_stretch(member: Member) -> tuple[int, int]:
+    """Returns its updates, and its exchanges since the last join, which count skipped steps too."""
+    member.overlap.forget_buckets()
+    before, member.exchanges_at_join = member.exchanges_at_join, member.exchanges
+    return member.updates, member.exchanges - before
+
+
+def _take_over(optimizer: Any, progress: _Progress, root_rank: int) -> None:
+    member: Member = optimizer._distopt.window
     process_set, weights = member.rule.process_set, weights_of(optimizer)
     labels = [member.label(weight, position) for position, weight in enumerate(weights)]
     broadcast_tensors(weights, labels, root_rank, "parameters", process_set)

@@ -5,13 +5,15 @@ import copy
 import gc
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LambdaLR, SequentialLR, StepLR
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, SequentialLR, StepLR
 
 import distopt.torch as dist
 from distopt.log import logger
+from distopt.torch import joining
 from twins import Twins, assert_same_on_all_ranks, batch, mean_loss, mlp, overlapping
 
 
@@ -188,6 +190,40 @@ def test_schedulers_and_a_grad_scaler_catch_up():
         step(twins.loss(twins.model, 1) * torch.inf)
     dist.join()
     assert scaler.get_scale() == 2 * 2 ** (twins.steps // 3)
+
+
+@pytest.mark.ranks(2)
+def test_a_scheduler_of_the_scripts_own_catches_up_in_all_its_plain_data():
+    class Phases(LRScheduler):
+        def get_lr(self):
+            step = self.last_epoch
+            self.data = (np.int64(step), {"phase": "decay" if step else "warm-up"})
+            self.history = [np.float32(0.5)] * (2 - step)
+            return [0.1]
+
+    twins = Twins()
+    scheduler = Phases(twins.optimizer)
+    for _ in range(2 * dist.rank()):
+        twins.backward()
+        twins.step()
+        scheduler.step()
+    dist.join()
+    assert (scheduler.data, scheduler.history) == ((2, {"phase": "decay"}), [])
+
+
+@pytest.mark.ranks(2)
+def test_a_dropped_optimizer_may_be_collected_at_any_point_of_join():
+    def collecting(collective):
+        return lambda *args: (gc.collect(), collective(*args))[1]
+
+    twins = Twins()
+    if dist.rank():
+        twins.backward()
+        twins.step()
+    twins.cycle = twins
+    del twins
+    with mock.patch.object(joining, "allgather_object", collecting(dist.allgather_object)):
+        assert dist.join() == 1
 
 
 @pytest.mark.ranks(2)
