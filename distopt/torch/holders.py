@@ -39,7 +39,7 @@ def weights_of(optimizer: Any) -> list[Tensor]:
 def rates_of(optimizer: Any) -> list[float]:
     """The first few learning rates, but for those that the host would have to wait for."""
     rates = [group.get("lr") for group in optimizer.param_groups[:8]]
-    return [float(rate) for rate in rates if isinstance(rate, float) or getattr(rate, "is_cpu", 0)]
+    return [float(r) for r in rates if isinstance(r, float) or getattr(r, "is_cpu", False)]
 
 
 def note_writes(tensors: list[Tensor]) -> None:
