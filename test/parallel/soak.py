@@ -20,6 +20,7 @@ FOLDS = {"Sum": np.sum, "Average": np.mean, "Min": np.min, "Max": np.max, "Produ
 KINDS = ("allreduce", "allreduce", "broadcast", "allgather", "reducescatter", "alltoall")
 LONG_RUN = 10_000  # a shorter one still makes connections and fills buffers after its first fifth
 MOST_GROWTH = 4 << 20  # 50 bytes an operation, in a run of 100,000
+M_TRIM_THRESHOLD = -1
 
 
 class Operation:
@@ -152,6 +153,8 @@ def _resources():
 def run(module, operations, seed=0):
     """On 4 ranks. Memory, descriptors and threads must not grow after the first fifth."""
     library = importlib.import_module(module)
+    # Otherwise glibc keeps megabytes of freed memory in each thread's arena, out of trim's reach.
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 128 << 10)
     plan, own = random.Random(seed), random.Random(f"{seed} {distopt.rank()}")
     sets = [distopt.global_process_set] * 3
     sets += map(library.add_process_set, ([0, 1], [2, 3], [1, 3], [2], [0, 1, 2]))
