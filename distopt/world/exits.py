@@ -64,6 +64,7 @@ def leave_for_good(shutdown: Callable[[], None]) -> None:
             close_left_groups(wait=True)
             if not _left:
                 mpi.wait_until_all_exit()
+                companions.finish_closing()
     except KeyboardInterrupt:
         mpi.abort(130)
     if _left or _was_cut_short:

@@ -36,7 +36,7 @@ def script(body):
     return _OPENING + textwrap.dedent(body)
 
 
-def test_beside_the_scripts_own_process_group_on_loopback_and_to_a_clean_exit(jobs):
+def test_beside_the_scripts_own_process_group_on_loopback_and_to_a_clean_exit(jobs, tmp_path):
     body = """
         import atexit
         import torch.distributed as theirs
@@ -69,9 +69,18 @@ def test_beside_the_scripts_own_process_group_on_loopback_and_to_a_clean_exit(jo
         dist.allreduce_async(torch.ones(1_000_000), name="everywhere")
         dist.allreduce_async(torch.ones(1), name=f"only on {rank}")
         atexit.register(lambda: print("at exit", total()))
+
+        def close_late(link, close=Link.close):
+            threading.Event().wait(0.5)
+            close(link)
+            open(f"closed on {rank}", "w").close()
+
+        Link.close = close_late
+        sys.modules["distopt.torch.distributed.channel"]._CLOSE_SECONDS = 0
     """
     outcome = jobs.run(script(body), env={**_GLOO, "GLOO_SOCKET_IFNAME": "lo"})
     assert (outcome.status, outcome.output) == (0, "at exit 2.0\n" * 2)
+    assert len(list(tmp_path.glob("closed on *"))) == 2
 
 
 def test_between_hosts_with_no_address_given(jobs):

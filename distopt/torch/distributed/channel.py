@@ -89,6 +89,9 @@ class Channel:
         if not self._engine.broken:
             self._agreed.put(_STOP)
             self._thread.join(_CLOSE_SECONDS)
+            # NCCL closes only once the host's other ranks do, and one may be saving a checkpoint.
+            if self._thread.is_alive():
+                companions.await_at_exit(self._thread)
 
     @contextlib.contextmanager
     def _enlisted(self, transfer: Transfer) -> Iterator[None]:
