@@ -169,6 +169,11 @@ def answer(name: str, process_set_id: int) -> int:
     return len(known[process_set_id].ranks)
 
 
+def label_of(variable: Any) -> str:
+    """What errors call a variable, or a tensor whose gradient is taken."""
+    return check_name(getattr(variable, "path", None) or getattr(variable, "name", "a tensor"))
+
+
 def members_of(process_set: ProcessSet) -> str:
     """Names a set in a graph or a file. Its id would not do, since ids are used again."""
     if process_set is global_process_set:

@@ -63,14 +63,14 @@ class Learner(ABC):
         return self.numbers.get(group_of(self.process_set)) if is_in_use else None
 
 
-def training() -> list[Learner]:
+def trained_learners() -> list[Learner]:
     """Those that have trained in the present job, in the order in which they take their steps."""
     trained = [learner for learner in list(_learners.values()) if learner.number() is not None]
     return sorted(trained, key=lambda learner: learner.number() or 0)
 
 
 def _finish() -> None:
-    for learner in training():
+    for learner in trained_learners():
         learner.finish()
 
 

@@ -12,7 +12,7 @@ ALONE = """
     import os, signal, sys, threading, time
     import numpy as np
     import distopt
-    from distopt.keras.backends import {0} as backend
+    from distopt.keras.collectives import {0} as backend
 
     total = lambda x: backend.allreduce([x], "gradients", distopt.Sum)[0]
     if "{0}" == "jax":
@@ -67,7 +67,7 @@ def test_jax_finishes_its_steps_before_the_rank_leaves_and_loads_no_other_framew
     program = """
         import sys, time
         import distopt.keras.callbacks, distopt.keras.layers, jax
-        from distopt.keras.backends import jax as backend
+        from distopt.keras.collectives import jax as backend
 
         distopt.keras.layers.SyncBatchNormalization()
         assert not {"tensorflow", "tf_keras", "torch"} & set(sys.modules)

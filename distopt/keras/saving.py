@@ -18,8 +18,9 @@ from typing import Any
 
 from distopt.errors import DistoptError
 from distopt.keras.families.base import Distributed
-from distopt.keras.optimizers import distribute, optimizers_of
+from distopt.keras.models import optimizers_of
 from distopt.keras.settings import Settings
+from distopt.keras.wrapping import distribute
 from distopt.log import logger
 from distopt.loss_scale import check_scale
 from distopt.world.process_sets import global_process_set, is_member
@@ -172,7 +173,7 @@ def _restore(
             scale, streak = entry["loss_scale"]
             pipeline.scaler.scale.assign(check_scale("The saved loss scale", scale))
             pipeline.scaler.streak.assign(int(streak))
-            pipeline.scaler.show()
+            pipeline.scaler.update_mirrors()
 
 
 def _inspect(path: Path) -> tuple[str, Any]:

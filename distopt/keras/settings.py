@@ -17,12 +17,12 @@ from distopt.collectives.arguments import (
     check_integer,
     check_name,
     check_op,
-    check_real,
 )
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.errors import DistoptError
 from distopt.keras import compression as compressors
 from distopt.loss_scale import FixedScale, LossScale, NoScale, ScalePolicy, check_loss_scale
+from distopt.tensorflow_arguments import check_predivide
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 # Passes are counted in float32 when they are exchanged.
@@ -54,11 +54,12 @@ class Settings:
     def __post_init__(self) -> None:
         if self.process_set is not global_process_set:
             is_member(self.process_set)
+        op = check_op(self.op)
         checked: dict[str, Any] = {
             "name": check_name(self.name),
             "compression": compressors.own_form_of(self.compression),
-            "gradient_predivide_factor": _check_predivide(self.gradient_predivide_factor),
-            "op": check_op(self.op),
+            "gradient_predivide_factor": check_predivide(self.gradient_predivide_factor, op),
+            "op": op,
             "clip": check_clip(self.clip),
             "loss_scale": check_loss_scale(self.loss_scale),
         }
@@ -73,8 +74,6 @@ class Settings:
 
         if self.op not in (Average, Sum, Adasum):
             raise ValueError(f"op must be Average, Sum or Adasum for Keras, not {self.op.name}.")
-        if self.gradient_predivide_factor != 1 and self.op is not Average:
-            raise ValueError(f"gradient_predivide_factor needs op=Average, not op={self.op.name}.")
         if self.accumulate > 1 and self.backward_passes_per_step > 1:
             raise ValueError(
                 "Pass accumulate or backward_passes_per_step, not both. Only accumulate equals "
@@ -129,13 +128,6 @@ def _check_flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
-
-
-def _check_predivide(value: Any) -> float:
-    factor = check_real("gradient_predivide_factor", value)
-    if not (0 < factor < math.inf and 1 / factor < math.inf):
-        raise ValueError(f"gradient_predivide_factor must be positive and finite, not {factor}.")
-    return factor
 
 
 def _store_rule(rule: Any) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from distopt.collectives.arguments import (
 )
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.tensorflow import gradients, native, slices
-from distopt.tensorflow.reduced import backend_variable, label_of
+from distopt.tensorflow.reduced import backend_variable
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 
@@ -99,7 +99,7 @@ def broadcast_(
     for target in targets:
         if not isinstance(target, tf.Variable):
             raise TypeError(f"variables must hold only variables, not {type(target).__name__}.")
-    labels = map(label_of, variables)
+    labels = map(graph_calls.label_of, variables)
     call = graph_calls.broadcast(root_rank, name, process_set, labels=labels, context="variables")
     for target, value in zip(targets, native.exchange(call, native.dense(targets)), strict=True):
         target.assign(value)

@@ -51,7 +51,7 @@ def join() -> tf.Tensor:
         )
     if tf.executing_eagerly():
         return _ask("join", None)
-    learners = rejoining.training()
+    learners = rejoining.trained_learners()
     for learner in learners:
         learner.finish()
     touched = [backend_variable(v) for learner in learners for v in learner.touched()]

@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from distopt import graph_calls
-from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp, check_name
+from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp
 from distopt.rejoining import Learner
 from distopt.tensorflow import native
 from distopt.world.process_sets import ProcessSet, global_process_set
@@ -43,10 +43,6 @@ class _Source(Learner):
 def backend_variable(source: Any) -> Any:
     """The `tf.Variable` inside a variable of Keras 3 or an autocast one; else `source` itself."""
     return getattr(source, "_value", getattr(source, "_variable", source))
-
-
-def label_of(source: Any) -> str:
-    return check_name(getattr(source, "path", None) or getattr(source, "name", "a tensor"))
 
 
 def remember(gradient: Any, source: Any, op: ReduceOp | None, process_set: ProcessSet) -> None:

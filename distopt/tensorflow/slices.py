@@ -13,7 +13,7 @@ from distopt.tensorflow import gradients, native, xla
 
 
 def stays_sparse(tensor: Any, call: GraphCall) -> bool:
-    """Slices can be summed by joining them, which XLA cannot compile. Others become dense."""
+    """Slices can be summed by concatenating them, which XLA cannot compile. Others become dense."""
     return (
         isinstance(tensor, tf.IndexedSlices)
         and call.op in (Average, Sum)
@@ -46,7 +46,7 @@ def allreduce(
     results = dense_call.compressed(compression, sent, reduce_and_count)
     if sparse:
         sparse_call = dataclasses.replace(call, labels=_pick(call.labels, sparse))
-        results += _join(sparse_call, [tensors[i] for i in sparse], compression, ranks)
+        results += _gather(sparse_call, [tensors[i] for i in sparse], compression, ranks)
     by_position = dict(zip(dense + sparse, results, strict=True))
     return [by_position[i] for i in range(len(tensors))], ranks
 
@@ -58,7 +58,7 @@ def divide(gradient: Any, divisor: Any) -> Any:
     return None if gradient is None else gradient / tf.cast(divisor, gradient.dtype)
 
 
-def _join(
+def _gather(
     call: GraphCall, slices: list[tf.IndexedSlices], compression: Compressor, ranks: Any
 ) -> list[tf.IndexedSlices]:
     indices = [tf.cast(part.indices, tf.int64) for part in slices]
@@ -70,14 +70,14 @@ def _join(
 
     gather = call.plain(ALLGATHER, call.name, context=call.context, labels=call.labels * 2)
     sent = [_scaled(part.values, call.prescale) for part in slices]
-    joined = gather.compressed(compression, sent, gather_with_indices)
+    gathered = gather.compressed(compression, sent, gather_with_indices)
     if call.op is Average:
-        joined = [divide(values, ranks) for values in joined]
+        gathered = [divide(values, ranks) for values in gathered]
     return [
         tf.IndexedSlices(
             _scaled(values, call.postscale), tf.cast(at, part.indices.dtype), part.dense_shape
         )
-        for values, at, part in zip(joined, indices, slices, strict=True)
+        for values, at, part in zip(gathered, indices, slices, strict=True)
     ]
 
 

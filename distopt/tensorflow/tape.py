@@ -10,17 +10,15 @@ import tensorflow as tf
 from tensorflow.python.eager.record import could_possibly_record
 
 from distopt import graph_calls, tensorflow_arguments
-from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp, check_real
+from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp, check_op
 from distopt.collectives.arrays import ArrayRequests
 from distopt.collectives.compression import Compressor, NoCompression, check_compression
-from distopt.graph_calls import GraphCall
+from distopt.graph_calls import GraphCall, label_of
 from distopt.tensorflow import gradients, native, slices
 from distopt.tensorflow.collectives import check_devices
-from distopt.tensorflow.reduced import backend_variable, is_reduced, label_of, remember
+from distopt.tensorflow.reduced import backend_variable, remember
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, is_member
-
-__all__ = ["DistributedGradientTape", "PartialDistributedGradientTape", "is_reduced"]
 
 _NAME = "distopt.tape"
 # The form of a gradient. All ranks use the highest that any of them has.
@@ -75,12 +73,7 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
             raise ValueError("gradtape is already a DistributedGradientTape; wrap a tape once.")
         check_devices(device_dense, device_sparse)
         tensorflow_arguments.check_groups(num_groups, groups)
-        factor = check_real("gradient_predivide_factor", gradient_predivide_factor)
-        if not 0 < factor < np.inf or (factor != 1 and op is not Average):
-            raise ValueError(
-                "gradient_predivide_factor must be positive and finite, and 1 unless op is "
-                f"Average, but is {factor}."
-            )
+        factor = tensorflow_arguments.check_predivide(gradient_predivide_factor, check_op(op))
         self.__dict__ = gradtape.__dict__  # type: ignore[misc]
         self._inner = gradtape
         ranks = {"process_set": process_set, "over_active": True, "counts_active": True}

@@ -87,7 +87,7 @@ def own(*wholes):
 @contextlib.contextmanager
 def collectives_in(kit):
     """Lists the names of the reductions that eager steps make."""
-    backend = importlib.import_module(f"distopt.keras.backends.{BACKENDS[kit.family]}")
+    backend = importlib.import_module(f"distopt.keras.collectives.{BACKENDS[kit.family]}")
     # On torch the optimizer also reduces in place, past the backend. Both ways describe a call.
     is_torch = kit.family == "torch"
     owner, function = (backend.graph_calls, "reduction") if is_torch else (backend, "allreduce")

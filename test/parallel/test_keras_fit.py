@@ -257,7 +257,7 @@ def test_different_numbers_of_batches_are_an_error_that_says_so(family):
 def test_fit_falls_back_where_xla_cannot_host_the_exchange(family):
     kit, (x, y) = kit_of(family), data(4)
     backend = importlib.import_module(
-        f"distopt.keras.backends.{family.replace('tf_keras', 'tensorflow')}"
+        f"distopt.keras.collectives.{family.replace('tf_keras', 'tensorflow')}"
     )
     model = kit.model()
     model.compile(dist.DistributedOptimizer(kit.adam()), "mse", jit_compile=True)

@@ -258,7 +258,7 @@ def test_slots_in_dicts_stay_with_their_local_variables(family):
 def test_large_gradients_reuse_the_donated_state(family):
     import jax
 
-    from distopt.keras.backends import jax as backend
+    from distopt.keras.collectives import jax as backend
 
     backend._tracing.has_shown_effect = False  # as in a process that has run no other test
     kit, (x, y) = kit_of(family), noise(0, shapes=[(6, 512), (6, 512)])
@@ -300,7 +300,7 @@ def test_the_state_tree_round_trips(family):
 def test_shutdown_waits_for_the_steps_that_jax_has_queued(family):
     import jax
 
-    from distopt.keras.backends import jax as backend
+    from distopt.keras.collectives import jax as backend
 
     total = lambda x: backend.allreduce([x @ x / 300], "gradients", dist.Average)[0]  # noqa: E731
     step = jax.jit(lambda x: backend.as_one_step(total, x))

@@ -21,7 +21,7 @@ def test_allreduce_and_broadcast_of_every_dtype_in_one_group(mode):
     import tensorflow as tf
 
     import distopt.tensorflow as hvd
-    from distopt.keras.backends import tensorflow as backend
+    from distopt.keras.collectives import tensorflow as backend
 
     names = "int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
     dtypes = [*names.split(), "complex64", "complex128"]

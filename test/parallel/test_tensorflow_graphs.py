@@ -92,7 +92,7 @@ def test_gradients_through_branches_loops_and_functions(mode):
 def test_errors_keep_their_text_and_a_graph_outlives_its_world(mode):
     import tensorflow as tf
 
-    from distopt.keras.backends import tensorflow as backend
+    from distopt.keras.collectives import tensorflow as backend
     from distopt.world.lifecycle import current_world
 
     step = runner(mode)(lambda x: backend.allreduce([x], "g", distopt.Sum, labels=["kernel"])[0])
@@ -115,7 +115,7 @@ def test_errors_keep_their_text_and_a_graph_outlives_its_world(mode):
 def test_a_graph_can_fail_in_one_branch(mode):
     import tensorflow as tf
 
-    from distopt.keras.backends import tensorflow as backend
+    from distopt.keras.collectives import tensorflow as backend
 
     step = runner(mode)(lambda flag: tf.cond(flag, lambda: backend.fail("No good."), lambda: None))
     step(tf.constant(False))
@@ -153,7 +153,7 @@ def test_a_tensorflow_1_session():
 def test_xla_is_refused_while_tracing_where_it_cannot_host_the_exchange():
     import tensorflow as tf
 
-    from distopt.keras.backends import tensorflow as backend
+    from distopt.keras.collectives import tensorflow as backend
     from distopt.tensorflow import xla
 
     assert backend.can_compile()

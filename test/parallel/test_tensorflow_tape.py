@@ -81,7 +81,7 @@ def test_local_sources_sum_and_sparse_as_dense(mode):
     import tensorflow as tf
 
     import distopt.tensorflow as hvd
-    from distopt.tensorflow.tape import is_reduced
+    from distopt.tensorflow.reduced import is_reduced
 
     table, local = tf.Variable(tf.ones([2])), keras.Variable(np.ones(hvd.rank() + 1, "f"))
 
@@ -136,7 +136,7 @@ def test_is_reduced_sees_through_clipping_and_unscaling(mode, op):
     import tensorflow as tf
 
     import distopt.tensorflow as hvd
-    from distopt.tensorflow.tape import is_reduced
+    from distopt.tensorflow.reduced import is_reduced
 
     variables, scale = [keras.Variable([1.0, 2.0]), tf.Variable(3.0)], tf.Variable(8.0)
     answers = []
@@ -163,7 +163,7 @@ def test_summed_gradients_that_cross_functions_are_checked_as_they_run():
     import tensorflow as tf
 
     import distopt.tensorflow as hvd
-    from distopt.tensorflow.tape import is_reduced
+    from distopt.tensorflow.reduced import is_reduced
 
     variable = tf.Variable(1.0)
 

@@ -9,8 +9,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from distopt.graph_calls import label_of
 from distopt.keras.frameworks.base import Framework, Tensor, Variable
-from distopt.keras.update.gradients import label_of
 
 if TYPE_CHECKING:
     from distopt.keras.update.pipeline import Pipeline
@@ -179,13 +179,13 @@ class Distributed:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle stays distributed. Making one never communicates."""
-        from distopt.keras.optimizers import restore
+        from distopt.keras.wrapping import distribute
 
-        return restore, (self._distopt_plain_twin(), self._distopt.settings)
+        return distribute, (self._distopt_plain_twin(), self._distopt.settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        restore, (twin, settings) = self.__reduce_ex__(None)
-        return restore(copy.deepcopy(twin, memo), settings)
+        distribute, (twin, settings) = self.__reduce_ex__(None)
+        return distribute(copy.deepcopy(twin, memo), settings)
 
     def _distopt_plain_twin(self) -> Any:
         """The plain optimizer, with the very same state."""

@@ -10,10 +10,10 @@ from typing import Any, cast
 import keras
 
 from distopt.errors import DistoptError
+from distopt.graph_calls import label_of
 from distopt.keras.families.base import Distributed, Family, listed_slots
 from distopt.keras.frameworks import framework_named
 from distopt.keras.frameworks.base import Tensor, Variable
-from distopt.keras.update.gradients import label_of
 from distopt.keras.update.pipeline import Update
 from distopt.keras.update.scaling import Scaler, policy_of
 
@@ -152,7 +152,7 @@ class _LossScaleOptimizer(_Optimizer):
         super().build(variables)
         self._distopt.use_scaler(scaler := self._distopt_scaler())
         with _FRAMEWORK.outside_graph():
-            scaler.show()
+            scaler.update_mirrors()
 
     def _distopt_scaler(self) -> Scaler:
         if own := self._distopt.own_scaler:

@@ -12,10 +12,10 @@ import tensorflow as tf
 import tf_keras
 
 from distopt.errors import DistoptError
+from distopt.graph_calls import label_of
 from distopt.keras.families.base import Distributed, Family, Reading, listed_slots
 from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.frameworks.tensorflow import FRAMEWORK as _FRAMEWORK
-from distopt.keras.update.gradients import label_of
 from distopt.keras.update.scaling import Scaler, policy_of
 from distopt.loss_scale import NoScale
 

@@ -8,7 +8,7 @@ import numpy as np
 
 import distopt
 from distopt import adapted
-from distopt.keras.optimizers import pipelines_of
+from distopt.keras.models import pipelines_of, shared_weights
 from distopt.keras.update.pipeline import Pipeline
 from distopt.log import logger
 from distopt.world.queries import rank
@@ -96,7 +96,7 @@ def end_fit(callbacks: Any) -> None:
     if pipelines := _broadcasting(callbacks.model):
         restores = any(getattr(c, "restore_best_weights", False) for c in callbacks.callbacks)
         if _of_all_ranks(pipelines, [restores], "the end of fit").any():
-            weights = _shared(pipelines, callbacks.model.weights)
+            weights = shared_weights(callbacks.model, callbacks.model.weights)
             pipelines[0].ranks.broadcast(weights, "restored weights")
 
 
@@ -139,11 +139,11 @@ def _share(model: Any, pipelines: list[Pipeline], has_begun: bool) -> None:
         for pipeline in pipelines:
             pipeline.start.postpone(model)
         return
-    trainable = _shared(pipelines, model.trainable_weights)
+    trainable = shared_weights(model, model.trainable_weights)
     differed = ranks.broadcast(trainable, "initial weights", compare=has_begun)
     # While training merely goes on, each rank keeps its statistics and recurrent states.
     others = model.non_trainable_weights if differed or not has_begun else _frozen(model)
-    if others := _shared(pipelines, others):
+    if others := shared_weights(model, others):
         ranks.broadcast(others, "initial weights")
     for pipeline, is_built in zip(pipelines, are_built, strict=True):
         if is_built:
@@ -153,7 +153,7 @@ def _share(model: Any, pipelines: list[Pipeline], has_begun: bool) -> None:
 def _share_normalizations(
     model: Any, layers: list[Any], pipelines: list[Pipeline], has_begun: bool
 ) -> None:
-    weights = _shared(pipelines, [weight for layer in layers for weight in layer.weights])
+    weights = shared_weights(model, [weight for layer in layers for weight in layer.weights])
     differed = pipelines[0].ranks.broadcast(weights, "adapted statistics", compare=True)
     if differed or not has_begun:
         model.train_function = None  # whose maker may be the caller
@@ -204,12 +204,6 @@ def _broadcasting(model: Any) -> list[Pipeline]:
     chosen = [pipeline for pipeline in pipelines if pipeline.settings.broadcast]
     is_one_set = len({pipeline.ranks.process_set for pipeline in pipelines}) == 1
     return chosen if chosen and is_one_set and chosen[0].ranks.size() > 1 else []
-
-
-def _shared(pipelines: list[Pipeline], weights: list[Any]) -> list[Any]:
-    for pipeline in pipelines:
-        weights = pipeline.start.shared_weights(weights)
-    return weights
 
 
 def _of_all_ranks(pipelines: list[Pipeline], numbers: list[Any], name: str) -> Any:

@@ -13,7 +13,8 @@ from distopt.keras import saving
 from distopt.keras.families.base import Distributed, Family
 from distopt.keras.fit import agreement, weighing
 from distopt.keras.frameworks.base import Framework
-from distopt.keras.optimizers import explain_missing_hook, join_inner, pipelines_of
+from distopt.keras.models import pipelines_of
+from distopt.keras.wrapping import distribute_scaling, explain_missing_hook
 
 # Takes the original function, and returns the one to put in its place.
 Hook = Callable[[Any], Callable[..., Any]]
@@ -53,14 +54,14 @@ def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
         if hasattr(importlib.import_module(library).Model, "_initialize_ddp"):
             hooks["models:Model._initialize_ddp"] = _without_ddp
         return hooks | {
-            "optimizers:LossScaleOptimizer.__init__": _after(_join),
+            "optimizers:LossScaleOptimizer.__init__": _after(_include),
             "optimizers:LossScaleOptimizer.check_finite": _before(_refuse_local_verdict),
             "src.legacy.saving.saving_utils:model_metadata": saving.extend_metadata,
         }
     return hooks | {
         "models:Model._maybe_load_initial_counters_from_ckpt": agreement.around_resuming,
-        "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizer.__init__": _after(_join),
-        "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizerV3.__init__": _after(_join),
+        "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizer.__init__": _after(_include),
+        "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizerV3.__init__": _after(_include),
         "src.saving.legacy.saving_utils:model_metadata": saving.extend_metadata,
     }
 
@@ -113,9 +114,10 @@ def _without_ddp(original: Any) -> Callable[[Any], None]:
     return initialize
 
 
-def _join(scaling: Any) -> None:
+def _include(scaling: Any) -> None:
+    """A `LossScaleOptimizer` that is made around a distributed optimizer, as by `compile()`."""
     if isinstance(scaling.inner_optimizer, Distributed):
-        join_inner(scaling)
+        distribute_scaling(scaling)
 
 
 def _refuse_local_verdict(scaling: Any) -> None:

@@ -26,7 +26,7 @@ class Moment(enum.Enum):
 
 
 class Framework(ABC):
-    collectives: Any  # a module of distopt.keras.backends
+    collectives: Any  # a module of distopt.keras.collectives
     # Whether a compiled step can change only what `optimizer.variables` lists.
     is_functional = False
     has_sparse_gradients = False

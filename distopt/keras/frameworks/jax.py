@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import keras
 
-from distopt.keras.backends import jax as collectives
+from distopt.keras.collectives import jax as collectives
 from distopt.keras.frameworks.base import (
     Action,
     Framework,

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, cast
 
@@ -10,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from distopt.errors import DistoptError
-from distopt.keras.backends import tensorflow as collectives
+from distopt.keras.collectives import tensorflow as collectives
 from distopt.keras.frameworks.base import (
     Action,
     Framework,
@@ -21,7 +20,7 @@ from distopt.keras.frameworks.base import (
     Variable,
     nothing,
 )
-from distopt.tensorflow.reduced import backend_variable
+from distopt.tensorflow.reduced import backend_variable, is_reduced
 from distopt.tensorflow.xla import is_compiling
 from distopt.world.process_sets import ProcessSet
 
@@ -159,9 +158,7 @@ class TensorFlow(Framework):
     def already_reduced(
         self, gradients: Sequence[Any], variables: Sequence[Any], ranks: ProcessSet
     ) -> list[bool]:
-        if tape := sys.modules.get("distopt.tensorflow.tape"):
-            return list(tape.is_reduced(gradients, variables, ranks))
-        return super().already_reduced(gradients, variables, ranks)
+        return is_reduced(gradients, variables, ranks)
 
     def obstacle(self) -> str | None:
         if not tf.compat.v1.executing_eagerly_outside_functions():

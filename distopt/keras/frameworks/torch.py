@@ -8,7 +8,7 @@ import torch
 
 from distopt import graph_calls
 from distopt.collectives.arguments import ALLREDUCE, Average
-from distopt.keras.backends import torch as collectives
+from distopt.keras.collectives import torch as collectives
 from distopt.keras.frameworks.base import Framework, Function, Tensor, Variable
 from distopt.torch.tensors import requests
 
@@ -16,8 +16,8 @@ from distopt.torch.tensors import requests
 class _Cell:
     """Not a Keras variable, so it keeps its value from one `stateless_apply` to the next."""
 
-    def __init__(self, value: Tensor) -> None:
-        self.value, self.dtype, self.shape = value, value.dtype, value.shape
+    def __init__(self, name: str, value: Tensor) -> None:
+        self.name, self.value, self.dtype, self.shape = name, value, value.dtype, value.shape
 
     def assign(self, value: Any) -> None:
         self.value = torch.as_tensor(value, dtype=self.dtype, device=self.value.device)
@@ -31,7 +31,7 @@ class Torch(Framework):
     where = staticmethod(torch.where)  # type: ignore[assignment]
 
     def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
-        return _Cell(self.zeros(shape, dtype).fill_(fill))
+        return _Cell(name, self.zeros(shape, dtype).fill_(fill))
 
     def read(self, variable: Variable) -> Tensor:
         return self.peek(variable).clone()

@@ -1,12 +1,11 @@
 """The layers for Keras 3."""
 
 import functools
-import importlib
 from typing import Any, ClassVar
 
 import keras
 
-from distopt.errors import DistoptError
+from distopt.keras.frameworks import framework_named
 from distopt.keras.layers.normalization import Accumulation, Normalization, Synchronization, Tensor
 from distopt.world.process_sets import ProcessSet
 
@@ -21,10 +20,10 @@ class _Layer(Normalization, keras.layers.BatchNormalization):  # type: ignore[mi
     def _adopt(self, synchronized: bool, members: str) -> None:
         super()._adopt(synchronized, members)
         # Where the exchange cannot be compiled, Keras then does without XLA by itself.
-        self.supports_jit = not synchronized or _backend().can_compile()
+        self.supports_jit = not synchronized or _collectives().can_compile()
 
     def _sum_over_ranks(self, tensor: Tensor, name: str, ranks: ProcessSet) -> Tensor:
-        return _backend().sum_over_ranks(tensor, name, ranks)
+        return _collectives().sum_over_ranks(tensor, name, ranks)
 
     def call(self, inputs: Tensor, training: Any = None, mask: Tensor = None) -> Tensor:
         if not (training and self.trainable):
@@ -70,10 +69,5 @@ def add_window(layer: Any) -> None:
     layer.build = build
 
 
-def _backend() -> Any:
-    if (name := keras.backend.backend()) not in ("tensorflow", "torch", "jax"):
-        raise DistoptError(
-            f"distopt cannot synchronise layers on Keras's {name!r} backend. Set KERAS_BACKEND to "
-            "tensorflow, torch or jax."
-        )
-    return importlib.import_module(f"distopt.keras.backends.{name}")
+def _collectives() -> Any:
+    return framework_named(keras.backend.backend()).collectives

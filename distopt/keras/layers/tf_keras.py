@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import tensorflow as tf
 import tf_keras
 
-from distopt.keras.backends.tensorflow import sum_over_ranks
+from distopt.keras.collectives.tensorflow import sum_over_ranks
 from distopt.keras.layers.normalization import Accumulation, Normalization, Synchronization, Tensor
 from distopt.tensorflow.native import entry_point
 from distopt.tensorflow.order import is_being_saved

@@ -14,9 +14,10 @@ import distopt
 from distopt.collectives.arguments import Adasum, Average, Max, Sum
 from distopt.collectives.compression import NoCompression, wire_of
 from distopt.collectives.objects import broadcast_object
+from distopt.graph_calls import label_of
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, negated
 from distopt.keras.settings import Settings
-from distopt.keras.update.gradients import Gradient, are_finite, label_of, multiply
+from distopt.keras.update.gradients import Gradient, are_finite, multiply
 from distopt.keras.update.ranks import Ranks
 
 _NAME = "gradients"

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from distopt.graph_calls import label_of
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
 
 
@@ -15,10 +16,6 @@ class Gradient:
     values: Tensor = None
     rows: Tensor = None  # where a sparse gradient's values belong
     exists: Truth = False  # where it does not, `values` is None or zero
-
-
-def label_of(variable: Variable) -> str:
-    return str(getattr(variable, "path", None) or variable.name)
 
 
 def multiply(framework: Framework, gradients: Sequence[Gradient], factor: Any) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from distopt.adapted import adapted_layers
 from distopt.keras.frameworks.base import Variable, nothing
+from distopt.keras.models import shared_weights
 from distopt.rejoining import Learner
 
 if TYPE_CHECKING:
@@ -47,4 +48,4 @@ class Joining(Learner):
         if model is None:
             return []
         fixed = {id(weight) for layer in adapted_layers(model) for weight in layer.weights}
-        return [weight for weight in model.non_trainable_weights if id(weight) not in fixed]
+        return shared_weights(model, [w for w in model.non_trainable_weights if id(w) not in fixed])

@@ -10,12 +10,13 @@ from typing import Any
 from distopt.clipping import NoClip
 from distopt.collectives.arguments import Adasum, Average, Sum
 from distopt.errors import DistoptError
+from distopt.graph_calls import label_of
 from distopt.keras.families.base import Family
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, both, nothing
 from distopt.keras.settings import Settings
 from distopt.keras.update import clipping
 from distopt.keras.update.exchange import Exchange, sparse
-from distopt.keras.update.gradients import Gradient, Variables, are_finite, label_of, multiply
+from distopt.keras.update.gradients import Gradient, Variables, are_finite, multiply
 from distopt.keras.update.joining import Joining
 from distopt.keras.update.ranks import Ranks
 from distopt.keras.update.scaling import Scaler

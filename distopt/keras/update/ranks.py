@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from distopt.collectives.arguments import Max, ReduceOp
-from distopt.graph_calls import ranks_together
+from distopt.graph_calls import label_of, ranks_together
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
-from distopt.keras.update.gradients import label_of
 from distopt.world.process_sets import ProcessSet
 from distopt.world.queries import rank
 
@@ -49,10 +48,7 @@ class Ranks:
         changes = [framework.zeros((), "int32")]
         for group in _groups(variables):
             own = [framework.peek(variable) for variable in group]
-            labels = [
-                label_of(variable) if hasattr(variable, "name") else name for variable in group
-            ]
-            context = f"{len(variables)} variables"
+            labels, context = map(label_of, group), f"{len(variables)} variables"
             roots = framework.collectives.broadcast(
                 own, root, name, self.process_set, labels=labels, context=context
             )

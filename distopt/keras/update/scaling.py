@@ -34,9 +34,9 @@ class Scaler:
         scale, streak = self.policy.advance(scale, streak, finite, framework.where)
         self.scale.assign(scale)
         self.streak.assign(streak)
-        self.show()
+        self.update_mirrors()
 
-    def show(self) -> None:
+    def update_mirrors(self) -> None:
         for mirror in self.mirrors:
             mirror.assign(self.value() * 1)  # a copy: JAX cannot donate one array twice
 

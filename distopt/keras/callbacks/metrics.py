@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distopt.collectives.objects import allgather_object
-from distopt.world.process_sets import ProcessSet
+from distopt.keras.callbacks.base import EarlyCallback, Logs
+from distopt.world.process_sets import ProcessSet, global_process_set
 
 State = list[NDArray[Any]]
 
@@ -25,7 +26,33 @@ class Entry(NamedTuple):
 Snapshot = list[tuple[str, Entry]]
 
 
-def snapshot(model: Any) -> Snapshot:
+class MetricAverageCallback(EarlyCallback):
+    """Replaces each epoch's logs by their values over all ranks, before other callbacks see them.
+
+    Keras's own metrics are computed from all ranks' samples, so each sample counts once. Any other
+    number is averaged over the ranks that have it.
+    """
+
+    _place = 1
+
+    def __init__(self, device: str = "", *, process_set: ProcessSet = global_process_set) -> None:
+        super().__init__(process_set)
+        self._before_validation: Snapshot | None = None
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._before_validation = None
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        if self._size() > 1:
+            self._before_validation = _snapshot(self.model)
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if self._size() > 1:
+            logs = {} if logs is None else logs
+            _combine(self.model, logs, self._before_validation, self.process_set)
+
+
+def _snapshot(model: Any) -> Snapshot:
     return [
         (metric.name, Entry(_array(metric.result()), position, list(map(_array, metric.variables))))
         for position, metric in enumerate(_additive_metrics(model))
@@ -33,11 +60,11 @@ def snapshot(model: Any) -> Snapshot:
     ]
 
 
-def combine(
+def _combine(
     model: Any, logs: dict[str, Any], before_validation: Snapshot | None, ranks: ProcessSet
 ) -> None:
     """Changes `logs` in place, to the same numbers on every rank."""
-    latest, own = snapshot(model), {}
+    latest, own = _snapshot(model), {}
     for key, value in logs.items():
         if (array := _array(value)).dtype.kind in "iuf":
             is_earlier = before_validation is not None and not key.startswith("val_")
@@ -45,7 +72,7 @@ def combine(
     all_ranks = allgather_object(own, "distopt.metrics", ranks)
     for key in dict.fromkeys(key for entries in all_ranks for key in entries):
         entries = [entries[key] for entries in all_ranks if key in entries]
-        value = _combined(model, key, entries)
+        value = _value_over_ranks(model, key, entries)
         logs[key] = value.item() if value.ndim == 0 else value
 
 
@@ -58,7 +85,7 @@ def _explain(key: str, value: NDArray[Any], candidates: Snapshot) -> Entry:
     return Entry(value)
 
 
-def _combined(model: Any, key: str, entries: list[Entry]) -> NDArray[Any]:
+def _value_over_ranks(model: Any, key: str, entries: list[Entry]) -> NDArray[Any]:
     values, position = [entry.value for entry in entries], entries[0].metric
     if len({value.shape for value in values}) > 1:
         shapes = [value.shape for value in values]

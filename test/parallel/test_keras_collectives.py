@@ -16,7 +16,7 @@ JAX, TORCH = {"KERAS_BACKEND": "jax"}, {"KERAS_BACKEND": "torch"}
 def test_jax_sends_every_dtype_in_one_group(compiled):
     import jax
 
-    from distopt.keras.backends import jax as backend
+    from distopt.keras.collectives import jax as backend
 
     dtypes = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32)]
     dtypes += ["float16", "bfloat16", "float32", "complex64"]
@@ -40,7 +40,7 @@ def test_jax_sends_every_dtype_in_one_group(compiled):
 def test_jax_keeps_program_order_through_branches_and_loops(in_steps):
     import jax
 
-    from distopt.keras.backends import jax as backend
+    from distopt.keras.collectives import jax as backend
 
     def total(x):
         return backend.allreduce([x], "one name", distopt.Sum)[0]
@@ -70,7 +70,7 @@ def test_jax_keeps_program_order_through_branches_and_loops(in_steps):
 def test_jax_runs_unused_and_constant_collectives():
     import jax
 
-    from distopt.keras.backends import jax as backend
+    from distopt.keras.collectives import jax as backend
 
     def unused(value):
         backend.allreduce([np.float32(value)], "unused", distopt.Average)
@@ -88,7 +88,7 @@ def test_jax_runs_unused_and_constant_collectives():
 def test_jax_errors_keep_their_text_and_a_program_outlives_its_world():
     import jax
 
-    from distopt.keras.backends import jax as backend
+    from distopt.keras.collectives import jax as backend
 
     def total(x):
         jax.lax.cond(x[0] < 0, lambda: backend.fail("No good."), lambda: None)
@@ -116,7 +116,7 @@ def test_jax_errors_keep_their_text_and_a_program_outlives_its_world():
 def test_torch_returns_new_tensors_and_names_a_mismatch():
     import torch
 
-    from distopt.keras.backends import torch as backend
+    from distopt.keras.collectives import torch as backend
 
     rank = distopt.rank()
     own = [torch.full((2, 3), rank + 1.0, requires_grad=True).T, torch.tensor(rank)]

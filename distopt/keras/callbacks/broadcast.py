@@ -3,17 +3,56 @@
 from typing import Any
 
 from distopt import adapted
+from distopt.collectives.arguments import check_integer
 from distopt.collectives.objects import allgather_object
+from distopt.keras.callbacks.base import Callback, Logs
 from distopt.keras.frameworks import framework_named
 from distopt.keras.library import backend_of, library_of
-from distopt.keras.optimizers import pipelines_of
+from distopt.keras.models import pipelines_of, shared_weights
 from distopt.keras.update.ranks import Ranks
-from distopt.world.process_sets import ProcessSet, root_in
+from distopt.world.process_sets import ProcessSet, global_process_set, is_member, root_in
 
 _NAME = "BroadcastGlobalVariablesCallback"
 
 
-def build_alike(model: Any, root_rank: int, process_set: ProcessSet) -> bool:
+class BroadcastGlobalVariablesCallback(Callback):
+    """Gives every rank the weights and optimizer state of `root_rank` when `fit` begins.
+
+    If that rank's model has no weights yet, it happens after the first batch.
+    """
+
+    def __init__(
+        self, root_rank: int, device: str = "", process_set: ProcessSet = global_process_set
+    ) -> None:
+        super().__init__(process_set)
+        self.root_rank = check_integer("root_rank", root_rank, 0)
+        self._local: list[Any] = []
+        self._is_done = False
+
+    def register_local_var(self, var: Any) -> None:
+        """Leaves a variable as it is on each rank. The optimizer's local variables need no call."""
+        self._local.append(var)
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        if is_member(self.process_set):
+            root_in(self.process_set, self.root_rank)
+        self._is_done = self._size() == 1 or _build_alike(
+            self.model, self.root_rank, self.process_set
+        )
+        if self._is_done:
+            self._broadcast()
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        if not self._is_done:
+            self._is_done = True
+            self._broadcast()
+
+    def _broadcast(self) -> None:
+        if self._size() > 1:
+            _broadcast_model(self.model, self.root_rank, self.process_set, self._local)
+
+
+def _build_alike(model: Any, root_rank: int, process_set: ProcessSet) -> bool:
     """Builds models as on `root_rank`, if that can be done. Returns whether all are now built."""
     config = _plain(model.get_build_config()) if model.built else None
     ranks = allgather_object((model.built, config), _NAME, process_set)
@@ -26,7 +65,7 @@ def build_alike(model: Any, root_rank: int, process_set: ProcessSet) -> bool:
     return all(allgather_object(model.built, _NAME, process_set))
 
 
-def broadcast(model: Any, root_rank: int, process_set: ProcessSet, local: list[Any]) -> None:
+def _broadcast_model(model: Any, root_rank: int, process_set: ProcessSet, local: list[Any]) -> None:
     optimizer = model.optimizer
     # A rank that has loaded a checkpoint has slots that the others have yet to create.
     if len(set(allgather_object(len(_state_of(optimizer)), _NAME, process_set))) > 1:
@@ -37,9 +76,9 @@ def broadcast(model: Any, root_rank: int, process_set: ProcessSet, local: list[A
 
     excluded = set(map(id, local))
     weights = [w for w in model.weights if hasattr(w, "assign") and id(w) not in excluded]
+    weights = shared_weights(model, weights)
     state = [] if (pipelines := pipelines_of(model)) else _state_of(optimizer)
     for pipeline in pipelines:
-        weights = pipeline.start.shared_weights(weights)
         state += pipeline.start.shared_state() + pipeline.start.scales
     framework = framework_named(backend_of(library_of(model)))
     Ranks(framework, process_set).broadcast(weights + state, _NAME, root_rank=root_rank)

@@ -1,0 +1,83 @@
+"""What distopt's callbacks share."""
+
+import importlib
+import math
+import sys
+from typing import Any, ClassVar
+
+from distopt.graph_calls import ranks_together
+from distopt.keras.library import library_in_use
+from distopt.world.process_sets import ProcessSet, global_process_set, is_member
+
+Logs = dict[str, Any] | None
+_Base: Any = importlib.import_module(library_in_use()).callbacks.Callback
+
+
+class Callback(_Base):  # type: ignore[misc]
+    """Has what either Keras asks of a callback, whichever of them its base class is from."""
+
+    _model: Any = None
+    _supports_tf_logs = False
+
+    def __init__(self, process_set: ProcessSet = global_process_set) -> None:
+        super().__init__()
+        self.process_set = check_set(process_set)
+
+    @property
+    def model(self) -> Any:
+        # While JAX trains, the variables' values are outside the model.
+        if sync := getattr(self._model, "state_sync", getattr(self._model, "jax_state_sync", None)):
+            sync()
+        return self._model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        self._model = model
+
+    def _size(self) -> int:
+        return ranks_together(self.process_set)
+
+    def _is_first(self) -> bool:
+        return is_member(self.process_set) and self.process_set.rank() == 0
+
+    def _implements_train_batch_hooks(self) -> bool:
+        hooks = ("on_batch_begin", "on_batch_end", "on_train_batch_begin", "on_train_batch_end")
+        return self._overrides(*hooks)
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return self._overrides("on_test_batch_begin", "on_test_batch_end")
+
+    def _implements_predict_batch_hooks(self) -> bool:
+        return self._overrides("on_predict_batch_begin", "on_predict_batch_end")
+
+    def _overrides(self, *hooks: str) -> bool:
+        return any(getattr(type(self), hook) is not getattr(_Base, hook) for hook in hooks)
+
+
+class EarlyCallback(Callback):
+    """Moves itself ahead of all other kinds of callback. Among these, the lower `_place` leads."""
+
+    _place: ClassVar[int]
+
+    def set_params(self, params: Any) -> None:
+        super().set_params(params)
+        # Keras tells a callback nothing of its list, but it is the list that makes this call.
+        frame = sys._getframe(1)
+        while frame.f_back and frame.f_locals.get("self") is self:
+            frame = frame.f_back
+        callbacks = getattr(frame.f_locals.get("self"), "callbacks", None)
+        if isinstance(callbacks, list) and self in callbacks:
+            # The list is being iterated, so only those that it has passed may move.
+            end = callbacks.index(self) + 1
+            callbacks[:end] = sorted(callbacks[:end], key=_place_of)
+
+
+def _place_of(callback: Any) -> float:
+    return callback._place if isinstance(callback, EarlyCallback) else math.inf
+
+
+def check_set(process_set: Any) -> ProcessSet:
+    """It need not be in use until `fit` begins."""
+    if not isinstance(process_set, ProcessSet):
+        raise TypeError(f"process_set must be a ProcessSet, not {type(process_set).__name__}.")
+    return process_set

@@ -1,0 +1,31 @@
+"""Calls `join()` in `fit`."""
+
+from distopt.collectives.calls import join
+from distopt.keras.callbacks.base import EarlyCallback, Logs
+
+
+class JoinCallback(EarlyCallback):
+    """Lets the ranks have unequal numbers of batches: each calls `join()` after its last one.
+
+    So validation, and the other callbacks at the end of the epoch, see the same weights everywhere.
+    """
+
+    _place = 0
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._is_training = False
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._is_training = True
+
+    def on_test_begin(self, logs: Logs = None) -> None:
+        self._join()
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        self._join()
+
+    def _join(self) -> None:
+        if self._is_training and self.model is not None:  # which takes JAX's values back
+            self._is_training = False
+            join()
