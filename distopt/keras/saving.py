@@ -17,11 +17,11 @@ from pathlib import Path
 from typing import Any
 
 from distopt.errors import DistoptError
+from distopt.keras import hdf5
 from distopt.keras.families.base import Distributed
 from distopt.keras.models import optimizers_of
 from distopt.keras.settings import Settings
 from distopt.keras.wrapping import distribute
-from distopt.log import logger
 from distopt.loss_scale import check_scale
 from distopt.world.process_sets import global_process_set, is_member
 
@@ -63,11 +63,10 @@ def load_model(
     library, record = _inspect(Path(filepath))
     layers = "keras3" if library == "keras" else library
     importlib.import_module(f"distopt.keras.layers.{layers}")  # which registers them
-    model = importlib.import_module(library).models.load_model(
-        os.fspath(filepath), custom_objects=objects, **options
-    )
+    load = importlib.import_module(library).models.load_model
     if library == "keras" and Path(filepath).suffix in (".h5", ".hdf5"):
-        _rebuild_optimizer(model, filepath, objects)
+        load = hdf5.load_model
+    model = load(os.fspath(filepath), custom_objects=objects, **options)
     try:
         entries = _check_format(record)
         for name, optimizer in _places(model):
@@ -102,22 +101,6 @@ def extend_metadata(original: Any) -> Callable[..., dict[str, Any]]:
         return {**original(model, *args, **kwargs), **_record(model)}
 
     return model_metadata
-
-
-def _rebuild_optimizer(model: Any, path: str | os.PathLike[str], objects: dict[str, Any]) -> None:
-    """From HDF5, Keras 3 builds it for none of the layers' weights, so that it cannot train."""
-    loaded, weights = getattr(model, "optimizer", None), model.trainable_variables
-    if not (loaded and loaded.built) or len(loaded._trainable_variables) == len(weights):
-        return
-    model.optimizer = type(loaded).from_config(loaded.get_config(), objects)
-    model.optimizer.build(weights)
-    legacy = importlib.import_module("keras.src.legacy.saving.legacy_h5_format")
-    with importlib.import_module("h5py").File(path, "r") as file:
-        saved = [value[()] for value in legacy.load_optimizer_weights_from_hdf5_group(file)]
-    if [value.shape for value in saved] == [tuple(v.shape) for v in model.optimizer.variables]:
-        model.optimizer.set_weights(saved)
-    else:
-        logger.warning("The optimizer's state in %r does not fit, so it starts anew.", str(path))
 
 
 def _places(model: Any) -> list[tuple[str, Any]]:

@@ -2,17 +2,20 @@
 
 import copy
 import json
+import logging
 import math
 import pickle
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import distopt.keras as dist
 from keras_kits import (
+    KERAS3,
     TF_KERAS,
     Twins,
     assert_close,
@@ -120,17 +123,26 @@ def test_a_model_that_rank_0_alone_loads_goes_on_as_if_never_stopped(family, tmp
     assert kit.iterations(plain.optimizer) == 2
 
 
-@families("tensorflow")
-def test_an_eager_model_on_arrays_resumes_from_hdf5(family, tmp_path):
+@families(*KERAS3)
+def test_keras_3_resumes_from_hdf5_without_a_warning(family, tmp_path):
     kit, batch = kit_of(family), own(*data(4))
-    model = kit.model()
-    model.compile(dist.DistributedOptimizer(kit.adam()), "mean_squared_error", run_eagerly=True)
+    model, optimizer = kit.model(), kit.adam()
+    if family != "tensorflow":
+        optimizer = kit.LossScaleOptimizer(optimizer, 4.0, dynamic_growth_steps=1)
+    is_eager = family != "jax"
+    model.compile(dist.DistributedOptimizer(optimizer), "mean_squared_error", run_eagerly=is_eager)
+    untrained = saved_on_rank_0(model, tmp_path / "untrained.h5")
     model.train_on_batch(*batch)
-    loaded = dist.load_model(saved_on_rank_0(model, tmp_path / "model.h5"))
+    trained = saved_on_rank_0(model, tmp_path / "trained.h5")
+    with mock.patch.object(logging.Logger, "callHandlers") as log:
+        assert kit.iterations(dist.load_model(untrained).optimizer) == 0
+        loaded = dist.load_model(trained)
+    assert not [call for call in log.call_args_list if "optimizer" in call.args[0].getMessage()]
     for each in (model, loaded):
         each.train_on_batch(*batch)
     assert kit.iterations(loaded.optimizer) == 2
-    assert_close(loaded.get_weights(), model.get_weights())
+    assert loaded.optimizer.loss_scale == model.optimizer.loss_scale
+    assert_in_step(loaded.weights, model.weights)
 
 
 @families(*TF_KERAS)

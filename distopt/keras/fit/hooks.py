@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distopt.errors import DistoptError
-from distopt.keras import saving
+from distopt.keras import hdf5, saving
 from distopt.keras.families.base import Distributed, Family
 from distopt.keras.fit import agreement, weighing
 from distopt.keras.frameworks.base import Framework
@@ -19,6 +19,7 @@ from distopt.keras.wrapping import distribute_scaling, explain_missing_hook
 # Takes the original function, and returns the one to put in its place.
 Hook = Callable[[Any], Callable[..., Any]]
 
+_HDF5 = "src.legacy.saving.legacy_h5_format"
 _installed: set[str] = set()
 
 
@@ -57,6 +58,7 @@ def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
             "optimizers:LossScaleOptimizer.__init__": _after(_include),
             "optimizers:LossScaleOptimizer.check_finite": _before(_refuse_local_verdict),
             "src.legacy.saving.saving_utils:model_metadata": saving.extend_metadata,
+            f"{_HDF5}:save_optimizer_weights_to_hdf5_group": hdf5.save_plain_state,
         }
     return hooks | {
         "models:Model._maybe_load_initial_counters_from_ckpt": agreement.around_resuming,
