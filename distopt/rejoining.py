@@ -4,6 +4,7 @@ Ranks must pair up their optimizers and tapes, though one may have loaded a mode
 have collected a dead one. So each gets its number when it first trains, which ranks do together.
 """
 
+import gc
 import itertools
 import weakref
 from abc import ABC, abstractmethod
@@ -22,12 +23,14 @@ _Entry = tuple[int | None, list[tuple[int, ...]]]
 _NAME = "what the last rank has learned"
 _UNPAIRED = (
     "join() could not give every rank the weights of rank %d, because some rank has not trained "
-    "them yet, or holds them outside their variables. Call broadcast_variables() with that rank."
+    "them yet, or holds them outside their variables. Call optimizer.build() on every rank before "
+    "training, or broadcast_variables() with that rank now."
 )
 
 _learners: "weakref.WeakValueDictionary[int, Learner]" = weakref.WeakValueDictionary()
 _created = itertools.count()
-_numbered: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
+# The numbers that this rank has given out, or knows to be taken.
+_met: weakref.WeakKeyDictionary[Group, set[int]] = weakref.WeakKeyDictionary()
 
 
 class Learner(ABC):
@@ -55,8 +58,9 @@ class Learner(ABC):
     def note_training(self) -> None:
         group = group_of(self.process_set)
         if group not in self.numbers:
-            self.numbers[group] = _numbered.get(group, 0)
-            _numbered[group] = self.numbers[group] + 1
+            met = _met.setdefault(group, set())
+            self.numbers[group] = next(n for n in itertools.count() if n not in met)
+            met.add(self.numbers[group])
 
     def number(self) -> int | None:
         is_in_use = self.process_set.included()
@@ -81,38 +85,40 @@ def _catch_up(last: Mapping[ProcessSet, int]) -> None:
 
 
 def _catch_up_within(process_set: ProcessSet, last: int) -> None:
-    group = group_of(process_set)
+    group, own_rank = group_of(process_set), process_set.rank()
+    met = allgather_object(_met.get(group, set()), _NAME, process_set)
+    if any(numbers != met[0] for numbers in met):
+        gc.collect()  # or a dropped learner could pass for one that some rank has yet to train
     learners = [each for each in list(_learners.values()) if each.process_set is process_set]
     own = [(each.number(), [tuple(v.shape) for v in each.shared()]) for each in learners]
-    counts, lists = zip(
-        *allgather_object((_numbered.get(group, 0), own), _NAME, process_set), strict=True
-    )
-    _numbered[group] = max(counts)
-    is_whole = True
+    lists = allgather_object(own, _NAME, process_set)
+    unpaired = set()
     for number, shapes in lists[process_set.ranks.index(last)]:
         if number is None:
             continue
-        places = [_find(number, shapes, *rank) for rank in zip(counts, lists, strict=True)]
+        places = [_find(number, shapes, *rank) for rank in zip(met, lists, strict=True)]
         if shapes and None not in places:
             for entries, place in zip(lists, places, strict=True):
                 entries[place] = (number, shapes)
-            chosen = learners[places[process_set.rank()] or 0]
+            chosen = learners[places[own_rank] or 0]
             chosen.numbers[group] = number
             chosen.broadcast(last)
-        elif not any(_is_gone(number, *rank) for rank in zip(counts, lists, strict=True)):
-            is_whole = False
-    if not is_whole and process_set.rank() == 0:
+        elif not any(_is_gone(number, *rank) for rank in zip(met, lists, strict=True)):
+            unpaired.add(number)
+    # A rank that trains those later must give them the numbers that the others did.
+    _met[group] = met[own_rank] | (set().union(*met) - unpaired)
+    if unpaired and own_rank == 0:
         logger.warning(_UNPAIRED, last)
 
 
-def _find(number: int, shapes: Any, count: int, entries: list[_Entry]) -> int | None:
+def _find(number: int, shapes: Any, met: set[int], entries: list[_Entry]) -> int | None:
     """A rank that joined before it trained at all may still have just one learner that fits."""
-    wanted = (number if number < count else None, shapes)
+    wanted = (number if number in met else None, shapes)
     return entries.index(wanted) if entries.count(wanted) == 1 else None
 
 
-def _is_gone(number: int, count: int, entries: list[_Entry]) -> bool:
-    return number < count and all(known != number for known, _ in entries)
+def _is_gone(number: int, met: set[int], entries: list[_Entry]) -> bool:
+    return number in met and all(known != number for known, _ in entries)
 
 
 calls.before_join(_finish)

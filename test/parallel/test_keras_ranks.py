@@ -1,9 +1,12 @@
 """Keras's optimizers over some of the ranks: process sets and `join`; and with Adasum."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import distopt.keras as dist
+from distopt.log import logger
 from keras_kits import (
     Twins,
     arrays,
@@ -108,12 +111,13 @@ def test_fit_on_unequal_numbers_of_batches_joins_after_each_epoch(family):
     model.compile(dist.DistributedOptimizer(kit.adam()), "mse")
     # The first batch is samples 0 to 8, and rank 1 alone has the second.
     rows = [[0, 1, 2], [3, 4, 5, 9, 10, 11], [6, 7, 8]][rank]
-    callbacks = [dist.callbacks.JoinCallback(), dist.callbacks.MetricAverageCallback()]
+    warmup = dist.callbacks.LearningRateWarmupCallback(0.05, warmup_epochs=2)
+    callbacks = [warmup, dist.callbacks.MetricAverageCallback(), dist.callbacks.JoinCallback()]
     how = {"epochs": 3, "validation_freq": 2, "shuffle": False, "verbose": 0}
     ours = model.fit(x[rows], y[rows], 3, validation_data=own(x, y), callbacks=callbacks, **how)
     expected = normalized_model(kit, 0, kit.layers.BatchNormalization())
     expected.compile(kit.adam(), "mse")
-    theirs = expected.fit(x, y, 9, validation_data=(x, y), **how)
+    theirs = expected.fit(x, y, 9, validation_data=(x, y), callbacks=[warmup], **how)
     assert_in_step(model.weights, expected.weights, 1e-5)
     for key in "loss", "val_loss":
         np.testing.assert_allclose(ours.history[key], theirs.history[key], rtol=1e-4)
@@ -135,14 +139,49 @@ def test_join_flushes_optimizers_in_the_order_of_their_steps(family):
 
 @families("tensorflow")
 def test_a_rank_that_joined_before_its_first_step_trains_on(family):
-    twins = Twins(kit_of(family), broadcast=False)
-    twins.optimizer.build(twins.variables)
+    dropped, twins = (Twins(kit_of(family), broadcast=False) for _ in range(2))
+    for each in dropped, twins:
+        each.optimizer.build(each.variables)
+    del dropped
     if dist.rank() > 0:
         twins.step(by_rank(0)[dist.rank()])
     twins.plain_step(mean(by_rank(0)[1:]))
     dist.join()
     twins.update(by_rank(1))
     twins.check()
+
+
+@families("torch")
+def test_a_rank_that_had_not_built_its_optimizer_catches_up_in_later_joins(family):
+    kit, rank = kit_of(family), dist.rank()
+    twins = Twins(kit, lambda: kit.optimizers.SGD(0.1), broadcast=False)
+    for update in range(2):
+        if rank > 0:
+            twins.step(by_rank(update)[rank])
+        twins.plain_step(mean(by_rank(update)[1:]))
+        with mock.patch.object(logger, "warning") as warn:
+            last = dist.join()
+        assert warn.called == (rank == 0)
+        dist.broadcast_variables(twins.variables, last)
+    twins.update(by_rank(2))
+    if rank == 2:
+        twins.step(noise(3))
+    twins.plain_step(noise(3))
+    dist.join()
+    twins.check()
+
+
+@families("torch")
+def test_local_layers_are_safe_from_a_models_other_optimizer(family):
+    kit, batch, rank = kit_of(family), own(*data(6)), dist.rank()
+    model = kit.model(rank)
+    frozen, expected = model.layers[0], kit.model(rank).layers[0]
+    frozen.trainable = False
+    model.compile(dist.DistributedOptimizer(kit.adam()), "mse")
+    model.other = dist.PartialDistributedOptimizer(kit.adam(), local_layers=frozen, broadcast=False)
+    model.fit(*batch, verbose=0, callbacks=[dist.callbacks.JoinCallback()])
+    assert_close(frozen.weights, expected.weights, 0)
+    assert_same_on_all_ranks(model.trainable_weights)
 
 
 @families("tensorflow")

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from distopt.collectives.arguments import check_integer, check_real
+from distopt.collectives.objects import allgather_object
 from distopt.keras.callbacks.base import Callback, Logs, check_set
 from distopt.keras.library import library_of
+from distopt.keras.models import pipelines_of
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 
@@ -48,6 +50,8 @@ class LearningRateScheduleCallback(Callback):
     def on_train_begin(self, logs: Logs = None) -> None:
         _check_settable(self.model.optimizer)
         self._steps = self.steps_per_epoch or (self.params or {}).get("steps") or 0
+        if not (self.staircase or self.steps_per_epoch):
+            self._steps = _most_steps(self.model, self._steps)
         if not self.staircase and self._steps < 1:
             raise ValueError(
                 f"The number of batches is unknown; pass steps_per_epoch to {type(self).__name__}."
@@ -115,6 +119,15 @@ def _check_amount(argument: str, value: Any) -> float:
     if not 0 <= (amount := check_real(argument, value)) < math.inf:
         raise ValueError(f"{argument} must be finite and at least 0, not {value}.")
     return amount
+
+
+def _most_steps(model: Any, steps: int) -> int:
+    """Ranks with unequal numbers of batches must still make each update at one rate."""
+    for pipeline in pipelines_of(model):
+        if pipeline.ranks.size() > 1:
+            where = pipeline.ranks.process_set
+            steps = max(allgather_object(steps, "the batches of an epoch", where))
+    return steps
 
 
 def _check_settable(optimizer: Any) -> None:
