@@ -4,6 +4,9 @@ import os
 import sys
 from typing import Any
 
+# What the module for each library is called, in `families` and in `layers`.
+MODULES = {"keras": "keras3", "tf_keras": "tf_keras"}
+
 
 def library_in_use() -> str:
     """The package's name. TensorFlow imports Keras 3 by itself, so only tf_keras is a sign."""
@@ -16,7 +19,7 @@ def library_in_use() -> str:
 
 def library_of(thing: Any) -> str | None:
     packages = {kind.__module__.partition(".")[0] for kind in type(thing).__mro__}
-    return next((name for name in ("keras", "tf_keras") if name in packages), None)
+    return next((name for name in MODULES if name in packages), None)
 
 
 def backend_of(library: str | None) -> str:

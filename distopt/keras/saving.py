@@ -19,6 +19,7 @@ from typing import Any
 from distopt.errors import DistoptError
 from distopt.keras import hdf5
 from distopt.keras.families.base import Distributed
+from distopt.keras.library import MODULES
 from distopt.keras.models import optimizers_of
 from distopt.keras.settings import Settings
 from distopt.keras.wrapping import distribute
@@ -61,8 +62,7 @@ def load_model(
     objects = {kind.__name__: kind for kind in custom_optimizers or ()} | dict(custom_objects or {})
 
     library, record = _inspect(Path(filepath))
-    layers = "keras3" if library == "keras" else library
-    importlib.import_module(f"distopt.keras.layers.{layers}")  # which registers them
+    importlib.import_module(f"distopt.keras.layers.{MODULES[library]}")  # which registers them
     load = importlib.import_module(library).models.load_model
     if library == "keras" and Path(filepath).suffix in (".h5", ".hdf5"):
         load = hdf5.load_model

@@ -62,11 +62,9 @@ def exchange(call: GraphCall, tensors: list[tf.Tensor], compiled: bool = False) 
     return results
 
 
-def exchange_rows(
-    call: GraphCall, tensors: list[tf.Tensor], splits: Any = (), compiled: bool = False
-) -> list[tf.Tensor]:
+def exchange_rows(call: GraphCall, tensors: list[tf.Tensor], splits: Any = ()) -> list[tf.Tensor]:
     """Any other collective. After the results comes a matrix of their rows, by tensor and rank."""
-    if compiled or xla.is_compiling():
+    if xla.is_compiling():
         raise DistoptError(
             f"XLA cannot compile {_ROW_KINDS[call.kind]}, because the other ranks decide the shape "
             "of its result. Call it outside the function that has jit_compile=True."

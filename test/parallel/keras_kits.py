@@ -145,6 +145,11 @@ class Kit:
         convert = self.keras.ops.convert_to_tensor
         return [None if g is None else convert(np.array(g)) for g in gradients]
 
+    def modes(self, *names):
+        """Those that differ here: PyTorch is always eager, and JAX compiles graphs with XLA."""
+        same = {"torch": {"graph": "eager", "xla": "eager"}, "jax": {"graph": "xla"}}
+        return list(dict.fromkeys(same.get(self.family, {}).get(name, name) for name in names))
+
     def stepper(self, optimizer, variables, mode="eager"):
         """A function that applies gradients. The modes are "eager", "graph" and "xla"."""
 

@@ -45,7 +45,7 @@ def test_accumulation_equals_the_large_batch_and_nothing_moves_between_updates(f
         schedule = kit.keras.optimizers.schedules.ExponentialDecay(0.1, 1, 0.5)
         return kit.adam(learning_rate=schedule, **({} if family == "legacy" else {"use_ema": True}))
 
-    for mode in ("graph", "xla"):
+    for mode in kit.modes("graph", "xla"):
         twins = Twins(kit, create, mode, accumulate=3)
         twins.update(by_rank(0), by_rank(1), by_rank(2))
         plain_state = kit.state(twins.optimizer)[: len(kit.state(twins.plain))]
@@ -159,7 +159,7 @@ def test_the_window_of_keras_keeps_its_meaning(family):
 def test_an_overflow_in_one_pass_of_one_rank_makes_all_skip(family):
     kit = kit_of(family)
     scale = dist.LossScale(initial=1024, growth_interval=2)
-    for mode in ("eager", "xla"):
+    for mode in kit.modes("eager", "xla"):
         twins = Twins(kit, None, mode, accumulate=2, clip=dist.ClipNorm(0.5), loss_scale=scale)
         optimizer, history = twins.optimizer, []
         for update in range(4):
@@ -216,7 +216,7 @@ def test_an_overflow_drops_the_whole_window_of_keras(family):
 @families()
 def test_a_loss_that_is_nan_for_good_is_an_error(family):
     kit = kit_of(family)
-    for mode in ("eager", "graph", "xla"):
+    for mode in kit.modes("eager", "graph", "xla"):
         twins = Twins(kit, None, mode, loss_scale=dist.LossScale(initial=2))
         twins.step(poisoned(noise(0)))
         with pytest.raises(Exception, match="even at the minimum loss scale"):

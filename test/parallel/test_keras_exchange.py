@@ -31,7 +31,7 @@ pytestmark = pytest.mark.ranks(2)
 @families()
 def test_an_update_is_that_of_the_mean_gradient_clipped_once(family):
     kit = kit_of(family)
-    for mode in ("eager", "graph", "xla"):
+    for mode in kit.modes("eager", "graph", "xla"):
         twins = Twins(kit, lambda: kit.adam(global_clipnorm=0.5), mode)
         for update in range(3):
             twins.update(by_rank(update))
@@ -54,7 +54,7 @@ def test_gradients_are_summed_exactly_once(family):
 def test_a_missing_gradient_is_zero_unless_no_rank_has_one(family):
     kit = kit_of(family)
     ema = {} if family == "legacy" else {"use_ema": True, "ema_overwrite_frequency": 2}
-    for mode in ("eager", "graph"):
+    for mode in kit.modes("eager", "graph"):
         twins = Twins(kit, lambda: kit.adam(**ema), mode)
         twins.update(by_rank(0))
         for update in (1, 2):
@@ -94,7 +94,7 @@ def test_weights_make_each_item_count_once(family):
 @families()
 def test_ranks_take_the_weights_and_state_of_rank_0_in_place_of_the_first_update(family):
     kit = kit_of(family)
-    for mode in ("eager", "graph"):
+    for mode in kit.modes("eager", "graph"):
         variables, expected = kit.variables(dist.rank()), kit.variables(0)
         optimizer, plain = kit.adam(learning_rate=0.05 + dist.rank()), kit.adam()
         if dist.rank() == 0:

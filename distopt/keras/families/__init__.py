@@ -4,14 +4,12 @@ import importlib
 from typing import Any
 
 from distopt.keras.families.base import Family
-from distopt.keras.library import library_of
-
-_MODULES = {"keras": "keras3", "tf_keras": "tf_keras"}
+from distopt.keras.library import MODULES, library_of
 
 
 def family_of(optimizer: Any) -> type[Family]:
     if library := library_of(optimizer):
-        module = importlib.import_module(f"{__name__}.{_MODULES[library]}")
+        module = importlib.import_module(f"{__name__}.{MODULES[library]}")
         family: type[Family] | None = module.family_of(optimizer)
         if family:
             return family

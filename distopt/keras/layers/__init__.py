@@ -15,8 +15,6 @@ from distopt.world import process_sets as _sets
 
 __all__ = ["AccumBatchNormalization", "SyncBatchNormalization", "convert_batch_normalization"]
 
-_MODULES = {"keras": "keras3", "tf_keras": "tf_keras"}
-
 
 def convert_batch_normalization(
     model: _Any,
@@ -39,18 +37,18 @@ def convert_batch_normalization(
 
 
 def _classes_of(library: str) -> _ModuleType:
-    return _importlib.import_module(f"{__name__}.{_MODULES[library]}")
+    return _importlib.import_module(f"{__name__}.{_library.MODULES[library]}")
 
 
 def __getattr__(name: str) -> _Any:
     if name in __all__:
         return getattr(_classes_of(_library.library_in_use()), name)
-    if name in _MODULES.values():
+    if name in _library.MODULES.values():
         return _importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 # Keras can load the layers once their classes exist.
-for _name in _MODULES:
+for _name in _library.MODULES:
     if _name in _sys.modules or _name == _library.library_in_use():
         _classes_of(_name)
