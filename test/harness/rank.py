@@ -31,7 +31,7 @@ class _ExplainingLoader(importlib.machinery.SourceFileLoader):
 
 
 def _find_tests(folder):
-    if not folder.startswith(str(TESTS)):
+    if not (folder.startswith(str(TESTS)) and os.path.isdir(folder)):
         raise ImportError(folder)
     return importlib.machinery.FileFinder(folder, (_ExplainingLoader, [".py"]))
 
