@@ -1,19 +1,15 @@
 """Makes Horovod's modules on import, as views of distopt's."""
 
-import functools
 import importlib
 import importlib.abc
-import inspect
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from distopt.horovod.adjustments import adjusted
 from distopt.horovod.modules import REFUSALS, SOURCES, VERSION
 from distopt.not_offered import stand_in
-
-# Horovod's scripts broadcast by themselves, and may wrap or load on some ranks only.
-_WITHOUT_BROADCAST = ("DistributedOptimizer", "PartialDistributedOptimizer", "load_model")
 
 
 def is_horovod(name: str) -> bool:
@@ -43,9 +39,7 @@ def _make_view(module: ModuleType, source: ModuleType) -> None:
     def look_up(name: str) -> Any:
         if (path := f"{module.__name__}.{name}") in SOURCES or path in REFUSALS:
             return importlib.import_module(path)
-        if name in _WITHOUT_BROADCAST:
-            return _without_broadcast(getattr(source, name), module.__name__)
-        return getattr(source, name)
+        return adjusted(getattr(source, name), name, module.__name__)
 
     public = getattr(source, "__all__", [name for name in dir(source) if name[0] != "_"])
     vars(module).update(
@@ -67,14 +61,3 @@ def _look_up_lazily(module: ModuleType, look_up: Callable[[str], Any]) -> None:
         return vars(module).setdefault(name, look_up(name))
 
     vars(module)["__getattr__"] = get
-
-
-def _without_broadcast(make: Callable[..., Any], module: str) -> Callable[..., Any]:
-    @functools.wraps(make, updated=())
-    def wrapper(*args: Any, broadcast: bool = False, **kwargs: Any) -> Any:
-        return make(*args, broadcast=broadcast, **kwargs)
-
-    signature = inspect.signature(functools.partial(make, broadcast=False))
-    wrapper.__signature__ = signature  # type: ignore[attr-defined]
-    wrapper.__module__ = module
-    return wrapper

@@ -35,5 +35,5 @@ fit(new_model(), 0)
 
 done = hvd.broadcast(1 if hvd.rank() == 0 else 0, 0, name="epochs done")
 model = hvd.load_model(f"checkpoint-{done}.keras") if hvd.rank() == 0 else new_model()
-accuracy = fit(model, int(done)).history["accuracy"][-1]
+accuracy = fit(model, done.numpy()).history["accuracy"][-1]
 weights = model.get_weights()
