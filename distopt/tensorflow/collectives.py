@@ -15,6 +15,7 @@ from distopt.collectives.arguments import (
     ALLREDUCE,
     ALLTOALL,
     REDUCESCATTER,
+    Adasum,
     Average,
     ReduceOp,
     check_list,
@@ -22,6 +23,7 @@ from distopt.collectives.arguments import (
     check_splits,
 )
 from distopt.collectives.compression import Compressor, NoCompression
+from distopt.errors import DistoptError
 from distopt.tensorflow import gradients, native, slices
 from distopt.tensorflow.reduced import backend_variable
 from distopt.world.process_sets import ProcessSet, global_process_set
@@ -92,7 +94,11 @@ def broadcast_(
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
     """Gives variables, of TensorFlow or Keras, their values on `root_rank`, and returns them."""
-    if tf.is_tensor(variables) or hasattr(variables, "assign") or callable(variables):
+    if (
+        tf.is_tensor(variables)
+        or hasattr(variables, "assign")
+        or not isinstance(variables, Iterable)
+    ):
         raise TypeError(f"variables must be a list of variables, not {type(variables).__name__}.")
     variables = list(variables)
     targets = list(map(backend_variable, variables))
@@ -179,6 +185,8 @@ def grouped_reducescatter(
 ) -> list[tf.Tensor]:
     """`reducescatter` of several tensors as one collective."""
     check_devices(device_dense)
+    if op is Adasum:  # the core refuses too, but from a graph that would be no RuntimeError
+        raise DistoptError("op=Adasum is not defined for reducescatter; use allreduce.")
     how = (op, prescale_factor, postscale_factor)
     call = graph_calls.reduction(REDUCESCATTER, name, *how, process_set=process_set)
     return call.compressed(compression, native.dense(check_list(tensors)), gradients.reducescatter)

@@ -11,11 +11,16 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.saved_model.save_context import in_save_context
 
+from distopt.not_offered import SESSIONS, NotOfferedError
+
 
 def token() -> tf.Tensor | None:
-    """The variable's handle. A TensorFlow 1 graph or a SavedModel cannot hold it."""
-    if is_being_saved() or not tf.compat.v1.executing_eagerly_outside_functions():
+    """The variable's handle, which a SavedModel cannot hold."""
+    if is_being_saved():
         return None
+    if not tf.compat.v1.executing_eagerly_outside_functions():
+        # A session keeps no order, so two collectives in one run could wait for each other.
+        raise NotOfferedError(f"distopt does not offer {SESSIONS}")
     # The gradient of a loop can use only the resources of its forward graph.
     graph = tf.compat.v1.get_default_graph()
     while graph is not None and not hasattr(graph, "_forward_graph"):

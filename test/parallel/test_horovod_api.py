@@ -217,6 +217,37 @@ def test_the_shims_optimizer_leaves_each_rank_its_weights():
         assert weight.item() == expected
 
 
+@pytest.mark.ranks(2, env={"KERAS_BACKEND": "tensorflow"})
+def test_the_shims_keras_collectives_give_tensorflows_tensors():
+    import tensorflow as tf
+
+    for hvd in map(view_of, ("horovod.keras", "horovod.tensorflow.keras")):
+        rank = hvd.rank()
+        for result, dtype, expected in [
+            (hvd.allreduce(rank + 0.5, "loss", False), tf.float32, 2),
+            (hvd.broadcast(value=rank, root_rank=1), tf.int32, 1),
+            (hvd.allgather(tf.Variable([rank], dtype=tf.int64)), tf.int64, [0, 1]),
+            (hvd.reducescatter([2.0 * rank] * 2), tf.float32, [1]),
+        ]:
+            assert (result.dtype, result.numpy().tolist()) == (dtype, expected)
+
+
+@pytest.mark.ranks(2, env={"KERAS_BACKEND": "tensorflow"})
+def test_the_variables_of_tf_keras_optimizers_can_be_broadcast():
+    """The newer ones give a list that can also be called."""
+    import tensorflow as tf
+    import tf_keras
+
+    hvd = view_of("horovod.tensorflow")
+    for module in tf_keras.optimizers, tf_keras.optimizers.legacy:
+        optimizer = module.Adam(beta_1=0.5)
+        optimizer.apply_gradients([(tf.constant(6.0 * hvd.rank()), tf.Variable(0.0))])
+        hvd.broadcast_variables(optimizer.variables(), root_rank=1)
+        assert optimizer.variables()[1].numpy() == 3
+    with pytest.raises(TypeError, match="list of variables, not method"):
+        hvd.broadcast_variables(optimizer.variables, root_rank=1)
+
+
 @pytest.mark.ranks(2, transports=["auto", "torch"])
 def test_the_queries_tell_the_truth():
     assert distopt.mpi_built() and distopt.mpi_enabled() and distopt.mpi_threads_supported()

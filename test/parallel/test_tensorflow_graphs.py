@@ -140,13 +140,14 @@ def test_a_graph_holds_no_python_and_survives_saving(tmp_path):
 
 
 @pytest.mark.ranks(2, env=ENV)
-def test_a_tensorflow_1_session():
+def test_a_tensorflow_1_graph_is_refused():
     import tensorflow as tf
 
     import distopt.tensorflow as hvd
 
-    with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        assert session.run(hvd.allreduce(tf.constant(2.0 * hvd.rank()))) == 1
+    for collective in hvd.allreduce, hvd.allgather:
+        with tf.Graph().as_default(), pytest.raises(NotImplementedError, match="sessions"):
+            collective(tf.ones(1))
 
 
 @pytest.mark.ranks(1, env=ENV)

@@ -118,6 +118,7 @@ def test_errors_are_both_distopts_and_tensorflows():
         (mismatch, lambda: layer(uneven)),
         (mismatch, lambda: hvd.broadcast(1.0, hvd.rank())),
         ((RuntimeError,), lambda: hvd.reducescatter(tf.ones(2), op=hvd.Adasum)),
+        ((RuntimeError,), tf.function(lambda: hvd.reducescatter(tf.ones(2), op=hvd.Adasum))),
         (argument, lambda: hvd.alltoall(tf.ones(3))),
         (argument, lambda: hvd.alltoall(tf.ones(3), [4, -1])),
         (argument, lambda: tf.function(lambda: hvd.broadcast(1.0, 2))()),
