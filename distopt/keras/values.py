@@ -93,7 +93,12 @@ def broadcast_variables(
 
 
 def _array(value: Any) -> Any:
-    keras = sys.modules.get("keras")
+    tf, keras = sys.modules.get("tensorflow"), sys.modules.get("keras")
+    if tf and tf.is_symbolic_tensor(value):
+        raise TypeError(
+            "value is a tensor of a graph, but Keras's collectives run at once. Inside a "
+            "tf.function or a train_step, use those of distopt.tensorflow."
+        )
     if keras and (isinstance(value, keras.Variable) or keras.ops.is_tensor(value)):
         return keras.ops.convert_to_numpy(value)
     return np.asarray(value)

@@ -230,6 +230,8 @@ def test_the_shims_keras_collectives_give_tensorflows_tensors():
             (hvd.reducescatter([2.0 * rank] * 2), tf.float32, [1]),
         ]:
             assert (result.dtype, result.numpy().tolist()) == (dtype, expected)
+    with pytest.raises(TypeError, match=r"those of distopt\.tensorflow"):
+        tf.function(hvd.allreduce)(tf.ones(1))
 
 
 @pytest.mark.ranks(2, env={"KERAS_BACKEND": "tensorflow"})

@@ -63,6 +63,22 @@ def test_broadcast_of_a_model_without_weights_leaves_local_variables(library):
 
 
 @in_every_keras(2)
+def test_a_custom_loop_may_call_the_older_batch_hooks(library):
+    keras, callbacks = set_up(library)
+    model = model_of(keras, keras.optimizers.SGD(0.0), seed=distopt.rank())
+    broadcast = callbacks.BroadcastGlobalVariablesCallback(1)
+    broadcast.set_model(model)
+    broadcast.on_batch_end(0)
+    assert_same_weights(model, model_of(keras, keras.optimizers.SGD(0.0), seed=1), 0)
+
+    warmup = callbacks.LearningRateWarmupCallback(1.0, warmup_epochs=1, steps_per_epoch=2)
+    warmup.set_model(model)
+    warmup.on_train_begin()
+    warmup.on_batch_begin(0)
+    assert model.optimizer.learning_rate.numpy() == 0.75
+
+
+@in_every_keras(2)
 def test_metrics_count_each_sample_once_wherever_the_callback_stands(library):
     keras, callbacks = set_up(library)
 

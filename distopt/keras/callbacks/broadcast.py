@@ -42,7 +42,8 @@ class BroadcastGlobalVariablesCallback(Callback):
         if self._is_done:
             self._broadcast()
 
-    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_end(self, batch: int, logs: Logs = None) -> None:
+        """The hook's older name, which Keras calls too, and custom loops may call alone."""
         if not self._is_done:
             self._is_done = True
             self._broadcast()

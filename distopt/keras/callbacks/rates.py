@@ -62,7 +62,7 @@ class LearningRateScheduleCallback(Callback):
         if self.staircase and self._is_active():
             self._set_rate(epoch)
 
-    def on_train_batch_begin(self, batch: int, logs: Logs = None) -> None:
+    def on_batch_begin(self, batch: int, logs: Logs = None) -> None:
         if not self.staircase and self._is_active():
             self._set_rate(self._epoch + batch / self._steps)
 
