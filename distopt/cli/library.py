@@ -9,12 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distopt.errors import DistoptError
+from distopt.world import mpi
 from distopt.world.launcher import short_name
 
 OPEN_MPI = "Open MPI"
 HYDRA = "Hydra"  # the launcher of MPICH, Intel MPI and MVAPICH
 
-INSTALL_MPI = "Load your cluster's MPI module, or run `pip install mpich`."
+_INSTALL_MPI = "Load your cluster's MPI module, or run `pip install mpich`."
 
 # Where two MPIs share a folder, as on Debian, the plain name belongs to only one of them.
 _PROGRAMS = {
@@ -43,17 +44,10 @@ class Mpirun:
 
 def load_library() -> Library:
     """Loads the library as the ranks will, without starting MPI."""
-    try:
-        import mpi4py
+    if cause := mpi.load():
+        raise DistoptError(f"no MPI library could be loaded ({cause}). {_INSTALL_MPI}")
+    from mpi4py import MPI
 
-        mpi4py.rc.initialize = False
-        mpi4py.rc.finalize = False
-        from mpi4py import MPI
-    except (ImportError, RuntimeError, OSError) as error:
-        cause = str(error).splitlines()[0]
-        if chosen := os.environ.get("MPI4PY_LIBMPI"):
-            cause += f"; MPI4PY_LIBMPI is {chosen!r}"
-        raise DistoptError(f"no MPI library could be loaded ({cause}). {INSTALL_MPI}") from error
     name = short_name(MPI.Get_library_version())
     maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
     mapped = re.search(r" (/.*/libmpi(?:ch|_abi|_ibm)?\.so[.0-9]*)$", maps, re.MULTILINE)

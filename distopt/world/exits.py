@@ -1,16 +1,25 @@
 """How a rank ends: with the others where MPI can finalise, and else by aborting the job."""
 
+from __future__ import annotations
+
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Iterator
 from types import TracebackType
+from typing import TYPE_CHECKING
 
 from distopt import log
 from distopt.errors import StallError
-from distopt.world import companions, mpi
+from distopt.settings import Settings
+from distopt.world import communicators, companions, mpi
 from distopt.world.group import Group
 from distopt.world.launcher import find_launcher, leaves_others_waiting
 
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
+
+_exit_comm: Intracomm | None = None
 _left: list[Group] = []  # and not closed yet
 _was_cut_short = False
 _aborts_on_exception = False
@@ -38,6 +47,26 @@ def leave(groups: list[Group]) -> None:
     close_left_groups(wait=False)
 
 
+def plan_to_exit_together(members: Intracomm, settings: Settings) -> None:
+    """All of `members` call this. Only if they are the whole job are all known to run distopt."""
+    global _exit_comm
+    from mpi4py import MPI
+
+    if _exit_comm is None and members == MPI.COMM_WORLD:
+        _exit_comm = communicators.duplicate(members, settings)
+
+
+def _wait_until_all_exit() -> None:
+    """Open MPI's launcher can hang if one rank aborts while another is in MPI_Finalize."""
+    global _exit_comm
+    comm, _exit_comm = _exit_comm, None
+    if comm is not None:
+        request = comm.Ibarrier()
+        while not request.Test():
+            time.sleep(0.005)
+        comm.Free()
+
+
 def close(group: Group) -> None:
     try:
         group.close()
@@ -63,7 +92,7 @@ def leave_for_good(shutdown: Callable[[], None]) -> None:
         if not _was_cut_short:
             close_left_groups(wait=True)
             if not _left:
-                mpi.wait_until_all_exit()
+                _wait_until_all_exit()
                 companions.finish_closing()
     except KeyboardInterrupt:
         mpi.abort(130)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from distopt import _core
 from distopt.errors import DistoptError
 from distopt.settings import Settings
-from distopt.world import mpi, topology
+from distopt.world import communicators, mpi, topology
 from distopt.world.segment import NO_SEGMENT, open_segment
 
 if TYPE_CHECKING:
@@ -39,12 +39,9 @@ class Group:
         """
         if members.size == 1:
             return Group.alone(settings)
-        comm = mpi.duplicate(members, settings)
-        alarm = _core.Alarm("all ranks to connect", mpi.limits_of(settings, False))
-        try:
+        comm = communicators.duplicate(members, settings)
+        with mpi.alarm("all ranks to connect", settings):
             return Group._connect(comm, settings, crowded)
-        finally:
-            alarm.stop()
 
     @staticmethod
     def _connect(comm: Intracomm, settings: Settings, crowded: bool | None) -> Group:
@@ -63,7 +60,8 @@ class Group:
             else:
                 segment = until_mapped.enter_context(open_segment(comm, local))
             crowded = place.cores < 1 if crowded is None else crowded
-            wiring = _core.Wiring(place.rank, host_of, mpi.handles_of(comm), segment, crowded)
+            handles = communicators.handles_of(comm)
+            wiring = _core.Wiring(place.rank, host_of, handles, segment, crowded)
             limits = mpi.limits_of(settings, mpi.allows_concurrent_calls())
             engine = _core.Engine(wiring, hosts, limits)
         transport = "shared memory and mpi" if any(host_of) else "shared memory"

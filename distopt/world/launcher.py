@@ -82,12 +82,12 @@ def announce_abort() -> None:
 
 def leaves_others_waiting() -> bool:
     """Whether the launcher lets the others wait for ever if this rank fails before MPI starts."""
-    return is_child_of_mpich_launcher() or _is_task_of_srun()
+    return _is_child_of_mpich_launcher() or _is_task_of_srun()
 
 
 def end_other_ranks() -> None:
     """What is left to a rank that cannot call MPI_Abort. It may not return."""
-    if is_child_of_mpich_launcher():
+    if _is_child_of_mpich_launcher():
         signal.raise_signal(signal.SIGKILL)  # it ends the others for a rank that dies of a signal
     elif _is_task_of_srun():
         step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
@@ -101,7 +101,7 @@ def _is_task_of_srun() -> bool:
     return is_in_step and os.environ.get("SLURM_TASK_PID") == str(os.getpid()) and _offers_pmi()
 
 
-def is_child_of_mpich_launcher() -> bool:
+def _is_child_of_mpich_launcher() -> bool:
     try:
         return Path(f"/proc/{os.getppid()}/comm").read_bytes().startswith(b"hydra_pmi_proxy")
     except OSError:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from distopt import log
 from distopt.errors import DistoptError
 from distopt.settings import Settings, read_settings
-from distopt.world import companions, exits, membership, mpi, registry, workers
+from distopt.world import communicators, companions, exits, membership, mpi, registry, workers
 from distopt.world.group import Group
 from distopt.world.launcher import Launcher, find_launcher, needs_mpi
 from distopt.world.membership import ProcessSet
@@ -43,7 +43,7 @@ def init(
     """
     global _world, _place, _given_comm, _is_worker
     sets = registry.check_sets(process_sets)
-    chosen = None if comm is None or mpi.is_communicator(comm) else _check_rank_list(comm)
+    chosen = None if comm is None or communicators.is_communicator(comm) else _check_rank_list(comm)
     if not _is_worker and _world is None and (inherited := workers.parents_place()):
         _place, _is_worker = inherited, True
     if _is_worker or _world is not None:
@@ -89,7 +89,8 @@ def _connect(
         return Group.alone(settings)
     mpi.start(launcher, settings, _before_finalize)
     exits.abort_on_uncaught_exception(unless=is_worker)
-    members, everyone = mpi.check_communicator(comm), mpi.check_communicator(None)
+    members = communicators.check_communicator(comm)
+    everyone = communicators.check_communicator(None)
     with contextlib.ExitStack() as stack:
         if chosen:
             membership.check_members(chosen, everyone.size, "comm")
@@ -97,10 +98,10 @@ def _connect(
                 raise ValueError(
                     f"Rank {everyone.rank} is not in comm; call init(comm) only on its members."
                 )
-            members = stack.enter_context(mpi.communicator_of(chosen, settings))
-        _members = mpi.ranks_of(members, everyone)
+            members = stack.enter_context(communicators.communicator_of(chosen, settings))
+        _members = communicators.ranks_of(members, everyone)
         with exits.connecting():
-            mpi.plan_to_exit_together(members, settings)
+            exits.plan_to_exit_together(members, settings)
             return Group.connect(members, settings)
 
 
@@ -189,10 +190,10 @@ def given_communicator() -> Comm | None:
 def _is_current(comm: object, chosen: list[int] | None) -> bool:
     if chosen is not None:
         return not chosen or chosen == (_members or [0])
-    members = mpi.check_communicator(comm)
+    members = communicators.check_communicator(comm)
     if _members is None:
         return members.size == 1
-    return mpi.ranks_of(members, mpi.check_communicator(None)) == _members
+    return communicators.ranks_of(members, communicators.check_communicator(None)) == _members
 
 
 def _after_fork() -> None:

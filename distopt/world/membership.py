@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from distopt.world import mpi
+from distopt.world import communicators
 from distopt.world.group import Group
 
 if TYPE_CHECKING:
@@ -36,21 +36,19 @@ class ProcessSet:
     """
 
     def __init__(self, ranks_or_comm: Iterable[int] | Comm) -> None:
-        self.mpi_comm: Any = ranks_or_comm if mpi.is_communicator(ranks_or_comm) else None
-        self._ranks = sorted(check_ranks(ranks_or_comm)) if self.mpi_comm is None else None
+        self._comm = ranks_or_comm if communicators.is_communicator(ranks_or_comm) else None
+        self._ranks = sorted(check_ranks(ranks_or_comm)) if self._comm is None else None
         self._registration: Registration | None = None
 
     @property
-    def registration(self) -> Registration | None:
-        known = self._registration
-        return None if known is None or known.has_ended else known
-
-    def bind(self, registration: Registration) -> None:
-        self._registration, self._ranks = registration, list(registration.ranks)
+    def mpi_comm(self) -> Any:
+        """The communicator that was given, or None."""
+        return self._comm
 
     @property
     def process_set_id(self) -> int | None:
-        return None if self.registration is None else self.registration.number
+        """0 for `global_process_set`, and else the lowest number that was free."""
+        return known.number if (known := registration_of(self)) else None
 
     @property
     def ranks(self) -> Any:
@@ -59,19 +57,19 @@ class ProcessSet:
 
     def size(self) -> Any:
         """The number of members."""
-        return None if self.registration is None else len(self.registration.ranks)
+        return len(known.ranks) if (known := registration_of(self)) else None
 
     def rank(self) -> Any:
         """This rank's position in `ranks`. A `root_rank` is not such a position, but a rank."""
-        if self.registration is None:
+        if (known := registration_of(self)) is None:
             return None
-        if self.registration.own_rank is None:
+        if known.own_rank is None:
             raise ValueError(f"This rank is not in {self}; test process_set.included() first.")
-        return self.registration.own_rank
+        return known.own_rank
 
     def included(self) -> Any:
         """Whether this rank is a member."""
-        return None if self.registration is None else self.registration.own_rank is not None
+        return known.own_rank is not None if (known := registration_of(self)) else None
 
     def __repr__(self) -> str:
         ranks = self.ranks
@@ -89,7 +87,7 @@ class ProcessSet:
         return self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        if self.registration is not None:
+        if registration_of(self):
             return find_by_ranks, (self.ranks,)
         return ProcessSet, (self.mpi_comm if self._ranks is None else self._ranks,)
 
@@ -98,7 +96,18 @@ class ProcessSet:
 added: dict[int, ProcessSet] = {}
 
 
+def registration_of(process_set: ProcessSet) -> Registration | None:
+    """None for the global set, and for one that is not in use."""
+    known = process_set._registration
+    return None if known is None or known.has_ended else known
+
+
+def bind(process_set: ProcessSet, registration: Registration) -> None:
+    process_set._registration, process_set._ranks = registration, list(registration.ranks)
+
+
 def find_by_ranks(ranks: Iterable[int]) -> ProcessSet:
+    """Pickles name this function and its argument, so both must stay as they are."""
     wanted = sorted(ranks)
     for process_set in added.values():
         if process_set.ranks == wanted:

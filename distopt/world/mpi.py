@@ -8,11 +8,10 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from distopt import _core
-from distopt.errors import DistoptError, MismatchError, StallError
-from distopt.log import logger
+from distopt.errors import DistoptError
 from distopt.settings import Settings
 from distopt.world.launcher import (
     Launcher,
@@ -22,15 +21,8 @@ from distopt.world.launcher import (
     end_other_ranks,
 )
 
-if TYPE_CHECKING:
-    from mpi4py.MPI import Comm, Intracomm
-
-# Both can meet the program's own messages on MPI.COMM_WORLD, so they are unusual numbers.
-_CREATION_TAG, _LIST_TAG = 32001, 32002
-
 _started_here = False
 _finalize_is_watched = False
-_exit_comm: Intracomm | None = None
 
 
 def is_imported() -> bool:
@@ -50,7 +42,12 @@ def start(
 ) -> None:
     """Makes sure that MPI runs, fits the launcher, and allows a second thread."""
     global _started_here, _finalize_is_watched
-    _load(launcher)
+    if cause := load():
+        raise DistoptError(
+            f"This process was started by {launcher.name if launcher else 'a launcher'}, but no "
+            f"MPI library could be loaded ({cause}). Load your cluster's MPI module, or install "
+            "distopt's `mpich` extra and start the job with its mpirun."
+        )
     from mpi4py import MPI
 
     if MPI.Is_finalized():
@@ -62,11 +59,8 @@ def start(
     if not MPI.Is_initialized():
         if launcher:
             check_before_start(launcher, library)
-        alarm = _core.Alarm("all ranks to call init()", limits_of(settings, False))
-        try:
+        with alarm("all ranks to call init()", settings):
             MPI.Init_thread(MPI.THREAD_MULTIPLE)
-        finally:
-            alarm.stop()
         _started_here = True
     if launcher:
         check_world_size(launcher, library, MPI.COMM_WORLD.size)
@@ -83,9 +77,10 @@ def start(
         _finalize_is_watched = True
 
 
-def _load(launcher: Launcher | None) -> None:
+def load() -> str | None:
+    """Loads the library without starting MPI. If that fails, returns the cause."""
     if is_imported():
-        return
+        return None
     try:
         import mpi4py
 
@@ -94,142 +89,16 @@ def _load(launcher: Launcher | None) -> None:
         mpi4py.rc.finalize = False
         from mpi4py import MPI  # noqa: F401
     except (ImportError, RuntimeError, OSError) as error:
-        raise DistoptError(
-            f"This process was started by {launcher.name if launcher else 'a launcher'}, but no "
-            f"MPI library could be loaded ({str(error).splitlines()[0]}). Load your cluster's MPI "
-            "module, or install distopt's `mpich` extra and start the job with its mpirun."
-        ) from error
+        cause = str(error).partition("\n")[0] or type(error).__name__
+        chosen = os.environ.get("MPI4PY_LIBMPI")
+        return f"{cause}; MPI4PY_LIBMPI is {chosen!r}" if chosen else cause
+    return None
 
 
 def allows_concurrent_calls() -> bool:
     from mpi4py import MPI
 
     return MPI.Query_thread() == MPI.THREAD_MULTIPLE
-
-
-def is_communicator(value: object) -> bool:
-    if not is_imported():
-        return False
-    from mpi4py import MPI
-
-    return isinstance(value, MPI.Comm)
-
-
-def ranks_of(comm: Comm, whole: Comm | None) -> list[int]:
-    """The numbers in `whole` of the members of `comm`, and -1 for those that it lacks.
-
-    Without `whole`, this process is alone.
-    """
-    from mpi4py import MPI
-
-    if comm == MPI.COMM_NULL:
-        return []
-    if comm.Is_inter():
-        return [-1]
-    part, everyone = comm.Get_group(), (whole or MPI.COMM_SELF).Get_group()
-    ranks = part.Translate_ranks(None, everyone)
-    part.Free()
-    everyone.Free()
-    return [-1 if rank == MPI.UNDEFINED else rank for rank in ranks]
-
-
-@contextlib.contextmanager
-def split(comm: Intracomm, part: int | None) -> Iterator[Intracomm]:
-    """All of `comm` call this. Yields a communicator of those that pass the same `part`."""
-    from mpi4py import MPI
-
-    members = MPI.Intracomm(comm.Split(MPI.UNDEFINED if part is None else part, comm.rank))
-    try:
-        yield members
-    finally:
-        members.free()
-
-
-@contextlib.contextmanager
-def communicator_of(ranks: list[int], settings: Settings) -> Iterator[Intracomm]:
-    """These ranks of MPI.COMM_WORLD call this, and the others need not."""
-    from mpi4py import MPI
-
-    everyone = MPI.COMM_WORLD
-    alarm = _core.Alarm("all ranks in comm to call init() with it", limits_of(settings, False))
-    try:
-        _require_one_list(everyone, ranks)
-        is_everyone = ranks == list(range(everyone.size))
-        members = everyone if is_everyone else _create(everyone, ranks)
-    finally:
-        alarm.stop()
-    try:
-        yield members
-    finally:
-        if not is_everyone:
-            members.Free()
-
-
-def _require_one_list(everyone: Intracomm, ranks: list[int]) -> None:
-    """MPI does not check this, and would hang or number the ranks inconsistently."""
-    own = f"{ranks!s:.200}", hash(tuple(ranks))
-    sending = [everyone.isend(own, rank, _LIST_TAG) for rank in ranks]
-    given = {rank: everyone.recv(source=rank, tag=_LIST_TAG) for rank in ranks}
-    for request in sending:
-        request.wait()
-    if others := [rank for rank in ranks if given[rank] != own]:
-        raise MismatchError(
-            f"Ranks disagree on comm: {own[0]} on rank {everyone.rank}; {given[others[0]][0]} on "
-            f"rank {others[0]}. All that are listed must pass the same list, in the same order."
-        )
-
-
-def _create(everyone: Intracomm, ranks: list[int]) -> Intracomm:
-    whole = everyone.Get_group()
-    part = whole.Incl(ranks)
-    try:
-        return everyone.Create_group(part, _CREATION_TAG)
-    finally:
-        part.Free()
-        whole.Free()
-
-
-def check_communicator(comm: object) -> Intracomm:
-    from mpi4py import MPI
-
-    if comm is None:
-        return MPI.COMM_WORLD
-    if isinstance(comm, MPI.Comm) and comm == MPI.COMM_NULL:
-        raise ValueError("comm is MPI.COMM_NULL; call init() only on the communicator's members.")
-    if not isinstance(comm, MPI.Comm) or comm.Is_inter():
-        raise TypeError(f"comm must be an mpi4py intracommunicator, not {type(comm).__name__}.")
-    return MPI.Intracomm(comm)
-
-
-def duplicate(comm: Intracomm, settings: Settings) -> Intracomm:
-    """A communicator of distopt's own. This is where `init()` waits for the other ranks."""
-    from mpi4py import MPI
-
-    copy, request = comm.Idup()
-    begin, warnings = time.monotonic(), 0
-    while not request.Test():
-        waited = time.monotonic() - begin
-        message = f"rank {comm.rank} has waited {waited:.0f} s for all ranks to call init()."
-        if settings.timeout_seconds and waited > settings.timeout_seconds:
-            raise StallError(f"{message} If they are only slow, raise DISTOPT_TIMEOUT_SECONDS.")
-        if settings.warns_of_stalls and waited > (warnings + 1) * settings.stall_warning_seconds:
-            logger.warning(message)
-            warnings += 1
-        time.sleep(min(waited / 16, 0.01))
-    copy.Set_errhandler(MPI.ERRORS_RETURN)
-    return copy
-
-
-def handles_of(comm: Intracomm) -> _core.MpiHandles:
-    from mpi4py import MPI
-
-    return _core.MpiHandles(
-        module_path=MPI.__file__,
-        handle_bytes=MPI._sizeof(MPI.Comm),
-        communicator=comm.handle,
-        byte_type=MPI.BYTE.handle,
-        any_source=MPI.ANY_SOURCE,
-    )
 
 
 def limits_of(settings: Settings, idle_ranks_answer: bool) -> _core.Limits:
@@ -241,24 +110,14 @@ def limits_of(settings: Settings, idle_ranks_answer: bool) -> _core.Limits:
     )
 
 
-def plan_to_exit_together(members: Intracomm, settings: Settings) -> None:
-    """All of `members` call this. Only if they are the whole job are all known to run distopt."""
-    global _exit_comm
-    from mpi4py import MPI
-
-    if _exit_comm is None and members == MPI.COMM_WORLD:
-        _exit_comm = duplicate(members, settings)
-
-
-def wait_until_all_exit() -> None:
-    """Open MPI's launcher can hang if one rank aborts while another is in MPI_Finalize."""
-    global _exit_comm
-    comm, _exit_comm = _exit_comm, None
-    if comm is not None:
-        request = comm.Ibarrier()
-        while not request.Test():
-            time.sleep(0.005)
-        comm.Free()
+@contextlib.contextmanager
+def alarm(awaited: str, settings: Settings) -> Iterator[None]:
+    """Gives stall warnings and the deadline to calls that block inside MPI."""
+    ticking = _core.Alarm(awaited, limits_of(settings, False))
+    try:
+        yield
+    finally:
+        ticking.stop()
 
 
 def finalize() -> None:

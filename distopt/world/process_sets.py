@@ -9,19 +9,8 @@ from distopt.collectives.arguments import check_integer
 from distopt.world import lifecycle, membership, registry
 from distopt.world.group import Group
 from distopt.world.lifecycle import current_place, current_world
-from distopt.world.membership import ProcessSet
-
-__all__ = [
-    "ProcessSet",
-    "add_process_set",
-    "global_process_set",
-    "group_of",
-    "is_member",
-    "registered",
-    "remove_process_set",
-    "root_in",
-    "with_ranks",
-]
+from distopt.world.membership import ProcessSet as ProcessSet
+from distopt.world.membership import registration_of
 
 
 class _AllRanks(ProcessSet):
@@ -73,7 +62,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
     Returns False, and does nothing, for the global set and for one that is not in use.
     """
-    if (registration := _check_type(process_set).registration) is None:
+    if (registration := registration_of(_check_type(process_set))) is None:
         return False
     if lifecycle.is_worker():  # the groups are its parent's to leave
         registry.end(registration.batch)
@@ -117,15 +106,16 @@ def group_of(process_set: ProcessSet) -> Group:
             "set's collectives. Make the call only where process_set.included() is True."
         )
     current_world()  # a worker is a member, but cannot communicate
-    assert process_set.registration and process_set.registration.group
-    return process_set.registration.group
+    registration = registration_of(process_set)
+    assert registration and registration.group
+    return registration.group
 
 
 def root_in(process_set: ProcessSet, root_rank: Any) -> int:
     """The position in the set of `root_rank`, which is a rank of the whole job."""
     is_member(process_set)
     root = check_integer("root_rank", root_rank, 0, current_place().size - 1)
-    if (registration := process_set.registration) is None:
+    if (registration := registration_of(process_set)) is None:
         return root
     if root not in registration.ranks:
         raise ValueError(

@@ -16,7 +16,7 @@ import numpy as np
 from distopt import _core
 from distopt.collectives.arguments import ALLGATHER
 from distopt.errors import MismatchError
-from distopt.world import companions, exits, membership, mpi
+from distopt.world import communicators, companions, exits, membership
 from distopt.world.group import Group
 from distopt.world.membership import ProcessSet, Registration
 
@@ -70,7 +70,7 @@ def reports_of(sets: Sequence[ProcessSet], world: Group) -> list[Report]:
     return [
         (False, each.ranks)
         if each.mpi_comm is None
-        else (True, sorted(mpi.ranks_of(each.mpi_comm, world.comm)))
+        else (True, sorted(communicators.ranks_of(each.mpi_comm, world.comm)))
         for each in sets
     ]
 
@@ -146,13 +146,13 @@ def register(
             _connect(new.get(own) if rank in own else None, world)
         for part, registration in new.items():
             membership.added[registration.number] = given if part == own else ProcessSet(part)
-            membership.added[registration.number].bind(registration)
-        given.bind((known | new)[own])
+            membership.bind(membership.added[registration.number], registration)
+        membership.bind(given, (known | new)[own])
 
 
 def _connect(registration: Registration | None, world: Group) -> None:
     assert world.comm is not None  # a job of one has no set but the global one
-    with mpi.split(world.comm, registration.number if registration else None) as members:
+    with communicators.split(world.comm, registration.number if registration else None) as members:
         if registration:
             group = Group.connect(members, world.settings, crowded=world.place.cores < 1)
             group.engine.belong_to(world.engine, registration.number, registration.ranks)
@@ -160,7 +160,7 @@ def _connect(registration: Registration | None, world: Group) -> None:
 
 
 def _registrations() -> list[Registration]:
-    return [each.registration for each in membership.added.values() if each.registration]
+    return list(filter(None, map(membership.registration_of, membership.added.values())))
 
 
 def groups() -> list[Group]:
@@ -172,7 +172,7 @@ def end(numbers: Sequence[int]) -> list[Group]:
     """Makes sets invalid, and returns the groups that this rank has yet to leave."""
     left = []
     for number in numbers:
-        registration = membership.added.pop(number).registration
+        registration = membership.registration_of(membership.added.pop(number))
         assert registration
         if registration.group:
             left.append(registration.group)

@@ -28,10 +28,10 @@ from distopt import (
 )
 from distopt.collectives.arguments import BARRIER
 from distopt.settings import read_settings
-from distopt.world import mpi
+from distopt.world import communicators
 from distopt.world.group import Group
 from distopt.world.lifecycle import current_world
-from distopt.world.process_sets import registered
+from distopt.world.process_sets import group_of, registered
 
 on_each_transport = pytest.mark.ranks(4, transports=["auto", "mpi"])
 
@@ -135,7 +135,7 @@ def test_a_wrong_set_is_an_error_on_all_ranks():
     with pytest.raises(ValueError, match="Rank 1 is listed twice"):
         add_process_set([1, 1] if rank == 1 else MPI.COMM_NULL)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(mpi, "split", Mock(side_effect=MPI.Exception(MPI.ERR_INTERN)))
+        patch.setattr(communicators, "split", Mock(side_effect=MPI.Exception(MPI.ERR_INTERN)))
         with pytest.raises(MPI.Exception):
             add_process_set([0, 2])
     assert ranks_by_id() == {0: [0, 1, 2], 1: [0, 1], 2: [2]}
@@ -214,7 +214,7 @@ def test_removal_frees_threads_memory_and_communicators():
 
     def cycle():
         pair = add_process_set([0, 2])
-        comm = pair.registration.group.comm if pair.included() else None
+        comm = group_of(pair).comm if pair.included() else None
         if comm:
             distopt.barrier(pair)
         assert remove_process_set(pair) and not comm
