@@ -18,7 +18,7 @@ class Gradients(ABC):
     shard of it, so all ranks must ask for the same ones.
     """
 
-    # What the framework's own clipping adds to a norm before it divides, for equal results.
+    #: What the framework's own clipping adds to a norm before it divides, for equal results.
     norm_epsilon: ClassVar[float] = 0.0
 
     @abstractmethod

@@ -3,9 +3,10 @@
 from distopt.batches.evaluation import WeightedMean, evaluation_split
 from distopt.batches.plan import BatchPlan, plan_batches
 from distopt.batches.sampler import BatchSampler
-from distopt.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue
+from distopt.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, Gradients
 from distopt.collectives.arguments import Adasum, Average, Max, Min, Product, ReduceOp, Sum
 from distopt.collectives.calls import barrier, join, poll, synchronize
+from distopt.collectives.compression import Compressor
 from distopt.collectives.objects import allgather_object, broadcast_object
 from distopt.errors import DistoptError, HorovodInternalError, MismatchError, StallError
 from distopt.loss_scale import LossScale
@@ -49,7 +50,9 @@ __all__ = [
     "ClipAdaptive",
     "ClipNorm",
     "ClipValue",
+    "Compressor",
     "DistoptError",
+    "Gradients",
     "HorovodInternalError",
     "LossScale",
     "Max",

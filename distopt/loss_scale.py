@@ -47,7 +47,7 @@ class ScalePolicy(ABC):
 
 
 @dataclass(frozen=True)
-class LossScale(ScalePolicy):
+class LossScale:
     """A dynamic scale: it halves on an overflow, and doubles after `growth_interval` updates.
 
     An update that overflows is skipped. One that overflows at `minimum` raises `DistoptError`.
@@ -56,7 +56,6 @@ class LossScale(ScalePolicy):
     initial: float = 2.0**15
     growth_interval: int = 2000
     minimum: float = 1.0
-    is_dynamic: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         checked = {
@@ -71,6 +70,13 @@ class LossScale(ScalePolicy):
                 f"initial ({self.initial}) must be at least minimum ({self.minimum}); raise the "
                 "one or lower the other."
             )
+
+
+@dataclass(frozen=True)
+class DynamicScale(LossScale, ScalePolicy):
+    """What a `LossScale` means. It is a class apart, so that its methods are not public."""
+
+    is_dynamic: ClassVar[bool] = True
 
     def advance(
         self, scale: Value, streak: Value, finite: Value, where: Where = _choose
@@ -135,11 +141,13 @@ def check_loss_scale(loss_scale: Any) -> ScalePolicy:
         return NoScale()
     if isinstance(loss_scale, ScalePolicy):
         return loss_scale
+    if isinstance(loss_scale, LossScale):
+        return DynamicScale(loss_scale.initial, loss_scale.growth_interval, loss_scale.minimum)
     valid = "loss_scale must be 'dynamic', a LossScale, a number or None"
     if isinstance(loss_scale, str):
         if loss_scale != "dynamic":
             raise ValueError(f"{valid}, not {loss_scale!r}.")
-        return LossScale()
+        return DynamicScale()
     if isinstance(loss_scale, bool) or not isinstance(loss_scale, numbers.Real):
         raise TypeError(f"{valid}, not {loss_scale!r}.")
     return FixedScale(check_scale("loss_scale", loss_scale))

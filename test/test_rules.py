@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import distopt
+from distopt.loss_scale import check_loss_scale
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,8 @@ def test_a_clip_must_override_apply():
 
 
 def test_the_scale_stays_finite_in_float32():
-    policy, scale, streak = distopt.LossScale(growth_interval=1), np.float32(2**15), 0
+    policy = check_loss_scale(distopt.LossScale(growth_interval=1))
+    scale, streak = np.float32(2**15), 0
     for _ in range(200):
         scale, streak = policy.advance(scale, streak, True, np.where)
     assert scale == 2.0**126

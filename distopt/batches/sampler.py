@@ -93,7 +93,10 @@ class BatchSampler:
 
     @property
     def sampler(self) -> BatchSampler:
-        """Where Lightning looks for a batch sampler's `set_epoch`."""
+        """Where Lightning looks for a batch sampler's `set_epoch`.
+
+        :meta private:
+        """
         return self
 
     def set_epoch(self, epoch: int) -> None:

@@ -8,16 +8,16 @@ import numpy as np
 
 
 class Compressor(Protocol):
-    """What `compression=` takes. The compressed tensors are what is reduced.
+    """What `compression=` takes: a member of `Compression`, or any object with these methods.
 
-    The built-in compressors also have a `wire`, the type that the core converts to on the way.
-    Where it does, their `compress` and `decompress` are not called.
+    The compressed tensors are what is reduced, so they need one shape and meaning on all ranks.
     """
 
     def compress(self, tensor: Any, /) -> tuple[Any, Any]:
         """Returns the tensor to send, and whatever `decompress` needs to know."""
 
-    def decompress(self, tensor: Any, context: Any, /) -> Any: ...
+    def decompress(self, tensor: Any, context: Any, /) -> Any:
+        """Turns the reduced tensor back."""
 
 
 class NoCompression:
@@ -53,7 +53,7 @@ class Compression:
 
 
 def wire_of(compression: Compressor) -> str | None:
-    """What `Request.wire` takes in place of calling this compressor. None for a user's own."""
+    """The type that the core converts to, in place of calling a built-in compressor, else None."""
     is_built_in = type(compression).__module__.startswith("distopt.")
     return getattr(compression, "wire", None) if is_built_in else None
 

@@ -21,16 +21,21 @@ from distopt.collectives.arguments import (
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.errors import DistoptError
 from distopt.keras import compression as compressors
-from distopt.loss_scale import FixedScale, LossScale, NoScale, ScalePolicy, check_loss_scale
+from distopt.loss_scale import (
+    DynamicScale,
+    FixedScale,
+    LossScale,
+    NoScale,
+    ScalePolicy,
+    check_loss_scale,
+)
 from distopt.tensorflow_arguments import check_predivide
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 # Passes are counted in float32 when they are exchanged.
 _MOST_PASSES = 2**24
-_RULES = {
-    kind.__name__: kind
-    for kind in (NoClip, ClipNorm, ClipValue, ClipAdaptive, NoScale, FixedScale, LossScale)
-}
+_SCALES = (NoScale, FixedScale, DynamicScale, LossScale)
+_RULES = {kind.__name__: kind for kind in (NoClip, ClipNorm, ClipValue, ClipAdaptive, *_SCALES)}
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from distopt.torch.holders import holders_of
 
 
 def wants_scaled_gradients(optimizer: Any) -> bool:
-    return hasattr(optimizer, "gradient_factor") and any(
+    return hasattr(optimizer, "_gradient_factor") and any(
         holder.dtype is torch.float16 for holder in holders_of(optimizer)
     )
 
@@ -28,12 +28,12 @@ def factor_applied(optimizer: Any, plain_class: type, gradients: WholeGradients)
     """The optimizer's step goes inside."""
     if gradients.factor == 1:
         yield
-    elif hasattr(optimizer, "gradient_factor"):
-        optimizer.gradient_factor = gradients.factor
+    elif hasattr(optimizer, "_gradient_factor"):
+        optimizer._gradient_factor = gradients.factor
         try:
             yield
         finally:
-            optimizer.gradient_factor = 1.0
+            optimizer._gradient_factor = 1.0
             gradients.settle()
     elif _divides_by_grad_scale(optimizer, plain_class) and gradients.are_dense_float32():
         optimizer.grad_scale = torch.tensor(gradients.divisor, dtype=torch.float32, device="cpu")

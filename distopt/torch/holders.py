@@ -1,7 +1,7 @@
 """Where an optimizer's gradients are.
 
 An optimizer with master weights, such as `FusedAdamSWA`, takes them from other tensors than those
-in its parameter groups. It says so with the methods `gradient_holders` and `companions`.
+in its parameter groups. It says so with the methods `_gradient_holders` and `_companions`.
 """
 
 from typing import Any
@@ -22,13 +22,13 @@ def params_of(optimizer: Any) -> list[Tensor]:
 
 def holders_of(optimizer: Any) -> list[Tensor]:
     """For each parameter, the tensor whose `grad` it is updated with."""
-    find = getattr(optimizer, "gradient_holders", None)
+    find = getattr(optimizer, "_gradient_holders", None)
     return list(find()) if find else params_of(optimizer)
 
 
 def companions_of(optimizer: Any) -> list[Tensor]:
     """The other tensors that the optimizer writes, and that must be the same on every rank."""
-    find = getattr(optimizer, "companions", None)
+    find = getattr(optimizer, "_companions", None)
     return list(find()) if find else []
 
 

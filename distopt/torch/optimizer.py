@@ -192,6 +192,7 @@ class DistributedOptimizer(Optimizer):
 
     @property
     def backward_passes_per_step(self) -> int:
+        """The passes before one exchange. Setting it calls `set_backward_passes_per_step`."""
         return self._distopt.options.passes_per_step
 
     @backward_passes_per_step.setter

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
-from distopt.loss_scale import LossScale, ScalePolicy
+from distopt.loss_scale import DynamicScale, ScalePolicy
 
 
 @dataclass
@@ -41,8 +41,8 @@ class Scaler:
             mirror.assign(self.value() * 1)  # a copy: JAX cannot donate one array twice
 
 
-def policy_of(loss_scale_optimizer: Any) -> LossScale:
+def policy_of(loss_scale_optimizer: Any) -> ScalePolicy:
     """Keras's own never gives up. One that starts low gets ten halvings before this does."""
     initial = float(loss_scale_optimizer.initial_scale)
     minimum = max(min(1.0, initial / 2**10), 2.0**-126)
-    return LossScale(initial, loss_scale_optimizer.dynamic_growth_steps, minimum)
+    return DynamicScale(initial, loss_scale_optimizer.dynamic_growth_steps, minimum)

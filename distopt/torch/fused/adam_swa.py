@@ -48,7 +48,7 @@ class FusedAdamSWA(Optimizer):
         amsgrad, capturable, master_weights: Accepted for Apex's sake, and refused if true.
     """
 
-    gradient_factor = 1.0  # set by DistributedOptimizer during a step
+    _gradient_factor = 1.0  # set by DistributedOptimizer during a step
 
     def __init__(
         self,
@@ -137,7 +137,7 @@ class FusedAdamSWA(Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._adam_swa_step(scale if self.gradient_factor == 1 else scale * self.gradient_factor)
+        self._adam_swa_step(scale if self._gradient_factor == 1 else scale * self._gradient_factor)
         return loss
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
@@ -187,11 +187,11 @@ class FusedAdamSWA(Optimizer):
         for group in (self.defaults, *self.param_groups):
             group["swa_decay_rate"] = check_decay_rate(rate)
 
-    def gradient_holders(self) -> list[Tensor]:
+    def _gradient_holders(self) -> list[Tensor]:
         """The tensor that carries the gradient, for each parameter of `param_groups` in turn."""
         return [weights.compute for weights in self._all_weights()]
 
-    def companions(self) -> list[Tensor]:
+    def _companions(self) -> list[Tensor]:
         """The tensors that a step writes besides the parameters: compute copies and averages."""
         pairs = ((weights.separate_copy(), weights.average) for weights in self._all_weights())
         return [tensor for pair in pairs for tensor in pair if tensor is not None]
