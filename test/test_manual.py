@@ -1,0 +1,45 @@
+"""The manual's links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+TOPICS = sorted(ROOT.glob("docs/*.md"))
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+
+
+def links_of(page):
+    """Each link's file and anchor, but for those to other sites."""
+    for target in re.findall(r"\]\(([^)\s:]+)\)", prose_of(page)):
+        path, _, anchor = target.partition("#")
+        yield (page.parent / path).resolve() if path else page, anchor
+
+
+def anchors_of(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *TOPICS], ids=lambda page: page.name)
+def test_every_link_has_its_target(page):
+    for path, anchor in links_of(page):
+        assert path.exists()
+        assert not anchor or anchor in anchors_of(path)
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(TOPICS) <= {path for path, _ in links_of(ROOT / "README.md")}
+
+
+def test_the_files_that_the_architecture_names_exist():
+    folders = ("csrc", "distopt", "test")
+    files = [f"/{path.relative_to(ROOT)}/" for top in folders for path in (ROOT / top).rglob("*")]
+    text = prose_of(ROOT / "docs/architecture.md")
+    for name in re.findall(r"`(\w[\w/]*(?:/|\.py|\.cpp|\.h))`", text):
+        assert any(f"/{name.rstrip('/')}/" in file for file in files), name
