@@ -13,13 +13,13 @@ from distopt.keras.values import (
     allreduce,
     broadcast,
     broadcast_variables,
-    init,
+    init,  # noqa: F401
     reducescatter,
 )
 from distopt.sessions import (  # type: ignore[assignment]
-    allgather_object,
+    allgather_object,  # noqa: F401
     broadcast_global_variables,
-    broadcast_object,
+    broadcast_object,  # noqa: F401
 )
 
 __all__ = [
@@ -27,17 +27,14 @@ __all__ = [
     "DistributedOptimizer",
     "PartialDistributedOptimizer",
     "allgather",
-    "allgather_object",
     "allreduce",
     "broadcast",
     "broadcast_global_variables",
-    "broadcast_object",
     "broadcast_variables",
-    "init",
     "load_model",
     "reducescatter",
 ]
-__all__ += _common.__all__
+__all__ += _common.__all__  # some of which are this adapter's own forms
 
 
 def __getattr__(name: str) -> _Any:

@@ -8,9 +8,9 @@ from distopt import not_offered as _not_offered
 from distopt.common import *  # noqa: F403
 from distopt.graph_calls import PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET
 from distopt.sessions import (  # type: ignore[assignment]
-    allgather_object,
+    allgather_object,  # noqa: F401
     broadcast_global_variables,
-    broadcast_object,
+    broadcast_object,  # noqa: F401
     broadcast_object_fn,
 )
 from distopt.tensorflow.collectives import (
@@ -28,7 +28,7 @@ from distopt.tensorflow.collectives import (
 from distopt.tensorflow.compression import Compression
 from distopt.tensorflow.optimizer import DistributedOptimizer
 from distopt.tensorflow.queries import (  # type: ignore[assignment]
-    join,
+    join,  # noqa: F401
     local_rank_op,
     local_size_op,
     process_set_included_op,
@@ -36,7 +36,7 @@ from distopt.tensorflow.queries import (  # type: ignore[assignment]
     size_op,
 )
 from distopt.tensorflow.tape import DistributedGradientTape, PartialDistributedGradientTape
-from distopt.tensorflow.threads import init
+from distopt.tensorflow.threads import init  # noqa: F401
 
 BroadcastGlobalVariablesHook = _not_offered.stand_in(
     "BroadcastGlobalVariablesHook", _not_offered.SESSIONS
@@ -52,20 +52,16 @@ __all__ = [
     "PartialDistributedGradientTape",
     "SyncBatchNormalization",  # noqa: F405
     "allgather",
-    "allgather_object",
     "allreduce",
     "alltoall",
     "broadcast",
     "broadcast_",
     "broadcast_global_variables",
-    "broadcast_object",
     "broadcast_object_fn",
     "broadcast_variables",
     "grouped_allgather",
     "grouped_allreduce",
     "grouped_reducescatter",
-    "init",
-    "join",
     "local_rank_op",
     "local_size_op",
     "process_set_included_op",
@@ -73,7 +69,7 @@ __all__ = [
     "reducescatter",
     "size_op",
 ]
-__all__ += _common.__all__
+__all__ += _common.__all__  # some of which are this adapter's own forms
 
 
 def __getattr__(name: str) -> _Any:

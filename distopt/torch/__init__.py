@@ -8,11 +8,11 @@ from distopt.torch.batch_norm import SyncBatchNorm
 from distopt.torch.compiling import untraced as _untraced
 from distopt.torch.compression import Compression
 from distopt.torch.fused import AdamMathType, FusedAdamSWA
-from distopt.torch.joining import join
+from distopt.torch.joining import join  # noqa: F401
 from distopt.torch.max_batch import find_max_batch
 from distopt.torch.optimizer import DistributedOptimizer
 from distopt.torch.sparse import sparse_allreduce_async
-from distopt.torch.startup import init
+from distopt.torch.startup import init  # noqa: F401
 from distopt.torch.state import broadcast_optimizer_state, broadcast_parameters
 from distopt.torch.tensors import requests as _requests
 
@@ -78,10 +78,8 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
-    "init",
-    "join",
     "reducescatter",
     "reducescatter_async",
     "sparse_allreduce_async",
 ]
-__all__ += _common.__all__
+__all__ += _common.__all__  # some of which are this adapter's own forms

@@ -85,7 +85,7 @@ def describe(path, value):
 
 def lines_of(module_name):
     module = importlib.import_module(module_name)
-    for name in sorted(set(module.__all__)):
+    for name in sorted(module.__all__):
         path, value = f"{module_name}.{name}", getattr(module, name)
         if module is not distopt and name in distopt.__all__ and value is getattr(distopt, name):
             yield f"{path} is distopt.{name}"
