@@ -5,6 +5,7 @@
 #include <cctype>
 #include <cstdio>
 #include <cstdlib>
+#include <latch>
 #include <map>
 
 #include "transport/shared_memory.h"
@@ -36,6 +37,7 @@ void run_world(const Test& test, std::string_view world) {
     const int ranks = std::ranges::count(world, host);
     segments[host] = std::islower(host) ? map_shared_segment(-1, ranks) : nullptr;
   }
+  std::latch connected(size);  // as init() waits for all, which under a sanitizer can take a second
   std::vector<std::jthread> ranks;
   for (int rank = 0; rank < size; ++rank) {
     const Wiring wiring{rank, host_of, networks[rank], segments[world[rank]], size > 2};
@@ -43,6 +45,7 @@ void run_world(const Test& test, std::string_view world) {
       auto transport = make_transport(wiring);
       Engine engine(std::move(transport), size > 1 ? networks[rank] : nullptr,
                     std::vector<std::string>(size, "host"), test.limits);
+      connected.arrive_and_wait();
       test.body(engine);
       if (engine.broken()) return;
       engine.wait_until_closed();

@@ -1,6 +1,7 @@
 // Runs the core with threads as ranks, so that the sanitizers see both sides of every exchange.
 #pragma once
 
+#include <cstdio>
 #include <functional>
 #include <source_location>
 #include <string>
@@ -30,7 +31,8 @@ void check_throws(const std::function<void()>& action, const std::string& words,
   try {
     action();
   } catch (const Expected& error) {
-    return check(std::string(error.what()).find(words) != std::string::npos, where);
+    if (std::string(error.what()).find(words) != std::string::npos) return;
+    std::fprintf(stderr, "%s\n", error.what());
   }
   check(false, where);
 }
