@@ -106,11 +106,11 @@ def test_join_with_windows_sums_compression_and_an_idle_rank(family):
 
 @families("torch", "jax", "tf_keras")
 def test_fit_on_unequal_numbers_of_batches_joins_after_each_epoch(family):
-    kit, (x, y), rank = kit_of(family), data(12), dist.rank()
+    kit, (x, y), rank = kit_of(family), data(21), dist.rank()
     model = normalized_model(kit, rank, layers_of(kit).SyncBatchNormalization())
     model.compile(dist.DistributedOptimizer(kit.adam()), "mse")
-    # The first batch is samples 0 to 8, and rank 1 alone has the second.
-    rows = [[0, 1, 2], [3, 4, 5, 9, 10, 11], [6, 7, 8]][rank]
+    # All share two batches of nine samples, and rank 1 alone has the third.
+    rows = [*range(rank, 18, 3), *(range(18, 21) if rank == 1 else ())]
     warmup = dist.callbacks.LearningRateWarmupCallback(0.05, warmup_epochs=2)
     callbacks = [warmup, dist.callbacks.MetricAverageCallback(), dist.callbacks.JoinCallback()]
     how = {"epochs": 3, "validation_freq": 2, "shuffle": False, "verbose": 0}
