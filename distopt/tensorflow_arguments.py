@@ -1,18 +1,8 @@
 """Checks the arguments that TensorFlow's tape and Keras's optimizer share."""
 
-import math
 from typing import Any
 
-from distopt.collectives.arguments import Average, ReduceOp, check_integer, check_real
-
-
-def check_predivide(value: Any, op: ReduceOp) -> float:
-    factor = check_real("gradient_predivide_factor", value)
-    if not (0 < factor < math.inf and 1 / factor < math.inf):
-        raise ValueError(f"gradient_predivide_factor must be positive and finite, not {factor}.")
-    if factor != 1 and op is not Average:
-        raise ValueError(f"gradient_predivide_factor needs op=Average, not op={op.name}.")
-    return factor
+from distopt.collectives.arguments import check_integer
 
 
 def check_groups(num_groups: Any, groups: Any) -> None:

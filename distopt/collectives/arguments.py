@@ -1,6 +1,7 @@
 """The arguments that collectives share, and their checks."""
 
 import enum
+import math
 import numbers
 import operator
 from typing import Any, Final
@@ -104,3 +105,12 @@ def check_list(tensors: Any) -> list[Any]:
             f"tensors must be a list or tuple of tensors, not {type(tensors).__name__}."
         )
     return list(tensors)
+
+
+def check_predivide(value: Any, op: ReduceOp) -> float:
+    factor = check_real("gradient_predivide_factor", value)
+    if not (0 < factor < math.inf and 1 / factor < math.inf):
+        raise ValueError(f"gradient_predivide_factor must be positive and finite, not {factor}.")
+    if factor != 1 and op is not Average:
+        raise ValueError(f"gradient_predivide_factor needs op=Average, not op={op.name}.")
+    return factor

@@ -17,6 +17,7 @@ from distopt.collectives.arguments import (
     check_integer,
     check_name,
     check_op,
+    check_predivide,
 )
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.errors import DistoptError
@@ -29,7 +30,6 @@ from distopt.loss_scale import (
     ScalePolicy,
     check_loss_scale,
 )
-from distopt.tensorflow_arguments import check_predivide
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 # Passes are counted in float32 when they are exchanged.

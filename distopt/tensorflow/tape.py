@@ -10,7 +10,14 @@ import tensorflow as tf
 from tensorflow.python.eager.record import could_possibly_record
 
 from distopt import graph_calls, tensorflow_arguments
-from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp, check_op
+from distopt.collectives.arguments import (
+    ALLREDUCE,
+    Average,
+    Max,
+    ReduceOp,
+    check_op,
+    check_predivide,
+)
 from distopt.collectives.arrays import ArrayRequests
 from distopt.collectives.compression import Compressor, NoCompression, check_compression
 from distopt.graph_calls import GraphCall, label_of
@@ -73,7 +80,7 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
             raise ValueError("gradtape is already a DistributedGradientTape; wrap a tape once.")
         check_devices(device_dense, device_sparse)
         tensorflow_arguments.check_groups(num_groups, groups)
-        factor = tensorflow_arguments.check_predivide(gradient_predivide_factor, check_op(op))
+        factor = check_predivide(gradient_predivide_factor, check_op(op))
         self.__dict__ = gradtape.__dict__  # type: ignore[misc]
         self._inner = gradtape
         ranks = {"process_set": process_set, "over_active": True, "counts_active": True}

@@ -1,6 +1,5 @@
 """Checks the arguments of `DistributedOptimizer`."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt.clipping import Clip, NoClip, check_clip
-from distopt.collectives.arguments import Adasum, Average, check_integer, check_op, check_real
+from distopt.collectives.arguments import Adasum, Average, check_integer, check_op, check_predivide
 from distopt.collectives.compression import check_compression
 from distopt.loss_scale import ScalePolicy, check_loss_scale
 from distopt.torch.gradients.buckets import Grouping
@@ -71,11 +70,8 @@ def check_options(
     num_groups: Any = 0,
 ) -> Options:
     is_included = process_set is global_process_set or is_member(process_set)
-    op, predivide = check_op(op), check_real("gradient_predivide_factor", gradient_predivide_factor)
-    if not (0 < predivide < math.inf and 1 / predivide < math.inf):
-        raise ValueError(f"gradient_predivide_factor must be positive and finite, not {predivide}.")
-    if predivide != 1 and op is not Average:
-        raise ValueError(f"gradient_predivide_factor needs op=Average, not op={op.name}.")
+    op = check_op(op)
+    predivide = check_predivide(gradient_predivide_factor, op)
     policy = check_loss_scale(loss_scale)
     if policy.skips_overflows and op is not Average:
         raise ValueError(f"loss_scale needs op=Average, not op={op.name}.")
