@@ -1,6 +1,7 @@
 // Watches a call that holds the GIL and cannot be interrupted, as MPI_Init does.
 #pragma once
 
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 
@@ -11,13 +12,20 @@ namespace distopt::python {
 class Alarm {
  public:
   // Until stop(), warns of the wait for `awaited`, and ends the process at the deadline.
-  Alarm(std::string awaited, const Limits& limits)
-      : thread_([=](std::stop_token stop) { watch(awaited, limits, stop); }) {}
+  // Before MPI has reached it, MPICH's launcher ends the others only if that is `by_signal`.
+  Alarm(std::string awaited, const Limits& limits, bool by_signal)
+      : thread_([=](std::stop_token stop) {
+          if (!runs_out(awaited, limits, stop)) return;
+          // Launchers drop the output that they have not yet forwarded.
+          std::this_thread::sleep_for(Seconds{0.2});
+          if (by_signal) std::raise(SIGKILL);
+          std::_Exit(1);
+        }) {}
 
   void stop() { thread_ = {}; }
 
  private:
-  static void watch(const std::string& awaited, const Limits& limits, std::stop_token stop) {
+  static bool runs_out(const std::string& awaited, const Limits& limits, std::stop_token stop) {
     std::mutex mutex;
     std::condition_variable_any stopped;
     std::unique_lock lock(mutex);
@@ -25,14 +33,14 @@ class Alarm {
     for (Seconds waited{0}; waited < deadline;) {
       const Seconds next = std::min(waited + limits.warning, deadline);
       stopped.wait_for(lock, stop, next - waited, [] { return false; });
-      if (stop.stop_requested()) return;
+      if (stop.stop_requested()) return false;
       waited = next;
       if (!limits.print_warnings && waited < deadline) continue;
       std::fprintf(
           stderr, "distopt: this rank has waited %g s for %s.%s\n", waited.count(), awaited.c_str(),
           waited < deadline ? "" : " Giving up; to wait on, raise DISTOPT_TIMEOUT_SECONDS.");
     }
-    std::_Exit(1);
+    return true;
   }
 
   std::jthread thread_;

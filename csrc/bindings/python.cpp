@@ -238,7 +238,7 @@ void bind_engine(nb::module_& module) {
           "warning"_a, "timeout"_a.none(), "print_warnings"_a, "idle_ranks_answer"_a);
 
   nb::class_<Alarm>(module, "Alarm")
-      .def(nb::init<std::string, const Limits&>())
+      .def(nb::init<std::string, const Limits&, bool>())
       .def("stop", &Alarm::stop);
 
   nb::class_<PyEngine>(module, "Engine")

@@ -19,6 +19,7 @@ from distopt.world.launcher import (
     check_before_start,
     check_world_size,
     end_other_ranks,
+    leaves_others_waiting,
 )
 
 _started_here = False
@@ -113,7 +114,8 @@ def limits_of(settings: Settings, idle_ranks_answer: bool) -> _core.Limits:
 @contextlib.contextmanager
 def alarm(awaited: str, settings: Settings) -> Iterator[None]:
     """Gives stall warnings and the deadline to calls that block inside MPI."""
-    ticking = _core.Alarm(awaited, limits_of(settings, False))
+    by_signal = not is_running() and leaves_others_waiting()
+    ticking = _core.Alarm(awaited, limits_of(settings, False), by_signal)
     try:
         yield
     finally:

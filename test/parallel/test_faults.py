@@ -159,6 +159,22 @@ def test_a_rank_that_never_calls_init(jobs, opening):
     assert outcome.status != 0 and "raise DISTOPT_TIMEOUT_SECONDS" in outcome.output
 
 
+def test_a_deadline_before_mpi_has_reached_the_launcher_ends_the_job(jobs):
+    program = """
+        import os, time, distopt
+        if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
+            time.sleep(50)
+        distopt.world.mpi.load()
+        from mpi4py import MPI
+        MPI.Init_thread = lambda _: time.sleep(50)
+        distopt.init()
+    """
+    outcome = jobs.run(program, env=settings(timeout_seconds=0.1), timeout=30)
+    assert "raise DISTOPT_TIMEOUT_SECONDS" in outcome.output
+    # MPICH's launcher only sometimes ends the others for a plain exit.
+    assert outcome.status == (signal.SIGKILL if jobs.launcher.name == "mpich" else 1)
+
+
 @pytest.mark.parametrize(
     ("transport", "wait"),
     [
