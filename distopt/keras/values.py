@@ -99,6 +99,8 @@ def _array(value: Any) -> Any:
             "value is a tensor of a graph, but Keras's collectives run at once. Inside a "
             "tf.function or a train_step, use those of distopt.tensorflow."
         )
-    if keras and (isinstance(value, keras.Variable) or keras.ops.is_tensor(value)):
+    if keras and isinstance(value, keras.Variable):
+        value = value.value  # Keras 3.16 cannot convert a variable under NumPy 1
+    if keras and keras.ops.is_tensor(value):
         return keras.ops.convert_to_numpy(value)
     return np.asarray(value)

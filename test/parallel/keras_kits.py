@@ -138,8 +138,7 @@ class Kit:
         return list(optimizer.variables if self.is_keras3 else optimizer.variables())
 
     def iterations(self, optimizer):
-        count = optimizer.iterations
-        return int(self.keras.ops.convert_to_numpy(count) if self.is_keras3 else count)
+        return int(optimizer.iterations.numpy())
 
     def tensors(self, gradients):
         convert = self.keras.ops.convert_to_tensor
