@@ -32,8 +32,9 @@ def main() -> None:
     keras.utils.set_random_seed(rank)
     layers = [keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")]
     model = keras.Sequential([keras.Input((64,)), *layers])
+    rate = keras.optimizers.schedules.ExponentialDecay(1e-2, decay_steps=100, decay_rate=0.5)
     optimizer = dist.DistributedOptimizer(
-        keras.optimizers.AdamW(1e-2), accumulate=args.accumulate, clip=dist.ClipNorm(1.0)
+        keras.optimizers.AdamW(rate), accumulate=args.accumulate, clip=dist.ClipNorm(1.0)
     )
     model.compile(optimizer, "sparse_categorical_crossentropy")
     own = slice(rank, len(x) // size * size, size)  # every rank needs as many batches

@@ -118,7 +118,7 @@ def test_the_sdist_with_torch_only(sdist, folder):
 
 
 def test_a_git_url_with_tensorflow_and_keras_only(folder):
-    url = f"distopt[mpich,keras,tensorflow] @ git+{ROOT.as_uri()}"
+    url = f"distopt[mpich,keras,tensorflow] @ git+file://localhost{ROOT}"
     environment = Environment(folder, url, pinned("tensorflow"), "scikit-learn")
     assert environment.learns("digits_keras.py") and not environment.has("torch")
 
