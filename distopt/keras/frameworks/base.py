@@ -113,9 +113,9 @@ class Framework(ABC):
             for tensor, dtype in zip(tensors, dtypes, strict=True)
         ]
 
-    def split(self, gradient: Any, variable: Variable) -> tuple[Tensor, Tensor | None]:
-        """A gradient's values in the variable's dtype, and their rows if it is sparse."""
-        return self.tensor(gradient, self.dtype(variable)), None
+    def split(self, gradient: Any, dtype: str) -> tuple[Tensor, Tensor | None]:
+        """A gradient's values in `dtype`, and their rows if it is sparse."""
+        return self.tensor(gradient, dtype), None
 
     def cond(self, truth: Truth, yes: Action, no: Action, state: Callable[[], list[Any]]) -> None:
         """Runs one of two actions, which change no variable outside `state()`."""

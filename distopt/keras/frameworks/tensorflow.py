@@ -88,10 +88,10 @@ class TensorFlow(Framework):
     def key(self, variable: Variable) -> Hashable:
         return id(_inner(variable))
 
-    def split(self, gradient: Any, variable: Variable) -> tuple[Tensor, Tensor | None]:
+    def split(self, gradient: Any, dtype: str) -> tuple[Tensor, Tensor | None]:
         if isinstance(gradient, tf.IndexedSlices):
-            return self.tensor(gradient.values, self.dtype(variable)), gradient.indices
-        return super().split(gradient, variable)
+            return self.tensor(gradient.values, dtype), gradient.indices
+        return super().split(gradient, dtype)
 
     def cond(self, truth: Truth, yes: Action, no: Action, state: Callable[[], list[Any]]) -> None:
         if self.is_traced(truth):

@@ -45,7 +45,8 @@ class Torch(Framework):
     def tensor(self, value: Any, dtype: str) -> Tensor:
         if not isinstance(value, torch.Tensor):
             return keras.ops.convert_to_tensor(value, dtype)
-        return value.to(getattr(torch, dtype))
+        wanted = getattr(torch, dtype)
+        return value if value.dtype is wanted else value.to(wanted)
 
     def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
         return keras.ops.zeros(tuple(shape), dtype)
@@ -71,8 +72,8 @@ class Torch(Framework):
     def is_traced(self, value: Any) -> bool:
         return False
 
-    def split(self, gradient: Any, variable: Variable) -> tuple[Tensor, Tensor | None]:
-        values = self.tensor(gradient, variable.dtype)
+    def split(self, gradient: Any, dtype: str) -> tuple[Tensor, Tensor | None]:
+        values = self.tensor(gradient, dtype)
         if values.is_sparse:
             values = values.to_dense()
         return values.detach() if values.requires_grad else values, None
@@ -85,7 +86,7 @@ class Torch(Framework):
         gradients = tensors[: len(variables)]
         if (
             call.op is Average
-            and all(g is v.value.grad for g, v in zip(gradients, variables, strict=True))
+            and all(g is v._value.grad for g, v in zip(gradients, variables, strict=True))
             and all(gradient.is_contiguous() for gradient in gradients)
             and len({g.untyped_storage().data_ptr() for g in gradients}) == len(gradients)
         ):

@@ -37,6 +37,7 @@ class Variables:
 
     def __init__(self, framework: Framework) -> None:
         self.all: list[Variable] = []
+        self.dtypes: list[str] = []  # Keras takes microseconds to name each
         self.local_layers: list[Any] = []
         self._framework = framework
         self._positions: dict[Hashable, int] = {}
@@ -50,6 +51,7 @@ class Variables:
         for variable in variables:
             self._positions[self._framework.key(variable)] = len(self.all)
             self.all.append(variable)
+            self.dtypes.append(self._framework.dtype(variable))
 
     def make_local(self, variable: Variable) -> None:
         self._local[self._framework.key(variable)] = variable

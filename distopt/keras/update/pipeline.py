@@ -170,8 +170,8 @@ class Pipeline:
         positions = self.variables.positions_of(variables)
         for position, given in zip(positions, gradients, strict=True):
             if given is not None:
-                gradient = collected[position]
-                gradient.values, gradient.rows = self.framework.split(given, gradient.variable)
+                gradient, dtype = collected[position], self.variables.dtypes[position]
+                gradient.values, gradient.rows = self.framework.split(given, dtype)
                 gradient.exists = True
                 self._check_shape(gradient)
         if (
@@ -269,7 +269,7 @@ class Pipeline:
 
     def _clip_and_apply(self, gradients: list[Gradient]) -> None:
         # A branch of a graph must not leave its tensors where the other can see them.
-        gradients = [dataclasses.replace(gradient) for gradient in gradients]
+        gradients = [Gradient(*vars(gradient).values()) for gradient in gradients]
         if type(self.settings.clip) is not NoClip:
             clipped = clipping.Gradients(self.ranks, gradients)
             self.settings.clip.apply(clipped)
@@ -305,9 +305,8 @@ class Pipeline:
     def _native(self, gradient: Gradient) -> Any:
         if gradient.exists is False:
             return None
-        gradient.values = self.framework.tensor(
-            gradient.values, self.framework.dtype(gradient.variable)
-        )
+        dtype = self.variables.dtypes[gradient.position]
+        gradient.values = self.framework.tensor(gradient.values, dtype)
         return gradient.values if gradient.rows is None else sparse().to_slices(gradient)
 
     def state(self) -> list[Variable]:
