@@ -32,6 +32,16 @@ def pin(pinned: bool) -> None:
             os.sched_setaffinity(int(thread), allowed)
 
 
+def then_barrier(step: Callable[[], object]) -> Callable[[], None]:
+    """Ranks wait for each other once a step, as they must for any exchange, but send nothing."""
+
+    def synchronous() -> None:
+        step()
+        MPI.COMM_WORLD.Barrier()
+
+    return synchronous
+
+
 def interleave(
     contenders: Mapping[str, Contender | Callable[[], object]],
     seconds: float,

@@ -57,16 +57,6 @@ def unwrapped_step(model: nn.Module, inputs: Tensor) -> Step:
     return plain_step(model, fused_adamw(model), inputs)
 
 
-def then_barrier(step: Step) -> Step:
-    """Ranks wait for each other once a step, as they must for any exchange, but send nothing."""
-
-    def synchronous() -> None:
-        step()
-        MPI.COMM_WORLD.Barrier()
-
-    return synchronous
-
-
 def gradients_only(model: nn.Module, inputs: Tensor) -> Step:
     params = list(model.parameters())
 

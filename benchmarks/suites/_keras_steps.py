@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 import distopt.keras as dist
-from benchmarks.measure import interleave
+from benchmarks.measure import interleave, then_barrier
 from benchmarks.rows import Row
 
 BATCH = 16
+SECONDS = 12
 WIDTHS = {"wide": 2048, "deep": 64}
 DEPTH = 25  # TensorFlow takes a minute to trace and optimise a step of 100
 NO_EXCHANGE = "no exchange"
@@ -45,7 +46,10 @@ def against_no_exchange(
             "distopt": step_of(create(keras, shape, dist.DistributedOptimizer), shape),
             NO_EXCHANGE: step_of(create(keras, shape), shape),
         }
-        yield interleave(steps, seconds=4).compare(f"{family}, {shape}", NO_EXCHANGE, 0.85)
+        steps["a barrier"] = then_barrier(steps[NO_EXCHANGE])
+        timings = interleave(steps, SECONDS)
+        yield timings.compare(f"{family}, {shape}", NO_EXCHANGE, 0.85)
+        yield timings.compare(f"{family}, {shape}", "a barrier")
 
 
 def dataset_for(shape: str) -> Any:

@@ -9,9 +9,16 @@ import tf_keras
 from mpi4py import MPI
 
 import distopt.keras as dist
-from benchmarks.measure import Contender, interleave
+from benchmarks.measure import Contender, interleave, then_barrier
 from benchmarks.rows import Row
-from benchmarks.suites._keras_steps import NO_EXCHANGE, WIDTHS, create, dataset_for, tensorflow_step
+from benchmarks.suites._keras_steps import (
+    NO_EXCHANGE,
+    SECONDS,
+    WIDTHS,
+    create,
+    dataset_for,
+    tensorflow_step,
+)
 
 # The strategy's collectives need a second thread between operations.
 ENVIRONMENT = {"TF_CPP_MIN_LOG_LEVEL": "2", "TF_NUM_INTEROP_THREADS": "2"}
@@ -43,12 +50,15 @@ def run() -> Iterator[Row]:
     strategy = strategy_on_loopback()
     for shape in WIDTHS:
         mirrored = strategy_step(strategy, shape)
+        plain = tensorflow_step(create(tf_keras, shape), shape)
         steps = {
             "distopt": tensorflow_step(create(tf_keras, shape, dist.DistributedOptimizer), shape),
-            NO_EXCHANGE: tensorflow_step(create(tf_keras, shape), shape),
+            NO_EXCHANGE: plain,
             f"{STRATEGY}: pinned": mirrored,
             f"{STRATEGY}: unpinned": Contender(mirrored, pinned=False),
         }
-        timings = interleave(steps, seconds=4)
+        steps["a barrier"] = then_barrier(plain)
+        timings = interleave(steps, SECONDS)
         yield timings.compare(f"tf_keras, {shape}", NO_EXCHANGE, 0.85)
+        yield timings.compare(f"tf_keras, {shape}", "a barrier")
         yield timings.compare(f"tf_keras, {shape}", STRATEGY, 1.3)

@@ -9,12 +9,12 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 import distopt.torch as dist
 from benchmarks import torch_models as models
 from benchmarks.gloo import gloo
-from benchmarks.measure import interleave
+from benchmarks.measure import interleave, then_barrier
 from benchmarks.rows import Row
 
 # glibc keeps freed memory, or page faults would fall on whichever contender has its turn.
 ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "1073741824", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
-_SECONDS = 12
+_SECONDS = 30
 
 
 def _sharded(model: nn.Module, inputs: Tensor) -> models.Step:
@@ -40,8 +40,8 @@ def run() -> Iterator[Row]:
             contenders = {
                 "distopt": _sharded(*models.build(name)),
                 "no exchange": models.unwrapped_step(*models.build(name)),
-                "a barrier": models.then_barrier(models.unwrapped_step(*models.build(name))),
-                "no update": models.then_barrier(models.gradients_only(*models.build(name))),
+                "a barrier": then_barrier(models.unwrapped_step(*models.build(name))),
+                "no update": then_barrier(models.gradients_only(*models.build(name))),
             }
             if name == "wide":
                 contenders |= models.ddp_variants("DDP", name, models.unwrapped_step)

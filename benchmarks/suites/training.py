@@ -8,13 +8,13 @@ from torch import Tensor, nn
 import distopt.torch as dist
 from benchmarks import torch_models as models
 from benchmarks.gloo import gloo
-from benchmarks.measure import interleave
+from benchmarks.measure import interleave, then_barrier
 from benchmarks.rows import Row
 
 # glibc keeps freed memory, or page faults would fall on whichever contender has its turn.
 ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "1073741824", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 _TARGETS = {"wide": (1.6, 0.8), "deep": (1.12, 0.88), "transformer": (1.12, 0.88)}
-_SECONDS = 12
+_SECONDS = 24
 _MAX_NORM = 1e-3  # so low that every step is clipped
 
 
@@ -58,7 +58,7 @@ def run() -> Iterator[Row]:
                 {
                     "distopt": _wrapped(*models.build(name)),
                     "no exchange": models.unwrapped_step(*models.build(name)),
-                    "a barrier": models.then_barrier(models.unwrapped_step(*models.build(name))),
+                    "a barrier": then_barrier(models.unwrapped_step(*models.build(name))),
                     **models.ddp_variants("DDP", name, models.unwrapped_step),
                 },
                 _SECONDS,
