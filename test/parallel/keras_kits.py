@@ -138,7 +138,8 @@ class Kit:
         return list(optimizer.variables if self.is_keras3 else optimizer.variables())
 
     def iterations(self, optimizer):
-        return int(optimizer.iterations.numpy())
+        count = optimizer.iterations
+        return int(self.keras.ops.convert_to_numpy(count) if self.is_keras3 else count)
 
     def tensors(self, gradients):
         convert = self.keras.ops.convert_to_tensor
