@@ -121,7 +121,8 @@ def test_a_slow_rank_is_named_by_one_rank_and_waited_for(jobs, transport):
     ("stall", "words"),
     [
         ("time.sleep(50)", "Not there yet"),
-        ("os.kill(os.getpid(), signal.SIGSTOP)", "Not answering"),
+        # Open MPI wakes a stopped rank before it ends it.
+        ("os.kill(os.getpid(), signal.SIGSTOP); time.sleep(50)", "Not answering"),
     ],
     ids=["busy", "stopped"],
 )
