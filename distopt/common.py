@@ -5,8 +5,9 @@ from distopt.batches.plan import BatchPlan, plan_batches
 from distopt.batches.sampler import BatchSampler
 from distopt.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, Gradients
 from distopt.collectives.arguments import Adasum, Average, Max, Min, Product, ReduceOp, Sum
-from distopt.collectives.calls import barrier, join, poll, synchronize
+from distopt.collectives.calls import barrier, poll, synchronize
 from distopt.collectives.compression import Compressor
+from distopt.collectives.joining import join
 from distopt.collectives.objects import allgather_object, broadcast_object
 from distopt.errors import DistoptError, HorovodInternalError, MismatchError, StallError
 from distopt.loss_scale import LossScale

@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distopt import _core
-from distopt.collectives import arguments, calls
+from distopt.checks import check_real
+from distopt.collectives import arguments, joining
 from distopt.collectives.arguments import ReduceOp, check_name
 from distopt.collectives.compression import Compressor, NoCompression, check_compression, wire_of
 from distopt.collectives.requests import Requests
@@ -151,7 +152,7 @@ def question(name: str, process_set_id: int = 0) -> GraphCall:
 
 def answer(name: str, process_set_id: int) -> int:
     if name == "join":
-        return calls.join()
+        return joining.join()
     if name not in ("size", "included"):
         return {
             "rank": queries.rank,
@@ -200,7 +201,7 @@ def ranks_together(process_set: ProcessSet) -> int:
 
 
 def _check_factor(argument: str, value: Any) -> float:
-    factor = arguments.check_real(argument, value)
+    factor = check_real(argument, value)
     if not math.isfinite(factor):
         raise ValueError(f"{argument} must be finite, not {factor}.")
     return factor

@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
 
-from distopt.collectives import calls
+from distopt.collectives import joining
 from distopt.collectives.objects import allgather_object
 from distopt.log import logger
 from distopt.world.group import Group
@@ -121,5 +121,5 @@ def _is_gone(number: int, met: set[int], entries: list[_Entry]) -> bool:
     return number in met and all(known != number for known, _ in entries)
 
 
-calls.before_join(_finish)
-calls.after_join(_catch_up)
+joining.before_join(_finish)
+joining.after_join(_catch_up)

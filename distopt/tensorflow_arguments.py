@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from distopt.collectives.arguments import check_integer
+from distopt.checks import check_integer
 
 
 def check_groups(num_groups: Any, groups: Any) -> None:

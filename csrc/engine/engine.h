@@ -85,6 +85,7 @@ class Engine {
   // The rank, over all engines of its family.
   struct Overview {
     bool has_other_groups = false;
+    bool job_is_open = false;  // the whole job's engine still runs requests
     Clock::time_point last_completion;
     const Engine* blocked_in = nullptr;
     bool is_certain = false;  // that it makes no request before the wait ends

@@ -91,6 +91,7 @@ Engine::Overview Engine::look_around() {
   family_->for_each([&](Engine& engine) {
     const Lock lock(engine.mutex_);
     overview.has_other_groups |= &engine != this && !engine.ended_;
+    overview.job_is_open |= !engine.roster_.process_set && !engine.ended_;
     overview.last_completion = std::max(overview.last_completion, engine.last_completion_);
     has_one_thread &= !engine.many_requesters_ &&
                       (engine.requester_ == first || engine.requester_ == std::thread::id{});

@@ -255,7 +255,8 @@ void Engine::on_long_wait(Clock::time_point start) {
   lock.unlock();
   watchdog_->serve();
   if (!request || transferring_) return watchdog_->watch(request, start);
-  if (request->joins && roster_.process_set) return;  // the whole job's engine watches that wait
+  // The whole job's engine watches the wait in join(), until a rank leaves.
+  if (request->joins && roster_.process_set && look_around().job_is_open) return;
   watchdog_->watch(request, waiting_since(*request));
   trace_wait(*request);
 }

@@ -6,7 +6,7 @@ from typing import Any
 
 from distopt.batches.plan import share
 from distopt.batches.sampler import length_of
-from distopt.collectives.arguments import check_integer, check_real
+from distopt.checks import check_integer, check_real
 from distopt.collectives.objects import allgather_object
 from distopt.world import queries
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from distopt.collectives.arguments import check_integer
+from distopt.checks import check_integer
 from distopt.world.queries import size
 
 

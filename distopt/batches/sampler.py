@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distopt.batches.plan import BatchPlan
-from distopt.collectives.arguments import check_integer
+from distopt.checks import check_integer
 from distopt.collectives.calls import require_same
 from distopt.errors import DistoptError
 from distopt.world import queries

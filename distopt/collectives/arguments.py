@@ -2,11 +2,11 @@
 
 import enum
 import math
-import numbers
-import operator
 from typing import Any, Final
 
 import numpy as np
+
+from distopt.checks import check_integer, check_real
 
 # The values of Kind in csrc/engine/request.h.
 ALLREDUCE, BROADCAST, ALLGATHER, REDUCESCATTER, ALLTOALL, BARRIER = range(6)
@@ -58,29 +58,6 @@ def check_name(name: object) -> str:
         raise TypeError(f"name must be a string or None, not {type(name).__name__}.")
     # File names can hold lone surrogates, which have no UTF-8 form.
     return name if name.isascii() else name.encode(errors="backslashreplace").decode()
-
-
-def check_real(argument: str, value: Any) -> float:
-    if type(value) is float:
-        return value
-    is_scalar_tensor = getattr(value, "shape", None) == () and "complex" not in str(value.dtype)
-    if not (isinstance(value, numbers.Real) or is_scalar_tensor):
-        raise TypeError(f"{argument} must be a real number, not {value!r}.")
-    try:
-        return float(value)
-    except (OverflowError, ValueError) as error:
-        raise ValueError(f"{argument} must be a finite real number ({error}).") from None
-
-
-def check_integer(argument: str, value: Any, lowest: int, highest: int | None = None) -> int:
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{argument} must be an integer, not {value!r}.") from None
-    if number < lowest or (highest is not None and number > highest):
-        valid = f"at least {lowest}" if highest is None else f"from {lowest} to {highest}"
-        raise ValueError(f"{argument} must be {valid}, not {number}.")
-    return number
 
 
 def check_splits(splits: Any, rows: int, size: int) -> list[int]:

@@ -1,13 +1,12 @@
 """Runs requests on the engine, at once or behind a handle."""
 
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 from distopt import _core
-from distopt.collectives.arguments import BARRIER, check_integer
-from distopt.world import companions, registry
-from distopt.world.process_sets import ProcessSet, global_process_set, group_of, registered
+from distopt.collectives.arguments import BARRIER
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 Result = TypeVar("Result")
 
@@ -107,50 +106,3 @@ def require_same(name: str, text: str, process_set: ProcessSet) -> None:
     request = _core.Request(BARRIER, [], None, name)
     request.context = text
     group_of(process_set).engine.run(request)
-
-
-_before_join: list[Callable[[], None]] = []
-_after_join: dict[str, Callable[[Mapping[ProcessSet, int]], None]] = {}
-
-
-def before_join(hook: Callable[[], None]) -> None:
-    """Has `join()` call `hook` first, while this rank can still make requests of its own."""
-    _before_join.append(hook)
-
-
-def after_join(hook: Callable[[Mapping[ProcessSet, int]], None]) -> None:
-    """Has `join()` call `hook` last, if all ranks have one of its name. It may make collectives.
-
-    It gets the last member to join of each set that this rank is in, as a rank of the whole job.
-    """
-    _after_join[f"{hook.__module__}.{hook.__qualname__}"] = hook
-
-
-def join(device: int = -1) -> int:
-    """Says that this rank has run out of data, and waits until every rank has said so.
-
-    Meanwhile the others' allreduces and barriers complete without it, also in its process sets;
-    their other collectives raise `DistoptError`. Returns the rank that joined last. `device` is
-    accepted for Horovod's scripts, and not needed.
-    """
-    check_integer("device", device, -1)
-    groups = {each: group_of(each) for each in registered().values() if each.included()}
-    for prepare in _before_join:
-        prepare()
-    for group in groups.values():
-        companions.settle(group)
-
-    requests = {each: _core.Request(BARRIER, [], None, "") for each in groups}
-    # The sets come first, so that every rank has joined them by the time the whole job has.
-    for each, request in reversed(requests.items()):
-        request.joins = True
-        groups[each].engine.submit(request)
-    for each, request in requests.items():
-        groups[each].engine.wait(request)
-
-    last = {each: request.last_to_join for each, request in requests.items()}
-    # A rank may have imported an adapter that the others have not.
-    known = registry.exchange(groups[global_process_set], "after join", list(_after_join))
-    for name in sorted(set(_after_join).intersection(*known)):
-        _after_join[name](last)
-    return last[global_process_set]

@@ -8,8 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distopt import _core
+from distopt.checks import check_real
 from distopt.collectives import arguments
-from distopt.collectives.arguments import ALLREDUCE, ReduceOp, check_name, check_real
+from distopt.collectives.arguments import ALLREDUCE, ReduceOp, check_name
 from distopt.collectives.calls import Call, check_name_is_free
 from distopt.world.lifecycle import current_world
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in

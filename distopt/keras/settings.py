@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from distopt import graph_calls
+from distopt.checks import check_integer
 from distopt.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, NoClip, check_clip
 from distopt.collectives.arguments import (
     Adasum,
     Average,
     ReduceOp,
     Sum,
-    check_integer,
     check_name,
     check_op,
     check_predivide,

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from distopt import graph_calls, rejoining
-from distopt.collectives.arguments import check_integer
+from distopt.checks import check_integer
 from distopt.errors import DistoptError
 from distopt.tensorflow import native, xla
 from distopt.tensorflow.reduced import backend_variable

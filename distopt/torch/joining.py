@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from distopt.collectives import calls
+from distopt.collectives import joining
 from distopt.collectives.objects import allgather_object, broadcast_object
 from distopt.errors import DistoptError
 from distopt.torch.compiling import untraced
@@ -31,7 +31,7 @@ def join(device: int = -1) -> int:
     ...     train_on(batch)
     >>> join()
     """
-    return calls.join(device)
+    return joining.join(device)
 
 
 class _Progress(NamedTuple):
@@ -117,5 +117,5 @@ def _find(test: Callable[[Member], bool]) -> list[Member]:
     return list(filter(test, live_members()))
 
 
-calls.before_join(_refuse_shards)
-calls.after_join(_catch_up)
+joining.before_join(_refuse_shards)
+joining.after_join(_catch_up)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from distopt.collectives.arguments import check_integer
+from distopt.checks import check_integer
 from distopt.collectives.objects import allgather_object
 from distopt.errors import DistoptError, MismatchError, StallError
 

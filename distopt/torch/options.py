@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from distopt.checks import check_integer
 from distopt.clipping import Clip, NoClip, check_clip
-from distopt.collectives.arguments import Adasum, Average, check_integer, check_op, check_predivide
+from distopt.collectives.arguments import Adasum, Average, check_op, check_predivide
 from distopt.collectives.compression import check_compression
 from distopt.loss_scale import ScalePolicy, check_loss_scale
 from distopt.torch.gradients.buckets import Grouping

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from distopt.collectives.arguments import check_integer
+from distopt.checks import check_integer
 from distopt.errors import DistoptError
 from distopt.loss_scale import ScalePolicy, check_scale
 

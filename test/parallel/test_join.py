@@ -12,7 +12,7 @@ import pytest
 
 import distopt
 from distopt import Adasum, Average, DistoptError, Max, Min, MismatchError, Product, Sum, _core
-from distopt.collectives import calls
+from distopt.collectives import joining
 from distopt.collectives.arguments import ALLGATHER, ALLREDUCE
 from distopt.world.lifecycle import current_world
 
@@ -172,10 +172,10 @@ def test_a_rank_in_join_stands_in_for_its_sets_and_hooks_follow():
         seen.append("ran alone")
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calls, "_after_join", {})
-        calls.after_join(note)
+        patch.setattr(joining, "_after_join", {})
+        joining.after_join(note)
         if rank == 0:
-            calls.after_join(only_here)
+            joining.after_join(only_here)
         for _ in range(3):
             for each in (lower, upper):
                 if each.included():
@@ -252,3 +252,19 @@ def test_a_rank_that_leaves_instead_of_joining_is_named():
         with pytest.raises(DistoptError, match=r"join cannot .* rank 1 on .* call join\(\)"):
             distopt.join()
         distopt.barrier(pair)
+
+
+@pytest.mark.ranks(3, transports=["auto", "mpi"])
+@pytest.mark.parametrize("leaves_first", [False, True])
+def test_a_join_that_fails_ends_in_every_set(leaves_first):
+    rank, pair = distopt.rank(), distopt.add_process_set([0, 1])
+    if rank == 2:
+        return
+    if leaves_first or rank == 1:
+        with pytest.raises(DistoptError, match=r"rank 2 on .* exited"):
+            distopt.allgather(rank)
+    if rank == 1:
+        assert distopt.allreduce(5, op=Sum, process_set=pair) == 5
+    with pytest.raises(DistoptError, match=r"join cannot .* rank 2 on .* exited"):
+        distopt.join()
+    assert distopt.allreduce(5, op=Sum, process_set=pair) == 10

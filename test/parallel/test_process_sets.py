@@ -359,3 +359,16 @@ def test_join_waits_while_the_others_work_in_a_set_and_no_longer(jobs, tmp_path)
     moments = json.loads((tmp_path / "moments of 1").read_text())
     longest_rest = max(later - earlier for earlier, later in itertools.pairwise(moments))
     assert longest_rest > 0.5 or "Not answering" in error
+
+
+def test_join_keeps_its_deadline_in_a_set_after_another_rank_has_left(jobs, tmp_path):
+    body = """
+    distopt.init()
+    limit_new_engines(timeout_seconds=0.4)
+    distopt.add_process_set([0, 1])
+    MPI.COMM_WORLD.Barrier()
+    report([distopt.join, lambda: distopt.allgather(1), distopt.shutdown][rank])
+    """
+    assert jobs.run(_WITH_SETS + body, 3).status != 0
+    error = (tmp_path / "errors of 0").read_text()
+    assert re.match(r"\w+Error: join cannot complete, because rank 2 on .* shutdown\(\)", error)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from distopt import adapted
-from distopt.collectives.arguments import check_integer
+from distopt.checks import check_integer
 from distopt.collectives.objects import allgather_object
 from distopt.keras.callbacks.base import Callback, Logs
 from distopt.keras.frameworks import framework_named

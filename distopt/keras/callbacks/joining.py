@@ -1,6 +1,6 @@
 """Calls `join()` in `fit`."""
 
-from distopt.collectives.calls import join
+from distopt.collectives.joining import join
 from distopt.keras.callbacks.base import EarlyCallback, Logs
 
 

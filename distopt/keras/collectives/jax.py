@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from distopt import _core, graph_calls
-from distopt.collectives import calls
+from distopt.collectives import joining
 from distopt.collectives.arguments import ALLREDUCE, Sum
 from distopt.collectives.arrays import ArrayRequests
 from distopt.errors import DistoptError
@@ -204,6 +204,6 @@ mlir.register_lowering(_step, _lower_step)
 
 jax.ffi.register_ffi_target(XLA_TARGET, _core.xla_handler(), platform="cpu")
 
-calls.before_join(_finish_compiled_code)
+joining.before_join(_finish_compiled_code)
 lifecycle.before_shutdown(_finish_compiled_code)
 atexit.register(_finish_for_good)

@@ -4,7 +4,7 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 from distopt import graph_calls
-from distopt.collectives.arguments import check_integer
+from distopt.checks import check_integer
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 Tensor = Any
