@@ -113,6 +113,9 @@ class Engine:
 def shard_reduce(request: Request, owners: Sequence[int]) -> None:
     """Makes an allreduce deliver each tensor to its owner alone or, with none, in even parts."""
 
+def forms_of(tensors: list[Any]) -> bytes:
+    """Is equal for equal dtypes, shapes and layouts. The tensors must be dense and on the CPU."""
+
 def shard_gather(request: Request) -> None:
     """Makes an allreduce give every rank the other ranks' even parts instead."""
 

@@ -39,6 +39,18 @@ void shard_gather(nb::handle call) {
   request.shards = shards_over(request, ShardStage::Gather);
 }
 
+nb::bytes forms_of(const nb::list& tensors) {
+  std::vector<std::int64_t> forms;
+  for (const nb::handle source : tensors) {
+    const Tensor tensor = view_of(source, false);
+    forms.insert(forms.end(), {std::int64_t(tensor.dtype), std::ssize(tensor.shape),
+                               std::ssize(tensor.axis_order)});
+    forms.insert(forms.end(), tensor.shape.begin(), tensor.shape.end());
+    forms.insert(forms.end(), tensor.axis_order.begin(), tensor.axis_order.end());
+  }
+  return nb::bytes(forms.data(), forms.size() * sizeof forms[0]);
+}
+
 Floats floats_of(const Tensor& tensor) {
   if (tensor.dtype < DType::Float16 || tensor.dtype > DType::Float64) {
     throw NeedsCopy("an update needs 16-, 32- or 64-bit floats");
@@ -102,6 +114,7 @@ void shard_update(nb::handle call, const nb::list& rows, int rank, int size, boo
 }  // namespace
 
 void bind_shards(nb::module_& module) {
+  module.def("forms_of", forms_of, "tensors"_a);
   module.def("shard_reduce", shard_reduce, "request"_a, "owners"_a);
   module.def("shard_gather", shard_gather, "request"_a);
   module.def("shard_update", shard_update, "request"_a, "rows"_a, "rank"_a, "size"_a, "reduces"_a);

@@ -5,10 +5,10 @@ step count as a number.
 """
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from operator import attrgetter
-from typing import Any
+from itertools import repeat
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,15 +24,19 @@ from distopt.torch.sharding.kernels import Kernel, copies_and_averages
 from distopt.torch.sharding.layout import Layout, State
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
-_ASPECTS = (Tensor.stride, Tensor.numel, attrgetter("dtype"), attrgetter("is_cpu"))
+T = TypeVar("T")
 
 
 @dataclass
 class Plan:
     """One update. Nothing has changed until its request has run and it is committed."""
 
+    # The first four have an entry for each parameter with a gradient.
     rows: list[Any] = field(default_factory=list)
-    states: list[tuple[Tensor, dict[str, Any], int]] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    states: list[dict[str, Any]] = field(default_factory=list)
+    steps: list[int] = field(default_factory=list)
+    new_states: State = field(default_factory=dict)
     idle_averages: list[tuple[int, Any]] = field(default_factory=list)
 
 
@@ -65,6 +69,8 @@ class Parts(Layout):
         super().__init__(optimizer, process_set)
         self._kernel = kernel
         extras = [tensor for pair in self.extras for tensor in pair if tensor is not None]
+        self._copies = [copy for copy, _ in self.extras]
+        self._averages = [average for _, average in self.extras]
         self._written = [*self.params, *extras]
         self._forms = self._present_forms()
         self._shapes = [(param.shape, param.stride()) for param in self.params]
@@ -97,28 +103,43 @@ class Parts(Layout):
     def plan(self, optimizer: Any, gradients: Gradients, factor: float) -> Plan:
         kernel, plan, end = self._kernel, Plan(), 0
         # A tensor's hash is a call into Python.
-        states = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
+        by_id = dict(zip(map(id, optimizer.state), optimizer.state.values(), strict=True))
+        states = list(map(by_id.get, map(id, self.params), repeat({})))
         kernel.check(optimizer)
         for group in optimizer.param_groups:
             first, end = end, end + len(group["params"])
-            names = kernel.state_names(group)
             settings = functools.cache(functools.partial(kernel.settings, group, factor=factor))
-            for position in range(first, end):
-                param, (copy, average) = self.params[position], self.extras[position]
-                if gradients[position] is None:
-                    if average is not None:
-                        plan.idle_averages.append((position, settings(1)))
-                    continue
-                state = states.get(id(param)) or {}
-                tensors = list(map(state.get, names))
-                if names and tensors[0] is None:
-                    tensors = [torch.zeros_like(self.own_part(position, param)) for _ in names]
-                    state, step = dict(zip(names, tensors, strict=True)), 1
-                else:
-                    step = state.get("step", 1) + 1
-                plan.rows.append((settings(step), param, copy, average, *tensors))
-                plan.states.append((param, state, step))
+            positions = [i for i in range(first, end) if gradients[i] is not None]
+            self._plan_group(plan, positions, states, kernel.state_names(group), settings)
+            if len(positions) < end - first:
+                idle = [i for i in range(first, end) if gradients[i] is None]
+                plan.idle_averages += [
+                    (i, settings(1)) for i in idle if self._averages[i] is not None
+                ]
         return plan
+
+    def _plan_group(
+        self,
+        plan: Plan,
+        positions: list[int],
+        all_states: list[dict[str, Any]],
+        names: tuple[str, ...],
+        settings: Callable[[int], Any],
+    ) -> None:
+        """A list at a time: with many small parameters, a loop in Python outlasts the update."""
+        lists = (all_states, self.params, self._copies, self._averages)
+        states, *weights = (_picked(each, positions) for each in lists)
+        steps = [state.get("step", 1) + 1 for state in states]
+        tensors = [[state.get(name) for state in states] for name in names]
+        for i in [i for column in tensors[:1] for i, each in enumerate(column) if each is None]:
+            param = self.params[positions[i]]
+            states[i], steps[i] = plan.new_states.setdefault(param, {}), 1
+            for name, column in zip(names, tensors, strict=True):
+                column[i] = states[i][name] = torch.zeros_like(self.own_part(positions[i], param))
+        plan.rows += zip(map(settings, steps), *weights, *tensors, strict=True)
+        plan.positions += positions
+        plan.states += states
+        plan.steps += steps
 
     def attach(self, plan: Plan, request: _core.Request, reduces: bool) -> None:
         if not HAS_EXCHANGE_API:
@@ -142,14 +163,12 @@ class Parts(Layout):
         return plan, request
 
     def commit(self, optimizer: Any, plan: Plan) -> None:
-        counts_steps = self._kernel.counts_steps
-        for param, state, step in plan.states:
-            if counts_steps:
+        if self._kernel.counts_steps:
+            for state, step in zip(plan.states, plan.steps, strict=True):
                 state["step"] = step
-            if step == 1 and state:
-                optimizer.state[param] = state
+        optimizer.state.update(plan.new_states)
         for position, settings in plan.idle_averages:
-            pair = (self.params[position], self.extras[position][1])
+            pair = (self.params[position], self._averages[position])
             parts = export([self.own_part(position, each) for each in pair if each is not None])
             _core.adam_update(parts[:1], [None], [None], [None], [settings], averages=parts[1:])
         self._kernel.end_step(optimizer)
@@ -163,25 +182,26 @@ class Parts(Layout):
         return state
 
     def gather_averages(self) -> None:
-        for position, (_, average) in enumerate(self.extras):
+        for position, average in enumerate(self._averages):
             if average is not None and average.shape == self._shapes[position][0]:
                 whole = self._empty(position, average.dtype).copy_(average.detach())
                 self._gather(whole)
                 average.detach().copy_(whole)
 
     def _holders(self) -> list[Tensor]:
-        pairs = zip(self.params, self.extras, strict=True)
-        return [param if copy is None else copy for param, (copy, _) in pairs]
+        pairs = zip(self.params, self._copies, strict=True)
+        return [param if copy is None else copy for param, copy in pairs]
 
     def _changed(self, plan: Plan) -> list[Tensor]:
-        if len(plan.states) == len(self.params):
+        if len(plan.positions) == len(self.params):
             return self._written
-        stepped = {id(param) for param, _, _ in plan.states}
-        pairs = zip(self.params, self._holders(), strict=True)
-        return [tensor for pair in pairs if id(pair[0]) in stepped for tensor in pair]
+        return _picked(self.params, plan.positions) + _picked(self._holders(), plan.positions)
 
-    def _present_forms(self) -> tuple[list[Any], ...]:
-        return tuple(list(map(read, self._written)) for read in _ASPECTS)
+    def _present_forms(self) -> bytes | None:
+        try:
+            return _core.forms_of(export(self._written))
+        except (_core.NeedsCopy, BufferError, RuntimeError):
+            return None
 
     def _empty(self, position: int, dtype: torch.dtype) -> Tensor:
         """In the layout that the parameter had when it was cut."""
@@ -213,6 +233,10 @@ class Parts(Layout):
         request = _core.Request(ALLREDUCE, export([whole]), None, "sharded state")
         _core.shard_gather(request)
         group_of(self.process_set).engine.run(request)
+
+
+def _picked(items: list[T], positions: list[int]) -> list[T]:
+    return items.copy() if len(positions) == len(items) else [items[i] for i in positions]
 
 
 def _is_laid_out_like(tensor: Tensor, param: Tensor) -> bool:
