@@ -75,8 +75,9 @@ def main() -> None:
             continue
         rows = _run(suite, source, LAUNCHERS[args.mpi])
         print(f"\n{title}\n\n{report.table(rows)}", flush=True)
-        if args.publish:
-            place = suite if args.mpi == "mpich" else f"{suite}_{args.mpi}"
+        place = suite if args.mpi == "mpich" else f"{suite}_{args.mpi}"
+        # The page shows another MPI only where it carries data or is the peer.
+        if args.publish and (place == suite or report.has_place(place)):
             report.publish(place, title, rows, _hardware(_MPI_NAMES[args.mpi]))
 
 

@@ -52,13 +52,16 @@ def plot(title: str, rows: list[Row], path: Path) -> None:
         figure.savefig(path, metadata={"Date": None})
 
 
+def has_place(place: str) -> bool:
+    return f"<!-- {place} -->" in PAGE.read_text()
+
+
 def publish(place: str, title: str, rows: list[Row], hardware: str) -> None:
     """Replaces what stands between the page's two markers for `place`."""
     start, end = f"<!-- {place} -->", f"<!-- end of {place} -->"
     page = PAGE.read_text()
     if not (old := re.search(f"{start}.*{end}", page, re.DOTALL)):
-        print(f"\nNot published: {PAGE.name} has no lines {start} and {end}.")
-        return
+        raise SystemExit(f"Add the lines {start} and {end} to {PAGE}, where the table belongs.")
     text = f"{table(rows)}\n\n{hardware}"
     if ratios := [row for row in rows if row.ratio is not None]:
         plot(title, ratios, PAGE.parent / "plots" / f"{place}.svg")

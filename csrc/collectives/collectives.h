@@ -1,6 +1,7 @@
 // The algorithms. Ranks have already agreed on what they pass here.
 #pragma once
 
+#include <array>
 #include <span>
 #include <vector>
 
@@ -9,6 +10,9 @@
 #include "transport/transport.h"
 
 namespace distopt {
+
+// A few numbers that are summed over the ranks while they agree, and so cost no round of their own.
+using Tally = std::array<double, 4>;
 
 // Reductions. `dtype` is what travels, so for a stream that rounds it is the wire's.
 

@@ -1,7 +1,6 @@
 // The algorithms for a job that spans hosts. Those of collectives.h turn to them by themselves.
 #pragma once
 
-#include <array>
 #include <optional>
 
 #include "collectives/collectives.h"
@@ -22,16 +21,15 @@ void allgather(Hierarchy& hierarchy, std::span<const Stream> streams);
 // Notes: small messages that are reduced in a logarithmic number of steps, whether or not the ranks
 // agree on what they are.
 
-using Sums = std::array<double, 4>;
-
 bool fits_note(const Hierarchy& hierarchy, const Stream& stream, DType dtype,
                const Reduction& reduction);
 
 // If all ranks pass one `fingerprint`, returns the total of their `sums`, and keeps the reduction
 // of their streams for read_note(). A stream must fit, and may be empty. No tensor is written, and
 // the reduction's divisor and postscale need not be known yet.
-std::optional<Sums> reduce_notes(Hierarchy& hierarchy, std::uint64_t fingerprint, const Sums& sums,
-                                 const Stream& stream, DType dtype, const Reduction& reduction);
+std::optional<Tally> reduce_notes(Hierarchy& hierarchy, std::uint64_t fingerprint,
+                                  const Tally& sums, const Stream& stream, DType dtype,
+                                  const Reduction& reduction);
 
 void read_note(Hierarchy& hierarchy, const Stream& stream, DType dtype, const Reduction& reduction);
 

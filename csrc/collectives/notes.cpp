@@ -16,7 +16,7 @@ struct Header {
   std::uint64_t fingerprint;
   std::uint64_t bytes;  // of the values that follow
   std::uint64_t alike;
-  Sums sums;
+  Tally sums;
 };
 constexpr std::size_t kHeaderBytes = kCacheLine;
 static_assert(sizeof(Header) <= kHeaderBytes);
@@ -93,8 +93,9 @@ bool fits_note(const Hierarchy& hierarchy, const Stream& stream, DType dtype,
          reduces_by_host(in_note(dtype), reduction);
 }
 
-std::optional<Sums> reduce_notes(Hierarchy& hierarchy, std::uint64_t fingerprint, const Sums& sums,
-                                 const Stream& stream, DType dtype, const Reduction& reduction) {
+std::optional<Tally> reduce_notes(Hierarchy& hierarchy, std::uint64_t fingerprint,
+                                  const Tally& sums, const Stream& stream, DType dtype,
+                                  const Reduction& reduction) {
   Transport& local = *hierarchy.local;
   const bool leads = local.rank == 0;
   std::byte* note = hierarchy.note.data();

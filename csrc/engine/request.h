@@ -1,7 +1,6 @@
 // One collective, as a rank asks for it.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <exception>
 #include <functional>
@@ -10,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "collectives/collectives.h"
 #include "collectives/sharded.h"
 #include "kernels/kernels.h"
 #include "transport/waiter.h"
@@ -47,9 +47,6 @@ struct Rows {
   std::size_t bytes = 0;
   std::vector<std::int64_t> counts;  // the rows from each rank; for reducescatter, those to each
 };
-
-// A few numbers that are summed over the ranks while they agree, and so cost no round of their own.
-using Tally = std::array<double, 4>;
 
 struct Request {
   // Requests of one kind and name match across ranks in the order in which they were made.
