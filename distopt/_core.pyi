@@ -209,7 +209,7 @@ def sgd_update(
     averages: list[Any] | None = None,
     threads: int = 1,
 ) -> None:
-    """Takes its lists as `adam_update` does."""
+    """Takes its lists as `adam_update` does. It lets tests reach the sharded step's SGD kernel."""
 
 # What TensorFlow and XLA call.
 
