@@ -6,6 +6,7 @@
 #include <deque>
 #include <mutex>
 
+#include "bindings/gil.h"
 #include "bindings/module.h"
 #include "bindings/tensors.h"
 
@@ -75,7 +76,7 @@ struct Stopwatch {
 void watch_elsewhere(nb::handle engine_object, nb::handle request_object, const Stopwatch& waited) {
   const std::shared_ptr<Engine> engine = engine_of(engine_object);
   const std::shared_ptr<Request> request = shared_request_of(request_object);
-  const nb::gil_scoped_release release;
+  const WithoutGil release;
   engine->watch_elsewhere(*request, waited.start);
 }
 
@@ -93,8 +94,7 @@ void bind_descriptions(nb::module_& module) {
       .def(nb::init<>())
       .def("expect", &Completions::expect)
       .def("put", &Completions::put)
-      .def("take", &Completions::take, "seconds"_a.none(),
-           nb::call_guard<nb::gil_scoped_release>());
+      .def("take", &Completions::take, "seconds"_a.none(), nb::call_guard<WithoutGil>());
 }
 
 }  // namespace distopt::python

@@ -11,6 +11,7 @@
 #include <cstring>
 
 #include "bindings/alarm.h"
+#include "bindings/gil.h"
 #include "bindings/module.h"
 #include "bindings/tensors.h"
 #include "engine/engine.h"
@@ -134,13 +135,13 @@ class PyEngine {
   void run(PyRequest& call) {
     call.start();
     call.finished = true;  // by the time that anyone can drop it
-    const nb::gil_scoped_release release;
+    const WithoutGil release;
     engine_->run(call.request, check_signals);
   }
 
   void wait(PyRequest& call) {
     if (!call.started) throw std::logic_error("the request was not submitted");
-    const nb::gil_scoped_release release;
+    const WithoutGil release;
     try {
       engine_->wait(*call.request, check_signals);
     } catch (const std::exception&) {
@@ -160,7 +161,7 @@ class PyEngine {
     const bool in_place = source.is(target);
     Tensor& tensor = request->tensors.emplace_back(view_of(source, in_place));
     if (!in_place) tensor.out = PyRequest::output_for(tensor, target);
-    const nb::gil_scoped_release release;
+    const WithoutGil release;
     engine_->run(std::move(request), check_signals);
   }
 
@@ -255,7 +256,7 @@ void bind_engine(nb::module_& module) {
           [](PyEngine& self, PyEngine& world, int process_set, std::vector<int> ranks) {
             self.engine().belong_to(world.engine(), process_set, std::move(ranks));
           },
-          nb::call_guard<nb::gil_scoped_release>())
+          nb::call_guard<WithoutGil>())
       .def("start_timeline",
            [](PyEngine& self, const nb::bytes& path, bool mark_cycles) {
              self.engine().start_timeline({path.c_str(), path.size()}, mark_cycles);
@@ -265,7 +266,7 @@ void bind_engine(nb::module_& module) {
       .def(
           "wait_until_closed",
           [](PyEngine& self) { self.engine().wait_until_closed(check_signals); },
-          nb::call_guard<nb::gil_scoped_release>())
+          nb::call_guard<WithoutGil>())
       .def_prop_ro("closed", [](PyEngine& self) { return self.engine().closed(); })
       .def_prop_ro("broken", [](PyEngine& self) { return self.engine().broken(); });
 }

@@ -7,6 +7,7 @@
 #include <optional>
 #include <string>
 
+#include "bindings/gil.h"
 #include "bindings/module.h"
 #include "bindings/tensors.h"
 #include "kernels/tensor_lists.h"
@@ -39,7 +40,7 @@ std::vector<double> norms(const nb::list& tensors, double power, int threads) {
     }
     ranges.push_back({tensor.in, tensor.dtype, tensor.bytes() / size_of(tensor.dtype), power});
   }
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   return norm_all(ranges, threads);
 }
 
@@ -162,7 +163,7 @@ void adam_update(nb::list parameters, nb::list gradients, nb::list exp_avgs, nb:
     require_state(ranges[i], 0, "exp_avgs", i);
     require_state(ranges[i], 1, "exp_avg_sqs", i);
   }
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   update_all(ranges, settings, threads);
 }
 
@@ -178,7 +179,7 @@ void sgd_update(nb::list parameters, nb::list gradients, const std::vector<SgdSe
   for (std::size_t i = 0; i < ranges.size(); ++i) {
     if (settings[i].momentum != 0) require_state(ranges[i], 0, "momentum_buffers", i);
   }
-  const nb::gil_scoped_release released;
+  const WithoutGil released;
   update_all(ranges, settings, threads);
 }
 

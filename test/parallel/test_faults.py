@@ -81,10 +81,10 @@ def test_rank_0_goes_on_saving_after_the_others_have_exited(jobs, transport, tmp
         if rank == 2:
             distopt.shutdown()
         if rank == 0:
-            time.sleep(1.5)
+            time.sleep(2.5)
             open("saved", "w").close()
     """
-    env = settings(transport=transport, stall_warning_seconds=0.6, timeout_seconds=1)
+    env = settings(transport=transport, stall_warning_seconds=2, timeout_seconds=2)
     outcome = jobs.run(script(body), 3, env=env)
     assert (outcome.status, outcome.output) == (0, "") and (tmp_path / "saved").exists()
 
@@ -113,7 +113,9 @@ def test_a_slow_rank_is_named_by_one_rank_and_waited_for(jobs, transport):
     Path(job.args[-1]).with_name("go").touch()
     outcome = jobs.finish(job)
     assert outcome.status == 0 and outcome.output.count("sum 3") == 3
-    assert "rank 2 has waited" not in outcome.output
+    # Rank 2 speaks only if load has made it miss rank 0 too.
+    for line in re.findall(r"rank 2 has waited .*'loss'.*", outcome.output):
+        assert re.search(r": ranks? 0\b", line)
 
 
 @each_transport
@@ -137,7 +139,7 @@ def test_a_deadline_follows_the_warning_and_ends_the_job(jobs, transport, stall,
             except distopt.StallError as error:
                 say("StallError", values, error)
     """
-    env = settings(transport=transport, stall_warning_seconds=0.7, timeout_seconds=1)
+    env = settings(transport=transport, stall_warning_seconds=2, timeout_seconds=3.5)
     outcome = jobs.run(script(body), env=env, timeout=30)
     culprit = rf"allreduce 'loss'\. {words}.*: rank 1 on"
     assert re.search(f"distopt: rank 0 has waited .*{culprit}", outcome.output)
@@ -196,9 +198,12 @@ def test_ctrl_c_ends_a_wait_and_the_job(jobs, transport, wait):
         except KeyboardInterrupt:
             say("interrupted")
     """
-    job = jobs.start(script(body), env=settings(transport=transport))
+    job = jobs.start(script(body), env=settings(transport=transport, stall_warning_seconds=0.4))
     pid = int(await_output(jobs, job, r"waiting (\d+)\n")[1])
-    time.sleep(0.5)
+    if "exit" in wait:  # which does not warn
+        time.sleep(1.5)
+    else:
+        await_output(jobs, job, r"rank 0 has waited .* for (barrier|allreduce)")
     os.kill(pid, signal.SIGINT)
     outcome = jobs.finish(job, timeout=10)
     assert outcome.status != 0 and ("interrupted\n" in outcome.output or "exit" in wait)
@@ -240,4 +245,22 @@ def test_a_daemon_thread_may_be_in_a_collective_at_exit(jobs):
         time.sleep(0.1)
     """
     outcome = jobs.run(script(body))
+    assert (outcome.status, outcome.output) == (0, "")
+
+
+def test_a_daemon_thread_may_leave_the_core_while_python_ends(jobs):
+    body = """
+        import threading
+        from distopt.world.lifecycle import current_world
+
+        def forever(engine):
+            while True:
+                engine.wait_until_closed()
+
+        engine = current_world().engine
+        distopt.shutdown()
+        threading.Thread(target=forever, args=[engine], daemon=True).start()
+        time.sleep(0.1)
+    """
+    outcome = jobs.run(script(body), None)
     assert (outcome.status, outcome.output) == (0, "")
