@@ -61,7 +61,7 @@ def _run(flags: argparse.Namespace) -> int:
     late = supervisor.not_started()
     if supervisor.timed_out:
         note(_blame(late, ranks_on, f"after {start_timeout:g} s") + " Or raise --start-timeout.")
-    elif status and len(late) == flags.size and set(ranks_on) - {"localhost"}:
+    elif status and late and set(ranks_on) - {"localhost"}:
         note(_blame(late, ranks_on, "when the job ended"))
     return status
 

@@ -116,18 +116,20 @@ def test_other_hosts(mpi, tmp_path):
     assert (tmp_path / "used").read_text() == "the key"
 
 
-@pytest.mark.parametrize("ssh", ["exec sleep 100", "echo Permission denied >&2; exit 255"])
+@pytest.mark.parametrize(
+    "ssh", ["exec sleep 100", *(f"sleep {s}; echo Permission denied >&2; exit 255" for s in (0, 1))]
+)
 def test_a_host_that_does_not_start_is_named(mpi, tmp_path, ssh):
     (tmp_path / "ssh").write_text(f"#!/bin/sh\n{ssh}\n")
     (tmp_path / "ssh").chmod(0o755)
     with hosts_or_skip(2) as hosts:
-        flags = ["-H", "host0:1,host1:2", "--start-timeout", 1 if "sleep" in ssh else 100]
+        flags = ["-H", "host0:1,host1:2", "--start-timeout", 1 if "exec" in ssh else 100]
         words = [*hosts.enter(0), *DISTOPTRUN, *flags, "sleep", "100"]
         job = run(words, tmp_path, {**mpi, "PATH": f"{tmp_path}:/usr/bin:/bin"})
         assert job.status != 0 and re.search(
             r"of the ranks had not started .* host1: `ssh", job.err
         )
-        assert ("after 1 s" if "sleep" in ssh else "Permission denied") in job.err
+        assert ("after 1 s" if "exec" in ssh else "Permission denied") in job.err
         wait_until(lambda: not hosts.processes(), hosts.processes, 30)
 
 
