@@ -41,13 +41,19 @@ def test_ctrl_c_ends_a_compiled_wait_unless_the_program_handles_it(jobs, framewo
     program = """
     def step_with_ctrl_c(delay):
         if distopt.rank() == 1:
+            while not os.path.exists("sent"):
+                time.sleep(0.02)
             time.sleep(delay)
         else:
-            threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+            threading.Timer(1, press_ctrl_c).start()
         step()
 
+    def press_ctrl_c():
+        os.kill(os.getpid(), signal.SIGINT)
+        open("sent", "w").close()
+
     signal.signal(signal.SIGINT, lambda *_: print("handled"))
-    step_with_ctrl_c(1)
+    step_with_ctrl_c(0.2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
     step_with_ctrl_c(600)
     """
@@ -57,8 +63,14 @@ def test_ctrl_c_ends_a_compiled_wait_unless_the_program_handles_it(jobs, framewo
 
 
 def test_a_stall_in_compiled_code_names_the_rank(jobs):
-    program = "    time.sleep(600 * distopt.rank())\n    step()"
-    outcome = jobs.run(ALONE.format("jax") + program, env={"DISTOPT_TIMEOUT_SECONDS": "4"})
+    program = """
+    distopt.shutdown()
+    os.environ["DISTOPT_TIMEOUT_SECONDS"] = "3"  # not meant for the imports
+    distopt.init()
+    time.sleep(600 * distopt.rank())
+    step()
+    """
+    outcome = jobs.run(ALONE.format("jax") + program)
     assert outcome.status != 0
     assert re.search(r"StallError: allreduce 'gradients'.*rank 1", outcome.output)
 

@@ -147,10 +147,7 @@ void Engine::enqueue(std::shared_ptr<Request> request) {
 void Engine::await(Lock& lock, Request& request, Clock::time_point now,
                    const Interrupt& interrupt) {
   if (!request.done) {
-    // Where several threads make requests, one that waits does not mean that the rank is stuck.
-    const Seconds grace = many_requesters_ ? limits_.warning : kBlockedAfter;
-    waits_.push_back({&request, now + std::chrono::duration_cast<Clock::duration>(grace),
-                      std::this_thread::get_id()});
+    waits_.push_back({&request, now, std::this_thread::get_id()});
     if (driver_ != std::thread::id{}) work_arrived_.notify_one();  // it may be dozing
     drive_until(lock, [&] { return request.done; }, interrupt);
   }
@@ -209,9 +206,11 @@ void Engine::progress_loop() {
 }
 
 bool Engine::blocked() const {
+  // Where several threads make requests, one that waits does not mean that the rank is stuck.
+  const Seconds grace = many_requesters_ ? limits_.warning : kBlockedAfter;
   const Clock::time_point now = Clock::now();
   return leaving_ || join_ ||
-         std::ranges::any_of(waits_, [&](auto& wait) { return wait.blocked_from <= now; });
+         std::ranges::any_of(waits_, [&](auto& wait) { return now - wait.since >= grace; });
 }
 
 void Engine::check_not_abandoned() const {

@@ -72,7 +72,7 @@ class Engine {
 
   struct Wait {
     Request* request;
-    Clock::time_point blocked_from;  // when to assume that no other thread will make a request
+    Clock::time_point since;
     std::thread::id thread;
   };
 

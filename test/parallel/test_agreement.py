@@ -134,6 +134,7 @@ def test_threads_with_names_of_their_own():
         return distopt.allgather_object(number, name=f"object {number}")
 
     numbers = random.Random(distopt.rank()).sample(range(4), 4)
+    distopt.barrier()  # so that even the first of them is a further thread
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(work, numbers)) == [[n] * distopt.size() for n in numbers]
 
