@@ -1,10 +1,15 @@
 """distopt for Keras 3 and tf_keras. Importing it loads no framework."""
 
 import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
+if _TYPE_CHECKING:  # mypy keeps the first definition of a name, and Python the last
+    from distopt.sessions import allgather_object as allgather_object
+    from distopt.sessions import broadcast_object as broadcast_object
+
 from distopt import common as _common
-from distopt.common import *  # noqa: F403
+from distopt.common import *  # type: ignore[assignment]  # noqa: F403
 from distopt.keras.compression import Compression
 from distopt.keras.optimizers import DistributedOptimizer, PartialDistributedOptimizer
 from distopt.keras.saving import load_model
@@ -16,7 +21,7 @@ from distopt.keras.values import (
     init,  # noqa: F401
     reducescatter,
 )
-from distopt.sessions import (  # type: ignore[assignment]
+from distopt.sessions import (
     allgather_object,  # noqa: F401
     broadcast_global_variables,
     broadcast_object,  # noqa: F401

@@ -1,13 +1,19 @@
 """distopt for TensorFlow: `DistributedGradientTape`, and differentiable collectives."""
 
 import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
+
+if _TYPE_CHECKING:  # mypy keeps the first definition of a name, and Python the last
+    from distopt.sessions import allgather_object as allgather_object
+    from distopt.sessions import broadcast_object as broadcast_object
+    from distopt.tensorflow.queries import join as join
 
 from distopt import common as _common
 from distopt import not_offered as _not_offered
-from distopt.common import *  # noqa: F403
+from distopt.common import *  # type: ignore[assignment]  # noqa: F403
 from distopt.graph_calls import PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET
-from distopt.sessions import (  # type: ignore[assignment]
+from distopt.sessions import (
     allgather_object,  # noqa: F401
     broadcast_global_variables,
     broadcast_object,  # noqa: F401
@@ -27,7 +33,7 @@ from distopt.tensorflow.collectives import (
 )
 from distopt.tensorflow.compression import Compression
 from distopt.tensorflow.optimizer import DistributedOptimizer
-from distopt.tensorflow.queries import (  # type: ignore[assignment]
+from distopt.tensorflow.queries import (
     join,  # noqa: F401
     local_rank_op,
     local_size_op,
