@@ -117,9 +117,16 @@ def test_other_hosts(mpi, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "ssh", ["exec sleep 100", *(f"sleep {s}; echo Permission denied >&2; exit 255" for s in (0, 1))]
+    ("ssh", "cause"),
+    [
+        ("exec sleep 100", "after 1 s"),
+        ("exit 255", "when the job ended"),
+        # MPICH's launcher may drop what ssh writes as it exits, so this one waits to be heard.
+        ("echo Denied >&2; sleep 1; until grep -q Denied err-*; do sleep 1; done; false", "Denied"),
+    ],
+    ids=["hangs", "fails", "fails-late"],
 )
-def test_a_host_that_does_not_start_is_named(mpi, tmp_path, ssh):
+def test_a_host_that_does_not_start_is_named(mpi, tmp_path, ssh, cause):
     (tmp_path / "ssh").write_text(f"#!/bin/sh\n{ssh}\n")
     (tmp_path / "ssh").chmod(0o755)
     with hosts_or_skip(2) as hosts:
@@ -129,7 +136,7 @@ def test_a_host_that_does_not_start_is_named(mpi, tmp_path, ssh):
         assert job.status != 0 and re.search(
             r"of the ranks had not started .* host1: `ssh", job.err
         )
-        assert ("after 1 s" if "exec" in ssh else "Permission denied") in job.err
+        assert cause in job.err
         wait_until(lambda: not hosts.processes(), hosts.processes, 30)
 
 
