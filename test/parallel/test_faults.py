@@ -108,14 +108,12 @@ def test_a_slow_rank_is_named_by_one_rank_and_waited_for(jobs, transport):
             time.sleep(0.02)
         say("sum", distopt.allreduce(1, name="loss", op=distopt.Sum))
     """
-    job = jobs.start(script(body), 3, env=settings(transport=transport, stall_warning_seconds=1))
+    job = jobs.start(script(body), 3, env=settings(transport=transport, stall_warning_seconds=4))
     await_output(jobs, job, r"rank 0 has waited .* allreduce 'loss'. Not there yet: rank 1 on")
     Path(job.args[-1]).with_name("go").touch()
     outcome = jobs.finish(job)
     assert outcome.status == 0 and outcome.output.count("sum 3") == 3
-    # Rank 2 speaks only if load has made it miss rank 0 too.
-    for line in re.findall(r"rank 2 has waited .*'loss'.*", outcome.output):
-        assert re.search(r": ranks? 0\b", line)
+    assert "rank 2 has waited" not in outcome.output
 
 
 @each_transport
