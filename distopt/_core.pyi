@@ -1,7 +1,7 @@
 """The C++ core. Private: only distopt's own modules call it."""
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -112,6 +112,20 @@ class Engine:
 
 def shard_reduce(request: Request, owners: Sequence[int]) -> None:
     """Makes an allreduce deliver each tensor to its owner alone or, with none, in even parts."""
+
+def fingerprint(
+    value: Any,
+    first: float = 0.0,
+    last: float = 1.0,
+    convert: Callable[[Any, float, float], Any] | None = None,
+    ignored: frozenset[str] | None = None,
+) -> int:
+    """A 64-bit hash of numbers, strings and tensors, also in lists, tuples and dicts.
+
+    Of each tensor it reads the memory from the share `first` to the share `last`. For anything that
+    it cannot read, it takes `convert(that, first, last)` instead. Of a dict it takes the keys that
+    are integers, or strings that are not `ignored`.
+    """
 
 def forms_of(tensors: list[Any]) -> bytes:
     """Is equal for equal dtypes, shapes and layouts. The tensors must be dense and on the CPU."""

@@ -299,6 +299,7 @@ NB_MODULE(_core, module) {
   bind_wiring(module);
   bind_engine(module);
   bind_descriptions(module);
+  bind_fingerprints(module);
   bind_graphs(module);
   bind_updates(module);
   bind_shards(module);

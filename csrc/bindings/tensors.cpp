@@ -167,6 +167,11 @@ Tensor view_of(nb::handle source, bool for_writing) {
   return view_of_object(source, for_writing, false);
 }
 
+bool can_view(nb::handle source) {
+  return PyObject_CheckBuffer(source.ptr()) || PyCapsule_IsValid(source.ptr(), "dltensor") ||
+         exchange_api_of(source.type());
+}
+
 Tensor view_anywhere(nb::handle source) { return view_of_object(source, false, true); }
 
 void check_outputs_apart(const std::vector<Tensor>& tensors) {

@@ -22,7 +22,11 @@ struct NeedsCopy : std::invalid_argument {
 // Any dense layout is accepted, and recorded in `axis_order`.
 Tensor view_of(nb::handle source, bool for_writing);
 
-// The same for a framework's tensor on any device. The result's pointers must not be followed.
+// Whether `source` is of a class that `view_of` reads by itself.
+bool can_view(nb::handle source);
+
+// Like `view_of`, for a framework's tensor on any device. The result's pointers must not be
+// followed.
 Tensor view_anywhere(nb::handle source);
 
 // Throws NeedsCopy if two results would be written to the same memory.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -51,6 +52,7 @@ struct Kernels {
   const char* instruction_set;
   void (*reduce)(const ReduceArgs&);
   double (*norm)(const NormArgs&);
+  std::uint64_t (*checksum)(const std::byte* data, std::size_t bytes);
   void (*adam)(const UpdateRange&, const AdamSettings&);
   void (*sgd)(const UpdateRange&, const SgdSettings&);
   // The dot products of a, the blend of [first, middle), and b, that of [middle, last).

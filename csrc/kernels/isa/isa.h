@@ -13,6 +13,7 @@ namespace distopt::DISTOPT_ISA {
 
 void reduce(const ReduceArgs& args);
 double norm(const NormArgs& args);
+std::uint64_t checksum(const std::byte* data, std::size_t bytes);
 void adam(const UpdateRange& range, const AdamSettings& settings);
 void sgd(const UpdateRange& range, const SgdSettings& settings);
 

@@ -9,6 +9,7 @@ namespace distopt::DISTOPT_ISA {
 extern const Kernels table{.instruction_set = DISTOPT_NAME_OF(DISTOPT_ISA),
                            .reduce = reduce,
                            .norm = norm,
+                           .checksum = checksum,
                            .adam = adam,
                            .sgd = sgd,
                            .blend_products = blend_products,
