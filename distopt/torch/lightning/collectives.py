@@ -19,7 +19,7 @@ _OPS = {
 
 
 def reduce(tensor: Tensor, reduce_op: Any, name: str) -> Tensor:
-    op = _check_op(reduce_op)
+    op = check_op(reduce_op)
     if op is dist.Average and not (tensor.is_floating_point() or tensor.is_complex()):
         # An epoch's mean is divided by the ranks' mean count of samples, which need not be whole.
         tensor = tensor.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
@@ -36,7 +36,7 @@ def check_group(group: Any) -> None:
         raise ValueError(f"DistoptStrategy works over all ranks; leave out the group {group!r}.")
 
 
-def _check_op(reduce_op: Any) -> dist.ReduceOp:
+def check_op(reduce_op: Any) -> dist.ReduceOp:
     if isinstance(reduce_op, dist.ReduceOp):
         return reduce_op
     # As under DDP, no op means a sum. The ops of torch.distributed have names.

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 import torchmetrics.metric
 from lightning.pytorch.trainer.connectors.logger_connector import result
-from torch import Tensor
+from torch import Tensor, nn
 from torchmetrics import Metric
 
 import distopt.torch as dist
 
 
 @contextlib.contextmanager
-def metrics_over_all_ranks() -> Iterator[None]:
+def metrics_over_all_ranks(module: nn.Module) -> Iterator[None]:
     """The class is patched, as metrics also live in callbacks and dicts, or are made mid-run."""
     plain_sync = Metric.sync
 
@@ -34,21 +34,28 @@ def metrics_over_all_ranks() -> Iterator[None]:
         asks = distributed_available or metric.distributed_available_fn
         has_own_group = (process_group or metric.process_group) is not None
         if asks is torchmetrics.metric.jit_distributed_available and not has_own_group:
-            dist_sync_fn, distributed_available = dist_sync_fn or _gather, dist.is_initialized
+            name = names_of_metrics(module).get(id(metric), type(metric).__name__)
+            dist_sync_fn = dist_sync_fn or functools.partial(_gather, f"the state of {name}")
+            distributed_available = dist.is_initialized
         plain_sync(metric, dist_sync_fn, process_group, should_sync, distributed_available)
 
     # The second turns on Lightning's warning of an epoch's value that lacks sync_dist=True.
     with (
-        _replaced(Metric, "sync", sync),
-        _replaced(result, "_distributed_is_initialized", dist.is_initialized),
+        replaced(Metric, "sync", sync),
+        replaced(result, "_distributed_is_initialized", dist.is_initialized),
     ):
         yield
+
+
+def names_of_metrics(module: nn.Module) -> dict[int, str]:
+    """By their `id`, since a Metric's `==` builds another Metric."""
+    return {id(each): name for name, each in module.named_modules() if isinstance(each, Metric)}
 
 
 def agreeing_on_the_metric(scheduler: Any) -> contextlib.AbstractContextManager[None]:
     """Gives a plateau scheduler the ranks' mean, so that their rates cannot drift apart."""
     # Not the instance's `step`, which would end up in its state_dict().
-    return _replaced(scheduler, "__class__", _agreeing_class(scheduler.__class__))
+    return replaced(scheduler, "__class__", _agreeing_class(scheduler.__class__))
 
 
 @functools.cache
@@ -61,16 +68,16 @@ def _agreeing_class(plain_class: Any) -> type:
     return type(plain_class.__name__, (plain_class,), {"step": step})
 
 
-def _gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
+def _gather(name: str, tensor: Tensor, group: Any = None) -> list[Tensor]:
     """As objects, since the ranks' states can differ in any dimension, and in dtype if empty."""
     own = tensor.detach().to("cpu", copy=True)
-    gathered = [part.to(tensor.device) for part in dist.allgather_object(own, "a metric's state")]
+    gathered = [part.to(tensor.device) for part in dist.allgather_object(own, name)]
     gathered[dist.rank()] = tensor  # keeps its graph
     return gathered
 
 
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     before = getattr(owner, name, None)
     setattr(owner, name, value)
     try:

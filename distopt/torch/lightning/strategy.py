@@ -27,6 +27,7 @@ from distopt.torch.lightning import collectives, metrics
 from distopt.torch.lightning.environment import Environment, fit_devices
 from distopt.torch.lightning.layers import synchronized_batch_norms
 from distopt.torch.lightning.loaders import check_same_updates, without_padding
+from distopt.torch.lightning.logs import logs_by_key
 from distopt.torch.state import broadcast_tensors
 
 T = TypeVar("T")
@@ -132,7 +133,9 @@ class DistoptStrategy(ParallelStrategy):
         super().setup_environment()
         reset_seed()
         if self.world_size > 1:
-            self._during_run.enter_context(metrics.metrics_over_all_ranks())
+            self._during_run.enter_context(metrics.metrics_over_all_ranks(self._module))
+            trainer = self._module.trainer
+            self._during_run.enter_context(logs_by_key(trainer, self._explaining_mismatches))
 
     def setup(self, trainer: Trainer) -> None:
         if trainer.state.fn == "fit":
