@@ -14,6 +14,8 @@ using namespace nb::literals;
 // Deeper values are left out, which also ends a list that holds itself. comparison.py agrees.
 constexpr int kDeepest = 8;
 
+enum Tag : std::uint64_t { kReal = 2, kInteger, kText, kSequence };
+
 class Fingerprint {
  public:
   Fingerprint(double first, double last, nb::handle convert, nb::handle ignored)
@@ -24,14 +26,18 @@ class Fingerprint {
     PyObject* const object = value.ptr();
     if (value.is_none() || depth > kDeepest) return 0;
     if (PyFloat_Check(object)) {
+      hash.add(kReal);
       hash.add_real(PyFloat_AsDouble(object));
     } else if (PyLong_Check(object)) {
+      hash.add(kInteger);
       hash.add(PyLong_AsUnsignedLongLongMask(object));
     } else if (PyUnicode_Check(object)) {
+      hash.add(kText);
       for (Py_ssize_t i = 0; i < PyUnicode_GET_LENGTH(object); ++i) {
         hash.add(PyUnicode_READ_CHAR(object, i));
       }
     } else if (PyList_Check(object) || PyTuple_Check(object)) {
+      hash.add(kSequence);
       for (const nb::handle each : value) hash.add(of(each, depth + 1));
     } else if (PyDict_Check(object)) {
       hash.add(of_dict(nb::borrow<nb::dict>(value), depth));

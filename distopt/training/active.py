@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from distopt import _core
 from distopt.collectives.arguments import ALLGATHER, ALLREDUCE, Max, ReduceOp, Sum
-from distopt.world.process_sets import ProcessSet, group_of
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 Table = NDArray[Any]
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class ActiveRanks:
     @property
     def own_rank(self) -> int:
         """In the whole job."""
-        return self.process_set.ranks[group_of(self.process_set).place.rank]
+        return global_process_set.rank()
 
     def reduce(self, table: Table, op: ReduceOp, context: str) -> Table:
         """In place."""
@@ -39,7 +39,7 @@ class ActiveRanks:
 
     def agree(self, fingerprints: Sequence[int | None], context: str) -> list[bool]:
         """Whether each is the same on all ranks, but for those that pass None."""
-        words = []
+        words: list[int] = []
         for each in fingerprints:
             words += (0, 0) if each is None else (each, each ^ _ALL_BITS)
         greatest = self.reduce(np.array(words, np.uint64), Max, context).tolist()

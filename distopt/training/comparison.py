@@ -71,10 +71,10 @@ def walk(
     if value is None or isinstance(value, numbers.Real | str):
         yield path, Plain(value, write)
     elif isinstance(value, dict | list):
-        for key in list(value) if isinstance(value, dict) else range(len(value)):
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             if isinstance(key, str | int) and key not in ignored:
                 store = functools.partial(value.__setitem__, key)
-                yield from walk(value[key], as_array, ignored, (*path, key), store)
+                yield from walk(item, as_array, ignored, (*path, key), store)
     elif isinstance(value, tuple):
         items = list(value)
 
@@ -102,7 +102,7 @@ def compare(ranks: ActiveRanks, leaves: Mapping[Hashable, Leaf]) -> list[Differe
     gaps: dict[Hashable, float] = {}
     for key, label in labels.items():
         digests = {rank: each[key][1] if key in each else ... for rank, each in by_rank.items()}
-        wanted = digests[first]
+        wanted: Any = digests[first]
         if not (others := [rank for rank in digests if not _is_same(digests[rank], wanted)]):
             continue
         if isinstance(wanted, _Digest) and all(_is_like(digests[r], wanted) for r in others):
@@ -145,8 +145,9 @@ def _digest(content: Array | Plain) -> Any:
     if isinstance(content, Plain):
         # A subclass, such as an enum, might not unpickle on the other ranks.
         kinds = ((str, str), (bool, bool), (numbers.Integral, int), (numbers.Real, float))
-        value = content.value
-        return next((plain(value) for kind, plain in kinds if isinstance(value, kind)), None)
+        value: Any = content.value
+        plain: Any = next((plain for kind, plain in kinds if isinstance(value, kind)), None)
+        return plain and plain(value)
     values = np.asarray(content.read(), order="C")
     form = f"a tensor of shape {values.shape} and type {values.dtype}"
     return _Digest(form, _core.fingerprint(values))
