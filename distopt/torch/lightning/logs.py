@@ -112,13 +112,13 @@ class _Results(_ResultCollection):
     def __bool__(self) -> bool:
         return bool(len(self) or self._of_other_ranks)
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def log(self, *args: Any, **options: Any) -> None:
         if options.get("sync_dist"):
             collectives.check_group(options.get("sync_dist_group"))
         super().log(*args, **{**options, "sync_dist_fn": _Sync.no_op})
 
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update_metrics(self, key: str, value: Any, batch_size: int) -> None:
         super().update_metrics(key, value, batch_size)
         result = self[key]
