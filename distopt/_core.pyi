@@ -22,6 +22,7 @@ class Request:
     tally: Sequence[float]
     weighted: bool
     tentative: bool
+    yields: bool
     over_active: bool
     wire: str | None
     joins: bool

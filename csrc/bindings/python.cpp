@@ -215,6 +215,7 @@ void bind_request(nb::module_& module) {
   add_field<&Request::tally>(cls, "tally");
   add_field<&Request::weighted>(cls, "weighted");
   add_field<&Request::tentative>(cls, "tentative");
+  add_field<&Request::yields>(cls, "yields");
   add_field<&Request::over_active>(cls, "over_active");
   cls.def_prop_rw("wire", &PyRequest::wire, &PyRequest::set_wire, nb::for_setter(nb::arg().none()));
   add_field<&Request::joins>(cls, "joins");

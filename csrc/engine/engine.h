@@ -116,6 +116,7 @@ class Engine {
   void serve_probes();
   void wait_for_news();
   void reorder();
+  void decline_yielding();
   void report_deadlock();
   void close_down(const Summary& summary);
   void on_long_wait(Clock::time_point start);

@@ -70,6 +70,7 @@ struct Request {
   std::vector<std::int64_t> splits;  // alltoall: the rows for each rank
   Tally tally{};                     // replaced by the sum over ranks
   std::vector<std::string> labels;   // by position, for error messages
+  bool yields = false;               // is `declined` once an active rank waits for another one
   bool tentative = false;            // a mismatch is expected at times, and sets `declined`
   bool follows_up = false;           // made by distopt's own thread, to finish a described request
   std::function<void()> on_done;     // called under the engine's lock, in the order of completion

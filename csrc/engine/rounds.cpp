@@ -141,8 +141,10 @@ void Engine::reorder() {
   if (negotiation.wants_all_keys()) keys = queue_.parked_keys();
   joined_when_paused_ = own.presence != Presence::Active;
   blocked_when_paused_ = blocked();
+  const auto yields = [](const Wait& wait) { return wait.request->yields; };
+  const bool is_patient = join_ || std::ranges::all_of(waits_, yields);
   // The last vote says that this rank makes no new request until one of these completes.
-  const bool stuck = blocked_when_paused_ && !has_news();
+  const bool stuck = blocked_when_paused_ && !has_news() && std::ranges::none_of(waits_, yields);
   lock.unlock();
 
   // Only the driver changes what is parked.
@@ -151,6 +153,7 @@ void Engine::reorder() {
   for (const std::uint64_t key : keys) {
     votes.push_back(negotiation.goes_along() ? Negotiation::kAnyNumber : queue_.parked(key));
   }
+  votes.push_back(is_patient);
   votes.push_back(stuck);
   negotiation.count(votes);
 
@@ -165,8 +168,18 @@ void Engine::reorder() {
   lock.unlock();
   if (any_is_ready) return;
   if (votes.back()) return report_deadlock();
+  if (!votes[keys.size()]) decline_yielding();
   transport_->pause();
   paused_ = true;
+}
+
+void Engine::decline_yielding() {
+  const Lock lock(mutex_);
+  for (const auto& request : queue_.take([](const Request& each) { return each.yields; })) {
+    request->declined = true;
+    complete(*request, nullptr);
+    blocked_when_paused_ = false;  // so that leaving is news
+  }
 }
 
 bool Engine::has_news() const {
@@ -252,8 +265,10 @@ void Engine::on_long_wait(Clock::time_point start) {
   Lock lock(mutex_);
   check_not_abandoned();
   const Request* request = awaited();
+  const bool is_mere_offer = request && request->yields && waits_.empty() && !transferring_;
   lock.unlock();
   watchdog_->serve();
+  if (is_mere_offer) return;
   if (!request || transferring_) return watchdog_->watch(request, start);
   // The whole job's engine watches the wait in join(), until a rank leaves.
   if (request->joins && roster_.process_set && look_around().job_is_open) return;

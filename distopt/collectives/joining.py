@@ -41,7 +41,7 @@ def join(device: int = -1) -> int:
     for group in groups.values():
         companions.settle(group)
 
-    last = _stand_in(groups)
+    last = stand_in(groups)
     # A rank may have imported an adapter that the others have not.
     known = registry.exchange(groups[global_process_set], "after join", list(_after_join))
     for name in sorted(set(_after_join).intersection(*known)):
@@ -49,7 +49,7 @@ def join(device: int = -1) -> int:
     return last[global_process_set]
 
 
-def _stand_in(groups: Mapping[ProcessSet, Group]) -> dict[ProcessSet, int]:
+def stand_in(groups: Mapping[ProcessSet, Group]) -> dict[ProcessSet, int]:
     """Returns each set's last rank. Even if it raises, this rank is no longer joined anywhere."""
     requests: dict[ProcessSet, _core.Request] = {}
     errors: list[DistoptError] = []
