@@ -28,8 +28,6 @@ def check_combinable(optimizer: Optimizer) -> None:
 
 
 class AdasumUpdate(Update):
-    _compared = 0  # how many parameters there were when the ranks' weights were last compared
-
     def step(
         self, optimizer: Any, plain_step: Any, closure: Any, /, *args: Any, **kwargs: Any
     ) -> Any:
@@ -42,7 +40,8 @@ class AdasumUpdate(Update):
     @untraced
     def _combined(self, plain_step: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """If this raises, the parameters are as they were."""
-        params = list({id(param): param for param in params_of(optimizer)}.values())
+        local = set(map(id, self.window.local_params))
+        params = list({id(p): p for p in params_of(optimizer) if id(p) not in local}.values())
         weights = [as_real(param.detach()) for param in params]
         changes = [
             weight.clone() if param.requires_grad or param.grad is not None else None
@@ -72,9 +71,4 @@ class AdasumUpdate(Update):
         window = self.window
         labels = [window.label(param, position) for position, param in enumerate(params)]
         purpose = window.purpose(f"optimizer {window.number()}")
-        news = News(has_new_weights=self._compared != len(params))
-        exchange = Exchange(self.options.rule, weights, labels, changes, purpose, Terms(), news)
-        exchange.run()
-        if exchange.news.has_new_weights:
-            self._compared = len(params)
-            exchange.warn_if_weights_differ()
+        Exchange(self.options.rule, weights, labels, changes, purpose, Terms(), News()).run()

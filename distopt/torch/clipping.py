@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from distopt.clipping import Gradients
 from distopt.torch import norms
 from distopt.torch.holders import holders_of, params_of
+from distopt.training.active import ActiveRanks
 
 
 class WholeGradients(Gradients):
@@ -126,6 +127,27 @@ class WholeGradients(Gradients):
 
     def _changed(self) -> None:
         self._known_norms.clear()
+
+
+class PartlyLocalGradients(WholeGradients):
+    """Each rank has parameters of its own, and a norm covers those of all."""
+
+    def __init__(
+        self, optimizer: Optimizer, factor: float, local: list[Tensor], ranks: ActiveRanks
+    ) -> None:
+        super().__init__(optimizer, factor)
+        self._local_ids, self._ranks = set(map(id, local)), ranks
+
+    def _measure(self, norm_type: float) -> Tensor:
+        shared, local = (
+            norms.combine(norms.tensor_norms(tensors, norm_type), norm_type).double()
+            for tensors in (
+                [each for _, holder, each in self._found if id(holder) not in self._local_ids],
+                [each for _, holder, each in self._found if id(holder) in self._local_ids],
+            )
+        )
+        by_rank = self._ranks.gather_objects(float(local), "the norm of local gradients")
+        return norms.combine(shared.new_tensor([float(shared), *by_rank.values()]), norm_type)
 
 
 def _sparse_values(holder: Tensor, gradient: Tensor) -> Tensor:

@@ -9,8 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.optim import Optimizer
 
 _BUMPS_MANY_VERSIONS = torch.__version__ >= "2.5"
+
+
+def is_optimizer(candidate: Any) -> bool:
+    """Some wrappers of optimizers only act like one."""
+    needed = ("param_groups", "step", "zero_grad", "state_dict", "load_state_dict")
+    return isinstance(candidate, Optimizer) or all(hasattr(candidate, name) for name in needed)
 
 
 def params_of(optimizer: Any) -> list[Tensor]:
@@ -36,10 +43,10 @@ def weights_of(optimizer: Any) -> list[Tensor]:
     return [*params_of(optimizer), *companions_of(optimizer)]
 
 
-def rates_of(optimizer: Any) -> list[float]:
-    """The first few learning rates, but for those that the host would have to wait for."""
-    rates = [group.get("lr") for group in optimizer.param_groups[:8]]
-    return [float(r) for r in rates if isinstance(r, float) or getattr(r, "is_cpu", False)]
+def inner_optimizers(optimizer: Any) -> list[Optimizer]:
+    """Those that a wrapper, such as Lookahead or SAM, has for its own work."""
+    found = {id(each): each for each in vars(optimizer).values() if isinstance(each, Optimizer)}
+    return [each for each in found.values() if each is not optimizer]
 
 
 def note_writes(tensors: list[Tensor]) -> None:

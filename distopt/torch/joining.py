@@ -13,9 +13,7 @@ from distopt.torch.gradients import flight
 from distopt.torch.gradients.member import Member
 from distopt.torch.gradients.roster import count_numbered, live_members, numbered_in
 from distopt.torch.gradients.weights import Unit
-from distopt.torch.holders import weights_of
 from distopt.torch.scaler import Scaler
-from distopt.torch.state import broadcast_optimizer_state, broadcast_tensors
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, group_of, registered
 
@@ -25,7 +23,7 @@ def join(device: int = -1) -> int:
     """Says that this rank has run out of data, and returns once all have: the last to do so.
 
     Until then, optimizers on the other ranks average over those that are active. When it returns,
-    every rank has the parameters, optimizer state, schedulers and loss scale of the last.
+    every rank has the last one's model, optimizer state, schedulers and attached objects.
 
     >>> for batch in this_ranks_batches:
     ...     train_on(batch)
@@ -100,14 +98,8 @@ def _end_stretch(member: Member) -> tuple[int, int]:
 
 def _take_over(optimizer: Any, progress: _Progress, root_rank: int) -> None:
     member: Member = optimizer._distopt.window
-    process_set, weights = member.rule.process_set, weights_of(optimizer)
-    labels = [member.label(weight, position) for position, weight in enumerate(weights)]
-    broadcast_tensors(weights, labels, root_rank, "parameters", process_set)
-    broadcast_optimizer_state(optimizer, root_rank, process_set=process_set)
+    member.replica.sync(root_rank)
     member.updates, optimizer._distopt.scaler, member.unit = progress
-    member.has_caught_up = True
-    # Whatever else the script sets by its own count of steps shows from the second update on.
-    member.compares_again_at = member.updates + 2
 
 
 def _find(test: Callable[[Member], bool]) -> list[Member]:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Optimizer
 
 from distopt.clipping import Clip, NoClip
@@ -20,11 +22,20 @@ from distopt.torch.adasum import AdasumUpdate, check_combinable
 from distopt.torch.compiling import untraced
 from distopt.torch.gradients.weights import check_loss, check_weight
 from distopt.torch.gradients.window import State
-from distopt.torch.holders import holders_of, params_of, weights_of
-from distopt.torch.options import Options, check_names, check_options, check_passes
+from distopt.torch.holders import holders_of, inner_optimizers, is_optimizer, params_of, weights_of
+from distopt.torch.options import (
+    BY_TENSOR,
+    Options,
+    check_model,
+    check_names,
+    check_options,
+    check_passes,
+)
+from distopt.torch.replica.check import ReplicaCheck
+from distopt.torch.replica.local import Local
 from distopt.torch.scaler import KEY
-from distopt.torch.sharding.update import ShardedUpdate, check_shardable
-from distopt.torch.state import broadcast_optimizer_state, broadcast_tensors
+from distopt.torch.sharding.safety import check_shardable
+from distopt.torch.sharding.update import ShardedUpdate
 from distopt.torch.update import Update
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
@@ -46,14 +57,16 @@ class DistributedOptimizer(Optimizer):
 
     It stays the same object, and an instance of its own class, so its state, schedulers and hooks
     carry on. When the last backward pass of a step returns, every `p.grad` is already reduced.
+    If the ranks come to hold different models, `step()` raises `MismatchError`.
 
-    >>> optimizer = DistributedOptimizer(torch.optim.AdamW(model.parameters()))
+    >>> optimizer = DistributedOptimizer(torch.optim.AdamW(model.parameters()), model)
     >>> loss_of(batch).backward()
     >>> optimizer.step()
 
     Args:
-        optimizer: Any `torch.optim.Optimizer`.
-        named_parameters: `model.named_parameters()`, for the names in error messages.
+        optimizer: Any `torch.optim.Optimizer`, or a wrapper of one.
+        named_parameters: The model, whose frozen layers and buffers are then kept equal too. Its
+            `named_parameters()` cover the parameters only.
         compression: How gradients travel, such as `Compression.bf16`.
         backward_passes_per_step: The passes that are summed on each rank before one exchange.
         op: How the ranks' gradients are combined. `Adasum` combines their updates instead.
@@ -65,9 +78,11 @@ class DistributedOptimizer(Optimizer):
         clip: A rule, such as `ClipNorm(1.0)`, that `step()` applies to the reduced gradients.
         loss_scale: "dynamic", a `LossScale` or a fixed number, which `backward()` applies.
         shard: Each rank keeps and updates 1/N of the state. The exchange then happens in `step()`,
-            and all ranks call `state_dict()`.
-        broadcast: Gives every rank the parameters and state of the first, now and for parameter
-            groups that are added later. All ranks must then wrap at the same point.
+            and all ranks call `state_dict()`. "by_tensor" vouches for an optimizer that is refused.
+        broadcast: Gives every rank the model and state of the first, now and for what is added
+            later. All ranks must then wrap at the same point.
+        attach: What else is to be equal on all ranks, as for the method `attach`.
+        local: The modules, tensors or names that may differ between ranks.
     """
 
     _distopt: Update
@@ -75,7 +90,7 @@ class DistributedOptimizer(Optimizer):
     def __new__(
         cls,
         optimizer: Optimizer,
-        named_parameters: Iterable[tuple[str, Tensor]] | None = None,
+        named_parameters: Module | Iterable[tuple[str, Tensor]] | None = None,
         compression: Compressor = NoCompression,
         backward_passes_per_step: int = 1,
         op: ReduceOp = Average,
@@ -87,10 +102,12 @@ class DistributedOptimizer(Optimizer):
         *,
         clip: Clip | None = None,
         loss_scale: LossScale | str | float | None = None,
-        shard: bool = False,
+        shard: bool | Literal["by_tensor"] = False,
         broadcast: bool = True,
+        attach: Any = (),
+        local: Iterable[Module | Tensor | str] = (),
     ) -> DistributedOptimizer:
-        if not isinstance(optimizer, Optimizer):
+        if not is_optimizer(optimizer):
             raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
         if isinstance(optimizer, DistributedOptimizer):
             raise ValueError("optimizer is already a DistributedOptimizer; wrap it only once.")
@@ -112,12 +129,16 @@ class DistributedOptimizer(Optimizer):
         if options.rule.op is Adasum:
             check_combinable(optimizer)
         if shard:
-            check_shardable(optimizer)
-        names = check_names(named_parameters, optimizer)
+            check_shardable(optimizer, is_vouched=shard == BY_TENSOR)
+        model = check_model(named_parameters)
+        names = check_names(model, optimizer)
+        replica = ReplicaCheck(optimizer, model, names, Local(local), options.rule)
+        parts = replica.parts
+        parts.attached = parts.to_attach(attach)
+        parts.check_local(may_be_held=not shard)
         if broadcast and options.rule.is_member:
-            _broadcast_weights(optimizer, set(), names, options)
-            broadcast_optimizer_state(optimizer, process_set.ranks[0], process_set=process_set)
-        return _convert(optimizer, names, options, is_copy=False)
+            parts.sync(process_set.ranks[0], with_caches=True)
+        return _convert(optimizer, names, options, replica, is_copy=False)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`__new__` has returned an optimizer that is complete."""
@@ -172,6 +193,19 @@ class DistributedOptimizer(Optimizer):
     step.hooked = True  # type: ignore[attr-defined]
     step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
 
+    def attach(self, *objects: Any) -> None:
+        """Keeps them equal on all ranks: now, in `join()` and by the check at each update.
+
+        Each is a module, a tensor, a dict, or has `state_dict()` and `load_state_dict()`, as a
+        scheduler, a `GradScaler` or a weight average does. All ranks call this.
+        """
+        options, replica = self._distopt.options, self._distopt.replica
+        new = replica.parts.to_attach(objects)
+        if options.broadcast and options.rule.is_member:
+            replica.parts.sync_attached(new, options.rule.process_set.ranks[0], with_caches=True)
+        replica.parts.attached += new
+        replica.note_agreement()
+
     def synchronize(self) -> None:
         """Exchanges the gradients now, if that has not happened yet.
 
@@ -219,9 +253,11 @@ class DistributedOptimizer(Optimizer):
         """With `broadcast=True`, all ranks call this, and get the new parameters of rank 0."""
         known = {id(tensor) for tensor in weights_of(self)}
         super().add_param_group(param_group)
+        options, parts = self._distopt.options, self._distopt.replica.parts
         try:
-            if self._distopt.options.broadcast and self._distopt.options.rule.is_member:
-                _broadcast_weights(self, known, self._distopt.window.names, self._distopt.options)
+            parts.check_local(may_be_held=not options.shard)
+            if options.broadcast and options.rule.is_member:
+                parts.held.sync_weights(options.rule.process_set.ranks[0], known)
         except Exception:
             self.param_groups.pop()
             raise
@@ -241,11 +277,15 @@ class DistributedOptimizer(Optimizer):
         self._distopt.gather_averages()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Never communicates. Load on every rank, or call `broadcast_optimizer_state` next."""
+        """Never communicates. Load on every rank, or call `broadcast_optimizer_state` next.
+
+        If it raises, the optimizer is as it was.
+        """
         unit = self._distopt.window.unit
         scaler, saved_unit = self._distopt.scaler.load(state_dict, unit.wanted)
         self._distopt.check_load(self, state_dict)
-        super().load_state_dict({key: value for key, value in state_dict.items() if key != KEY})
+        with _undone_on_error(self):
+            super().load_state_dict({key: value for key, value in state_dict.items() if key != KEY})
         self._distopt.after_load()
         self._distopt.scaler = scaler
         if KEY in state_dict:
@@ -260,7 +300,14 @@ class DistributedOptimizer(Optimizer):
             )
         names = self._distopt.window.names
         held = [*params_of(self), *holders_of(self)]
+        parts = self._distopt.replica.parts
+        local, local_ids = parts.local, parts.held.local_ids
         extras = {
+            "local": [
+                *local.tensors(),
+                *(each for each in held if id(each) in local_ids),
+                *local.names,
+            ],
             "arguments": self._distopt.options.as_arguments(),
             "names": [(names[id(tensor)], tensor) for tensor in held if id(tensor) in names],
             **self._distopt.scaler.save(self._distopt.window.unit.agreed),
@@ -290,7 +337,9 @@ def restore(
     plain = plain_class.__new__(plain_class)
     plain.__setstate__(state)
     names = {id(tensor): name for name, tensor in extras["names"]}
-    optimizer = _convert(plain, names, check_options(**extras["arguments"]), is_copy=True)
+    options, local = check_options(**extras["arguments"]), Local(extras.get("local"))
+    replica = ReplicaCheck(plain, None, names, local, options.rule)
+    optimizer = _convert(plain, names, options, replica, is_copy=True)
     update, unit = optimizer._distopt, optimizer._distopt.window.unit
     update.scaler, unit.agreed = update.scaler.load(extras, unit.agreed)
     unit.wanted = unit.agreed
@@ -298,39 +347,54 @@ def restore(
 
 
 def _convert(
-    optimizer: Any, names: dict[int, str], options: Options, is_copy: bool
+    optimizer: Any, names: dict[int, str], options: Options, replica: ReplicaCheck, is_copy: bool
 ) -> DistributedOptimizer:
     kind: type[Update] = Update
     if options.rule.is_member and options.shard:
         kind = ShardedUpdate
     elif options.rule.is_member and options.rule.op is Adasum:
         kind = AdasumUpdate
-    optimizer._distopt = kind(optimizer, names, options, is_copy)
-    optimizer.__class__ = _distributed_class(optimizer.__class__)
+    distributed_class = _distributed_class(optimizer.__class__)
+    optimizer._distopt = kind(optimizer, names, options, replica, is_copy)
+    optimizer.__class__ = distributed_class
+    for hooks in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
+        if not hasattr(optimizer, hooks):  # wrappers often leave out Optimizer.__init__
+            setattr(optimizer, hooks, OrderedDict())
+    replica.start()
     converted: DistributedOptimizer = optimizer
     return converted
 
 
 @functools.cache
 def _distributed_class(plain_class: type) -> type:
+    name = plain_class.__name__
+
     def refuse(*args: Any, **kwargs: Any) -> None:
-        name = plain_class.__name__
         raise TypeError(
             f"This is the class of a wrapped {name}. Create a plain {name}, and wrap it with "
             "DistributedOptimizer."
         )
 
-    return type(plain_class.__name__, (DistributedOptimizer, plain_class), {"__new__": refuse})
+    # An object can change only to a class whose first base is laid out like its own.
+    bases = type(name, (plain_class,), {}), DistributedOptimizer, plain_class
+    return type(name, bases, {"__new__": refuse})
 
 
-def _broadcast_weights(
-    optimizer: Optimizer, known: set[int], names: dict[int, str], options: Options
-) -> None:
-    """All but those with `known` ids. Ranks also check here that they have wrapped alike."""
-    new = [(i, each) for i, each in enumerate(weights_of(optimizer)) if id(each) not in known]
-    tensors = [tensor for _, tensor in new]
-    labels = [names.get(id(tensor), f"parameter {position}") for position, tensor in new]
-    sizes = [len(group["params"]) for group in optimizer.param_groups]
-    context = f"{type(optimizer).__name__} with groups of {sizes} parameters"
-    process_set = options.rule.process_set
-    broadcast_tensors(tensors, labels, process_set.ranks[0], "parameters", process_set, context)
+@contextlib.contextmanager
+def _undone_on_error(optimizer: Any) -> Iterator[None]:
+    """A load replaces containers or what they hold, so their contents are all that must be kept."""
+    optimizers = [optimizer, *inner_optimizers(optimizer)]
+    groups = [(each.param_groups, list(each.param_groups)) for each in optimizers]
+    states = [getattr(each, "state", {}) for each in optimizers]
+    tables = [*map(vars, optimizers), *states, *(group for _, some in groups for group in some)]
+    tables += [entry for state in states for entry in state.values() if isinstance(entry, dict)]
+    contents = list(map(dict, tables))
+    try:
+        yield
+    except BaseException:
+        for table, kept in zip(tables, contents, strict=True):
+            table.clear()
+            table.update(kept)
+        for own, some in groups:
+            own[:] = some
+        raise

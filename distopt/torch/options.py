@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from distopt.checks import check_integer
@@ -16,9 +16,12 @@ from distopt.loss_scale import ScalePolicy, check_loss_scale
 from distopt.torch.gradients.buckets import Grouping
 from distopt.torch.gradients.rule import Rule
 from distopt.torch.holders import holders_of, params_of
+from distopt.torch.replica.check import Model
+from distopt.torch.replica.modules import uncompiled
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 _MOST_GROUPS = 1 << 31
+BY_TENSOR = "by_tensor"  # as `shard`, vouches that the optimizer updates each tensor by itself
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,8 @@ def check_options(
     policy = check_loss_scale(loss_scale)
     if policy.skips_overflows and op is not Average:
         raise ValueError(f"loss_scale needs op=Average, not op={op.name}.")
+    if isinstance(shard, str) and shard != BY_TENSOR:
+        raise ValueError(f"shard must be True, False or {BY_TENSOR!r}, not {shard!r}.")
     if shard and op is Adasum:
         raise ValueError("With op=Adasum every rank needs a whole state of its own: drop shard.")
     compressor, as_dense = check_compression(compression), bool(sparse_as_dense)
@@ -107,37 +112,41 @@ def _check_groups(num_groups: Any, groups: Any) -> Grouping:
     return Grouping(lists=lists)
 
 
-def check_names(named_parameters: Any, optimizer: Optimizer) -> dict[int, str]:
-    """The names of the optimizer's parameters and of their gradients' holders, by `id`."""
-    names = {
-        id(param): name
-        for group in optimizer.param_groups
-        for name, param in zip(group.get("param_names", ()), group["params"], strict=False)
-    }
-    if named_parameters is not None:
-        names = _check_pairs(named_parameters)
-    pairs = zip(params_of(optimizer), holders_of(optimizer), strict=True)
-    for position, (param, holder) in enumerate(pairs):
-        name = names.get(id(holder), names.get(id(param)))
-        if name is not None:
-            names[id(holder)] = names[id(param)] = name
-        elif named_parameters is not None:
-            raise ValueError(
-                f"named_parameters lacks the optimizer's parameter {position}, of shape "
-                f"{tuple(param.size())}. Name all of them, or leave named_parameters out."
-            )
-    return names
-
-
-def _check_pairs(named_parameters: Any) -> dict[int, str]:
-    pairs: list[Any] = list(named_parameters) if isinstance(named_parameters, Iterable) else [None]
+def check_model(given: Any) -> Model:
+    if given is None or isinstance(given, nn.Module):
+        return given
+    pairs: list[Any] = list(given) if isinstance(given, Iterable) else [None]
     if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
         raise ValueError(
-            "named_parameters must yield (name, parameter) pairs, as model.named_parameters() does."
+            "named_parameters must be the model, or yield (name, parameter) pairs as "
+            "model.named_parameters() does."
         )
     if repeated := [name for name, uses in Counter(name for name, _ in pairs).items() if uses > 1]:
         raise ValueError(
             f"named_parameters has the name {repeated[0]!r} more than once. Give each model's "
             "names a prefix, as in model.named_parameters(prefix='encoder')."
         )
-    return {id(param): str(name) for name, param in pairs}
+    return [(str(name), param) for name, param in pairs]
+
+
+def check_names(model: Model, optimizer: Optimizer) -> dict[int, str]:
+    """The names of the optimizer's parameters and of their gradients' holders, by `id`."""
+    names = {
+        id(param): name
+        for group in optimizer.param_groups
+        for name, param in zip(group.get("param_names", ()), group["params"], strict=False)
+    }
+    if model is not None:
+        named = uncompiled(model).named_parameters() if isinstance(model, nn.Module) else model
+        names = {id(param): name for name, param in named}
+    pairs = zip(params_of(optimizer), holders_of(optimizer), strict=True)
+    for position, (param, holder) in enumerate(pairs):
+        name = names.get(id(holder), names.get(id(param)))
+        if name is not None:
+            names[id(holder)] = names[id(param)] = name
+        elif isinstance(model, list):
+            raise ValueError(
+                f"named_parameters lacks the optimizer's parameter {position}, of shape "
+                f"{tuple(param.size())}. Name all of them, or pass the model instead."
+            )
+    return names

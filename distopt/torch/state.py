@@ -1,12 +1,17 @@
 """Gives every rank one rank's parameters or optimizer state."""
 
+import contextlib
+import copy
+import enum
 import io
+import numbers
 import pickle
 import zlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -18,12 +23,13 @@ from distopt.collectives.objects import broadcast_object
 from distopt.errors import DistoptError
 from distopt.torch.compiling import untraced
 from distopt.torch.distributed import Transfer, any_carried, runner_of
-from distopt.torch.holders import params_of
+from distopt.torch.holders import inner_optimizers, is_optimizer, params_of
 from distopt.torch.memory import axis_order, dense_on_device, export, readable
-from distopt.torch.tensors import check_tensor, write_back
+from distopt.torch.tensors import check_tensor, has_plain_values, write_back
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
 
 Slots = dict[tuple[int, str], Tensor]
+_DATA = (type(None), numbers.Number, str, bytes, enum.Enum, np.ndarray, np.generic)
 
 
 @untraced
@@ -94,22 +100,90 @@ def broadcast_optimizer_state(
 ) -> None:
     """Gives every rank the state and hyperparameters that the optimizer has on `root_rank`.
 
-    The other ranks need no state beforehand. `model` is accepted for Horovod's sake, and not used.
+    The other ranks need no state beforehand. They also get what is attached to a wrapped optimizer,
+    and keep what is local. `model` is accepted for Horovod's sake, and not used.
     """
-    if not isinstance(optimizer, Optimizer):
+    if not is_optimizer(optimizer):
         raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
-    place = group_of(process_set).place
-    root = root_in(process_set, root_rank)
-    _require_alike(optimizer, process_set)
+    root_in(process_set, root_rank)
+    if (update := getattr(optimizer, "_distopt", None)) is None:
+        broadcast_state_of(optimizer, root_rank, process_set)
+        return
+    parts = update.replica.parts
+    broadcast_state_of(optimizer, root_rank, process_set, parts.held.local_ids, parts.local.names)
+    if process_set is update.options.rule.process_set:
+        parts.sync_attached(parts.attached, root_rank)
+
+
+def broadcast_state_of(
+    optimizer: Any,
+    root_rank: int,
+    process_set: ProcessSet,
+    local_ids: Container[int] = (),
+    local_keys: frozenset[str] = frozenset(),
+) -> None:
+    """But for the parameters with `local_ids`, and what groups have under `local_keys`."""
+    place, root = group_of(process_set).place, root_in(process_set, root_rank)
+    _require_alike(optimizer, process_set, local_ids)
     if place.size == 1:
+        return
+    if inner := inner_optimizers(optimizer):
+        for each in inner:
+            broadcast_state_of(each, root_rank, process_set, local_ids, local_keys)
+        _broadcast_wrapper(optimizer, inner, root_rank, process_set, local_ids, local_keys)
         return
     if update := getattr(optimizer, "_distopt", None):
         update.before_broadcast(optimizer, root)
     is_root = place.rank == root
     own = optimizer.state_dict() if is_root else None
-    state = broadcast_state(own, root_rank, process_set, _slots(optimizer))
+    state = broadcast_state(own, root_rank, process_set, _slots(optimizer, local_ids))
     if not is_root:
-        _load_exactly(optimizer, state)
+        with _keeping(optimizer, local_ids, local_keys):
+            _load_exactly(optimizer, state)
+
+
+def _broadcast_wrapper(
+    wrapper: Any,
+    inner: list[Optimizer],
+    root_rank: int,
+    process_set: ProcessSet,
+    local_ids: Container[int],
+    local_keys: frozenset[str],
+) -> None:
+    """Wrappers have formats of their own, and loading one often parts it from its inner one."""
+    shared = {id(each) for one in inner for each in (one.state, one.param_groups, one.defaults)}
+    state = getattr(wrapper, "state", inner[0].state)
+    params = (
+        [] if id(state) in shared else [p for p in params_of(wrapper) if id(p) not in local_ids]
+    )
+    groups = [{**group, "params": None} for group in wrapper.param_groups]
+    attributes = {
+        name: value
+        for name, value in vars(wrapper).items()
+        if id(value) not in shared and not name.startswith(("param_groups", "_optimizer_"))
+    }
+    attributes.pop("state", None)
+    own = [state.get(param) for param in params], groups, attributes
+    entries, groups, attributes = broadcast_data(own, root_rank, process_set, local_keys)
+    state.update((param, entry) for param, entry in zip(params, entries, strict=True) if entry)
+    for group, received in zip(wrapper.param_groups, groups, strict=True):
+        group.update({**received, "params": group["params"]})
+    vars(wrapper).update(attributes)
+
+
+@contextlib.contextmanager
+def _keeping(optimizer: Any, local_ids: Container[int], keys: frozenset[str]) -> Iterator[None]:
+    """Puts back what is local after a load."""
+    entries = {p: optimizer.state.get(p) for p in params_of(optimizer) if id(p) in local_ids}
+    groups = optimizer.param_groups
+    values = [{key: copy.copy(group[key]) for key in keys & group.keys()} for group in groups]
+    yield
+    for group, kept in zip(optimizer.param_groups, values, strict=True):
+        group.update(kept)
+    for param, entry in entries.items():
+        optimizer.state.pop(param, None)
+        if entry is not None:
+            optimizer.state[param] = entry
 
 
 def broadcast_state(
@@ -129,10 +203,56 @@ def broadcast_state(
     return state
 
 
-def _require_alike(optimizer: Optimizer, process_set: ProcessSet) -> None:
+class _Own:
+    """Stands for what each rank keeps, such as a function or another object."""
+
+
+def broadcast_data(
+    own: Any, root_rank: int, process_set: ProcessSet, local_keys: frozenset[str] = frozenset()
+) -> Any:
+    """The root's numbers and tensors, in nested containers. It overwrites what it can of `own`."""
+    return _filled(broadcast_state(_data_in(own, local_keys), root_rank, process_set), own)
+
+
+def _data_in(value: Any, local_keys: frozenset[str]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_data_in(each, local_keys) for each in value)
+    if isinstance(value, dict) and all(isinstance(key, str | numbers.Real) for key in value):
+        data = value.copy()  # of its own class, such as Counter
+        for key, each in value.items():
+            data[key] = _Own if key in local_keys else _data_in(each, local_keys)
+        return data
+    if isinstance(value, Tensor):
+        return value.detach()
+    return value if isinstance(value, _DATA) else _Own
+
+
+def _filled(received: Any, own: Any) -> Any:
+    if received is _Own:
+        return own
+    if type(received) in (list, tuple):
+        items = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
+        received = type(received)(_filled(each, items.get(i)) for i, each in enumerate(received))
+    elif isinstance(received, dict):
+        for key, each in received.items():
+            received[key] = _filled(each, own.get(key) if isinstance(own, dict) else None)
+    # Other objects may share a container with its owner.
+    if isinstance(own, list) and isinstance(received, list):
+        own[:] = received
+        return own
+    if isinstance(own, dict) and isinstance(received, dict):
+        own.clear()
+        own.update(received)
+        return own
+    return _overwritten(own, received)
+
+
+def _require_alike(
+    optimizer: Optimizer, process_set: ProcessSet, local_ids: Container[int]
+) -> None:
     """Raises on every rank unless the optimizer's state would fit on all."""
     groups = [
-        [check_tensor(p, "A parameter").shape for p in group["params"]]
+        [check_tensor(p, "A parameter").shape for p in group["params"] if id(p) not in local_ids]
         for group in optimizer.param_groups
     ]
     summary = (
@@ -150,14 +270,14 @@ def _form(tensor: Tensor) -> tuple[Any, ...]:
     return tuple(tensor.shape), axis_order(tensor) or tuple(range(tensor.dim())), tensor.dtype
 
 
-def _slots(optimizer: Optimizer) -> Slots:
+def _slots(optimizer: Optimizer, local_ids: Container[int]) -> Slots:
     """The state tensors that have memory of their own, by their parameter's position and key."""
     params = params_of(optimizer)
     slots = {
         (position, key): value
         for position, param in enumerate(params)
         for key, value in optimizer.state.get(param, {}).items()
-        if _is_dense(value) and axis_order(value) is not None
+        if _is_dense(value) and axis_order(value) is not None and id(param) not in local_ids
     }
     uses = Counter(tensor.data_ptr() for tensor in (*slots.values(), *params))
     return {slot: tensor for slot, tensor in slots.items() if uses[tensor.data_ptr()] == 1}
@@ -229,9 +349,9 @@ def _load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
     if plain_class.load_state_dict is Optimizer.load_state_dict:
         optimizer.param_groups, optimizer.state = groups, entries
 
-    for group, saved in zip(groups, state["param_groups"], strict=True):
+    for group, saved in zip(groups, state.get("param_groups", ()), strict=False):
         for param, index in zip(group["params"], saved["params"], strict=True):
-            for key, sent in state["state"].get(index, {}).items():
+            for key, sent in state.get("state", {}).get(index, {}).items():
                 kept = optimizer.state[param].get(key)
                 if type(sent) is not Tensor or type(kept) is not Tensor or sent.is_sparse:
                     continue
@@ -245,7 +365,7 @@ def _load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
 
 
 def _overwritten(own: Any, received: Any) -> Any:
-    if _is_dense(own) and _is_dense(received) and _form(own) == _form(received):
+    if has_plain_values(own) and _is_dense(received) and _form(own) == _form(received):
         own.detach().copy_(received)
         return own
     return received

@@ -1,7 +1,7 @@
 """The adapter for PyTorch's tensors."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 import numpy as np
 import torch
@@ -47,6 +47,17 @@ def check_tensor(tensor: Any, label: str = "tensor") -> Tensor:
     if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         raise TypeError(f"{label} has a forward-mode tangent, which would be lost; use backward().")
     return tensor
+
+
+def has_plain_values(tensor: Any) -> TypeGuard[Tensor]:
+    """Whether it is a tensor that `check_tensor` would not refuse for its kind."""
+    return (
+        isinstance(tensor, Tensor)
+        and type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+        and not torch.nn.parameter.is_lazy(tensor)
+        and tensor.layout is torch.strided
+        and not (tensor.is_nested or tensor.is_quantized or tensor.is_meta)
+    )
 
 
 def _is_ordinary(tensor: Any) -> bool:

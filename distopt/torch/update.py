@@ -15,12 +15,13 @@ from distopt import _core
 from distopt.collectives.arguments import ALLREDUCE, Adasum
 from distopt.errors import DistoptError
 from distopt.torch import handover
-from distopt.torch.clipping import WholeGradients
+from distopt.torch.clipping import PartlyLocalGradients, WholeGradients
 from distopt.torch.compiling import untraced
 from distopt.torch.gradients.member import Member
 from distopt.torch.gradients.overlap import Overlap
 from distopt.torch.memory import export, row_major_copy
 from distopt.torch.options import Options
+from distopt.torch.replica.check import ReplicaCheck
 from distopt.torch.scaler import Scaler
 
 _OVERFLOW_IN_ANOTHER_UNIT = (
@@ -41,13 +42,20 @@ class Update:
     """All that distopt keeps in an optimizer, under one name that no subclass will have."""
 
     def __init__(
-        self, optimizer: Any, names: dict[int, str], options: Options, is_copy: bool
+        self,
+        optimizer: Any,
+        names: dict[int, str],
+        options: Options,
+        replica: ReplicaCheck,
+        is_copy: bool,
     ) -> None:
-        self.options = options
+        self.options, self.replica = options, replica
         self.plain_class: type = optimizer.__class__
         rule = dataclasses.replace(options.rule, is_local=options.rule.op is Adasum)
         overlap = Overlap(rule, options.grouping, is_possible=not options.shard)
-        self.window = Member(optimizer, names, rule, options.passes_per_step, overlap, is_copy)
+        self.window = Member(
+            optimizer, names, rule, options.passes_per_step, overlap, replica, is_copy
+        )
         self.window.settings = options.describe_update()
         self.scaler = Scaler(options.loss_scale, options.loss_scale.initial)
         # A scheduler replaces `step` on the instance, where it would hide the new class's.
@@ -78,7 +86,7 @@ class Update:
 
     @property
     def is_whole(self) -> bool:
-        """Whether this rank has all of the state. The next five matter only where it may not."""
+        """Whether this rank has all of the state. The next four matter only where it may not."""
         return True
 
     def whole_state(self, optimizer: Any) -> contextlib.AbstractContextManager[None]:
@@ -91,7 +99,7 @@ class Update:
         pass
 
     def after_load(self) -> None:
-        pass
+        self.replica.reset()
 
     def before_broadcast(self, optimizer: Any, root: int) -> None:
         pass
@@ -112,12 +120,14 @@ class Update:
     @untraced
     def _prepare(self, optimizer: Optimizer) -> bool:
         """Makes the gradients ready. If they are unfit, ends the update and returns False."""
-        return self._inspect(optimizer, self._exchange(optimizer))
+        gradients = self._exchange(optimizer)
+        self.replica.before_update(self.window)
+        return self._inspect(optimizer, gradients)
 
     def _evaluate(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Any:
         """Calls a closure and then `_prepare`. Returns the loss of the whole batch."""
-        self._release()
-        return self._after_closure(optimizer, closure())
+        is_moved = self._before_closure()
+        return self._after_closure(optimizer, closure(), is_moved)
 
     @untraced
     def finish(self) -> None:
@@ -130,8 +140,18 @@ class Update:
         self._during_step.close()
 
     @untraced
-    def _after_closure(self, optimizer: Optimizer, loss: Any) -> Any:
+    def _before_closure(self) -> bool:
+        """Returns whether the optimizer has moved each rank's weights apart on purpose."""
+        self._release()
+        return self.replica.is_moved_on_purpose(self.window)
+
+    @untraced
+    def _after_closure(self, optimizer: Optimizer, loss: Any, is_moved: bool) -> Any:
         gradients = self._exchange(optimizer)
+        if self._evaluations:
+            self.replica.within_update(self.window)
+        else:
+            self.replica.before_update(self.window, abstains=is_moved)
         loss = self._reduce(loss)
         self._evaluations += 1
         if self._inspect(optimizer, gradients):
@@ -152,6 +172,8 @@ class Update:
         finally:
             window.keeps_scale = False
         factor, window.kept_scale = 1 / window.kept_scale, 1.0
+        if window.local_params and not window.rule.is_alone:
+            return PartlyLocalGradients(optimizer, factor, window.local_params, window.rule.ranks)
         return WholeGradients(optimizer, factor)
 
     def _inspect(self, optimizer: Optimizer, gradients: WholeGradients) -> bool:

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from distopt import _core
 from distopt.collectives.arguments import ALLGATHER, ALLREDUCE, Max, ReduceOp, Sum
-from distopt.world.process_sets import ProcessSet, global_process_set, group_of
+from distopt.world.lifecycle import current_place
+from distopt.world.process_sets import ProcessSet, group_of
 
 Table = NDArray[Any]
 T = TypeVar("T")
@@ -28,7 +29,7 @@ class ActiveRanks:
     @property
     def own_rank(self) -> int:
         """In the whole job."""
-        return global_process_set.rank()
+        return current_place().rank
 
     def reduce(self, table: Table, op: ReduceOp, context: str) -> Table:
         """In place."""

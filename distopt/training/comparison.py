@@ -3,6 +3,7 @@
 A difference of rounding size, such as mixed hardware makes, is repaired from the first rank.
 """
 
+import enum
 import functools
 import math
 import numbers
@@ -70,6 +71,8 @@ def walk(
         return
     if value is None or isinstance(value, numbers.Real | str):
         yield path, Plain(value, write)
+    elif isinstance(value, enum.Enum):
+        yield path, Plain(value.name, lambda _: None)
     elif isinstance(value, dict | list):
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             if isinstance(key, str | int) and key not in ignored:

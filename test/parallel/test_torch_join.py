@@ -240,13 +240,9 @@ def test_a_schedule_by_the_scripts_own_count_is_noticed(key):
 
     train(1 + dist.rank())
     dist.join()
-    if key == "lr":
-        with pytest.raises(dist.MismatchError, match=r"learning rates \[0.05\] \(after join"):
-            train(1)
-        assert_same_on_all_ranks(twins.model.parameters())
-    else:
-        with pytest.warns(RuntimeWarning, match="parameters differ between ranks"):
-            train(3)
+    with pytest.raises(dist.MismatchError, match=rf"{key} of .* 0.05 on rank 0.* in join\(\)"):
+        train(1)
+    assert_same_on_all_ranks(twins.model.parameters())
 
 
 @pytest.mark.ranks(2)

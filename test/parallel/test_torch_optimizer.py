@@ -154,12 +154,11 @@ def test_ranks_start_from_rank_0():
 
 
 @pytest.mark.ranks(2)
-def test_different_weights_are_warned_of_once():
+def test_different_weights_are_refused_without_a_broadcast():
     twins = Twins(mlp(seed=dist.rank()), broadcast=False)
-    with pytest.warns(RuntimeWarning, match="4 of 4 parameters differ.*'0.weight'"):
-        twins.backward()
-    twins.step()
     twins.backward()
+    with pytest.raises(dist.MismatchError, match=r"the weight '0\.weight' differs"):
+        twins.step()
 
 
 @pytest.mark.ranks(2, 3)

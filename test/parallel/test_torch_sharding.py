@@ -313,7 +313,9 @@ def test_parameters_that_are_joined_or_tied_through_data(make):
 def test_a_patched_step_is_called():
     optimizer, calls = adamw(mlp().parameters()), []
     optimizer.step = lambda: calls.append("patched")
-    dist.DistributedOptimizer(optimizer, shard=True).step()
+    with pytest.raises(ValueError, match="its step was replaced"):
+        dist.DistributedOptimizer(optimizer, shard=True)
+    dist.DistributedOptimizer(optimizer, shard="by_tensor").step()
     assert calls == ["patched"]
 
 

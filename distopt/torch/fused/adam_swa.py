@@ -46,6 +46,8 @@ class FusedAdamSWA(Optimizer):
         adam_math_mode: `ApexAdamW` decouples weight decay; the other modes add it to the gradient.
         set_grad_none: The default of `zero_grad(set_to_none=)`.
         amsgrad, capturable, master_weights: Accepted for Apex's sake, and refused if true.
+        buffers, swa_buffers: The buffers of the model and of the averaged model, in the same order.
+            A step copies the first to the second.
     """
 
     _gradient_factor = 1.0  # set by DistributedOptimizer during a step
@@ -66,6 +68,9 @@ class FusedAdamSWA(Optimizer):
         set_grad_none: bool = True,
         capturable: bool = False,
         master_weights: bool = False,
+        *,
+        buffers: Iterable[Tensor] = (),
+        swa_buffers: Iterable[Tensor] = (),
     ) -> None:
         if capturable:
             raise ValueError("FusedAdamSWA has no capturable=True; step outside the CUDA graph.")
@@ -84,6 +89,7 @@ class FusedAdamSWA(Optimizer):
         settings_of(defaults | {"amsgrad": amsgrad})
         self.set_grad_none = set_grad_none
         self._weights: dict[Tensor, Weights] = {}
+        self._buffers = companions.pair_buffers(buffers, swa_buffers)
         super().__init__(_complete_groups(params, compute_params, swa_params), defaults)
 
     @classmethod
@@ -94,6 +100,9 @@ class FusedAdamSWA(Optimizer):
         bf16_params: Tensors | None,
         swa_params: Tensors | None,
         swa_decay_rate: float,
+        *,
+        buffers: Iterable[Tensor] = (),
+        swa_buffers: Iterable[Tensor] = (),
     ) -> FusedAdamSWA:
         """Carries on from torch's Adam or AdamW, with its groups, moments and step counts.
 
@@ -117,6 +126,8 @@ class FusedAdamSWA(Optimizer):
             None,
             swa_decay_rate,
             adam_math_mode=AdamMathType.ApexAdamW if decoupled else AdamMathType.PyTorchAdam,
+            buffers=buffers,
+            swa_buffers=swa_buffers,
             **{name: old[name] for name in ("lr", "betas", "eps", "weight_decay")},
         )
         optimizer.load_state_dict(adam_optimizer.state_dict())
@@ -233,6 +244,7 @@ class FusedAdamSWA(Optimizer):
             "version": checkpoint.VERSION,
             "weights": list(map(tuple, self._all_weights())),
             "set_grad_none": self.set_grad_none,
+            "buffers": self._buffers,
         }
         return super().__getstate__() | {checkpoint.KEY: own}
 
@@ -243,6 +255,7 @@ class FusedAdamSWA(Optimizer):
             checkpoint.check_version(own["version"])
             self._weights = {each[0]: Weights(*each) for each in own["weights"]}
             self.set_grad_none = own["set_grad_none"]
+            self._buffers = own.get("buffers", ([], []))
         super().__setstate__(state)
         self.defaults.pop("differentiable", None)  # torch adds it, and later groups would get it
 
@@ -292,9 +305,16 @@ class FusedAdamSWA(Optimizer):
             state["step"] += 1
             if state["step"] == 1:
                 self.state[master] = state
+        note_writes(changed)
+        self._end_step()
+
+    @torch.no_grad()
+    def _end_step(self) -> None:
         for group in self.param_groups:
             group["n_averaged"] += 1
-        note_writes(changed)
+        sources, copies = self._buffers
+        if sources:
+            torch._foreach_copy_(copies, sources)
 
     def _first_state(self, weights: Weights) -> dict[str, Any]:
         master, copy = weights.master, weights.separate_copy()

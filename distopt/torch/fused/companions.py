@@ -78,6 +78,23 @@ def pair_up(masters: list[Any], compute_params: Any, swa_params: Any) -> list[We
     return list(map(Weights, masters, computes, averages))
 
 
+def pair_buffers(buffers: Any, swa_buffers: Any) -> tuple[list[Tensor], list[Tensor]]:
+    sources, copies = flatten("buffers", buffers), flatten("swa_buffers", swa_buffers)
+    if len(sources) != len(copies):
+        raise ValueError(
+            f"buffers has {len(sources)} tensors but swa_buffers has {len(copies)}. Pass the "
+            "buffers() of the model that runs and of the averaged model."
+        )
+    for index, (source, copy) in enumerate(zip(sources, copies, strict=True)):
+        label = f"swa_buffers[{index}]"
+        if check_tensor(source, f"buffers[{index}]").shape != check_tensor(copy, label).shape:
+            raise ValueError(
+                f"{label} has shape {tuple(copy.shape)}, but buffers[{index}] has "
+                f"{tuple(source.shape)}. List the same buffers in the same order."
+            )
+    return sources, copies
+
+
 def check_weights(all_weights: Sequence[Weights]) -> None:
     """Refuses tensors that do not fit together, by their place in the flattened lists."""
     extents: list[tuple[str, int, int, str]] = []

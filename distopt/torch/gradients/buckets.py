@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from distopt.collectives.arguments import Max
 from distopt.torch.gradients.exchange import gradient_dtype
 from distopt.torch.gradients.rule import Rule
 
@@ -62,7 +63,9 @@ def agree_on_buckets(
         moment = int(lateness[id(param)] * _LATEST) if id(param) in lateness else _UNSET
         lowest = 1 if id(param) in unfit else -kind
         table.append((moment, kind, lowest, listed.get(id(param), _UNSET)))
-    (count, limit, _, _), *rows = rule.greatest(np.array(table, np.int64), "buckets").tolist()
+    (count, limit, _, _), *rows = rule.ranks.reduce(
+        np.array(table, np.int64), Max, "buckets"
+    ).tolist()
 
     placed = sorted(
         (moment, position, kind, number)

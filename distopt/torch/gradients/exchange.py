@@ -5,9 +5,7 @@ same ones in the same layout. Otherwise that request is declined with nothing wr
 careful way first finds out what the ranks have.
 """
 
-import math
 import operator
-import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -18,13 +16,13 @@ import torch
 from torch import Tensor
 
 from distopt import _core
+from distopt.collectives.arguments import Max
 from distopt.collectives.compression import NoCompression
 from distopt.torch.gradients.rule import NAME, Rule, Terms
 from distopt.torch.gradients.sparse import Rows, find_rows
-from distopt.torch.memory import axis_order, dense_on_device, readable, row_major_copy
+from distopt.torch.memory import axis_order, dense_on_device, readable
 from distopt.torch.tensors import check_tensor
 
-_CHECKSUM_BYTES = 1 << 20
 _OBSTACLES = (operator.attrgetter("requires_grad"), Tensor.is_neg, Tensor.is_conj)
 _ANY = np.iinfo(np.int64).min  # in a table, gives way to what another rank says
 
@@ -33,7 +31,7 @@ class News(NamedTuple):
     """What a rank tells the others along with an exchange. Afterwards, how many have."""
 
     in_step: float = 0
-    has_new_weights: float = 0
+    before_step: float = 0
     wants_new_buckets: float = 0
 
 
@@ -182,7 +180,7 @@ class Exchange:
             layout = zlib.crc32(bytes(order or ()))
             dims = gradient.sparse_dim() if gradient is not None and gradient.is_sparse else 0
             table.append((layout, -layout, *((_ANY, _ANY) if gradient is None else (dims, -dims))))
-        greatest = self.rule.greatest(np.array(table, np.int64), self.purpose).tolist()
+        greatest = self.rule.ranks.reduce(np.array(table, np.int64), Max, self.purpose).tolist()
         return {
             position: (highest == -lowest, most if most == -fewest else 0)
             for position, (highest, lowest, most, fewest) in enumerate(greatest)
@@ -201,21 +199,6 @@ class Exchange:
             dense.detach().copy_(result)
         if dense is not given:
             param.grad = dense
-
-    def warn_if_weights_differ(self) -> None:
-        """All ranks call this."""
-        if self.rule.is_alone:
-            return
-        table = np.array([(value, -value) for value in map(_checksum, self.params)], np.int64)
-        pairs = zip(self.labels, self.rule.greatest(table, self.purpose).tolist(), strict=True)
-        if differing := [label for label, (highest, lowest) in pairs if highest != -lowest]:
-            warnings.warn(
-                f"{len(differing)} of {len(self.params)} parameters differ between ranks, first "
-                f"{differing[0]!r}, so the ranks are training different models. Call "
-                "broadcast_parameters(model.state_dict(), 0) after you set or load the weights.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
 
 
 def gradient_dtype(param: Tensor) -> torch.dtype:
@@ -248,16 +231,3 @@ def _separate(tensors: list[Tensor | None]) -> None:
         tensor = tensors[position]
         assert tensor is not None
         tensors[position] = tensor.clone()
-
-
-def _checksum(param: Tensor) -> int:
-    """Of the values in row-major order, whatever the layout, a megabyte at a time."""
-    if torch.nn.parameter.is_lazy(param) or param.is_sparse or param.numel() == 0:
-        return 0
-    values = torch.atleast_1d(param.detach())
-    checksum = 0
-    for rows in values.split(math.ceil(len(values) * _CHECKSUM_BYTES / values.nbytes)):
-        checksum = zlib.crc32(
-            row_major_copy(rows).view(-1).view(torch.uint8).numpy().data, checksum
-        )
-    return checksum

@@ -20,12 +20,14 @@ import torch
 from torch import Tensor
 
 from distopt import _core
+from distopt.collectives.arguments import ALLREDUCE, Max
 from distopt.torch import distributed
 from distopt.torch.gradients.buckets import Bucket
 from distopt.torch.gradients.exchange import Exchange, News, overlapping
-from distopt.torch.gradients.rule import Rule, Table, Terms, request_for_greatest
+from distopt.torch.gradients.rule import NAME, Rule, Terms
 from distopt.torch.gradients.snapshot import are_equal, is_on_host
 from distopt.torch.memory import axis_order
+from distopt.training.active import Table
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, group_of
 
@@ -141,8 +143,8 @@ class BucketedExchange(Exchange):
         placed = set(map(id, _params_of(self.flight.buckets)))
         has_others = any(each is not None and key not in placed for key, each in gradients.items())
         table: Table = np.array([has_others, *words], np.uint8)
-        request = request_for_greatest(table, f"{self.purpose}{plan}, in buckets")
-        request.tentative = is_tentative
+        request = _core.Request(ALLREDUCE, [table], None, NAME, Max)
+        request.context, request.tentative = f"{self.purpose}{plan}, in buckets", is_tentative
         self.write_tally(request)
         group = self.rule.group
         group.engine.run(request)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping
 from operator import is_not
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,10 +24,18 @@ from distopt.torch.gradients.schedule import exchange_due
 from distopt.torch.gradients.snapshot import Identities
 from distopt.torch.gradients.weights import Source, Unit, Weighting, run_pass
 from distopt.torch.gradients.window import State, Window
-from distopt.torch.holders import holders_of, rates_of
+from distopt.torch.holders import holders_of
 from distopt.world.lifecycle import is_initialized
 
-_SCHEDULE = "(after join(), go on with the step count of the rank that it returns)"
+if TYPE_CHECKING:
+    from distopt.torch.replica.check import ReplicaCheck
+
+_UNSEEN_EDIT = (
+    "The gradients were changed before step() while they held only this rank's share. Their "
+    "parameters were converted or swapped after wrapping, created by a lazy module, or put into "
+    "param_groups directly, so backward() did not exchange them. Convert or run the model before "
+    "you wrap the optimizer, or call optimizer.synchronize() before you clip."
+)
 
 
 class _WeightedPass(NamedTuple):
@@ -52,16 +60,16 @@ class Member(Window):
         rule: Rule,
         passes_per_step: int,
         overlap: Overlap,
+        replica: ReplicaCheck,
         is_copy: bool,
     ) -> None:
         super().__init__(rule, passes_per_step, _on_pass_end)
         self.optimizer = weakref.ref(optimizer)
-        self.overlap = overlap
+        self.overlap, self.replica = overlap, replica
         self._last_kind: tuple[Source | None, bool] = None, False  # and whether it kept the scale
         self.names = names
         self.unit = Unit()
         self.exchanges_at_join = 0
-        self.has_caught_up = False  # whether a rank has missed steps in `join()`
         self.numbers: weakref.WeakKeyDictionary[Scope, int] = weakref.WeakKeyDictionary()
         # One rank alone may copy or unpickle an optimizer, which must not shift later numbers.
         self.is_unused_copy = is_copy
@@ -70,6 +78,8 @@ class Member(Window):
         self.held: list[Tensor] = []
         self._has_lazy = self._has_float16 = False
         self._inner_ids: list[int] = []
+        self._hooked: set[int] = set()  # inner ids too
+        self._local_ids: set[int] = set()
         self._used: Identities | None = None  # the last update's gradients, if others share any
         self._borrowed: weakref.WeakKeyDictionary[Member, int] = weakref.WeakKeyDictionary()
         roster.enrol(self)
@@ -106,19 +116,29 @@ class Member(Window):
         if self.overlap.is_on:
             self._hooks.report_gradients()
 
-    def refresh(self) -> None:
-        """Follows changes to the optimizer's parameter groups, however they were made."""
+    def refresh(self) -> list[Tensor]:
+        """Follows changes to the parameter groups. Returns the tensors that have had no hooks."""
         if (optimizer := self.optimizer()) is None:
-            return
+            return []
         held = holders_of(optimizer)
         # torch.utils.swap_tensors keeps the objects, and gives them insides that have no hooks.
         inner_ids = [tensor._cdata for tensor in held[:1] + held[-1:]]
         is_same = len(held) == len(self.held) and not any(map(is_not, held, self.held))
-        if self._has_lazy or not is_same or inner_ids != self._inner_ids:
-            self.held, self._inner_ids = held, inner_ids
-            self._has_float16 = any(tensor.dtype is torch.float16 for tensor in held)
-            self._has_lazy = any(map(torch.nn.parameter.is_lazy, held))
-            roster.assign_parameters(changed=self)
+        if is_same and not self._has_lazy and inner_ids == self._inner_ids:
+            return []
+        unhooked = [tensor for tensor in held if tensor._cdata not in self._hooked]
+        self.held, self._inner_ids = self.held if is_same else held, inner_ids
+        self._has_float16 = any(tensor.dtype is torch.float16 for tensor in held)
+        self._hooked = {each._cdata for each in held if not torch.nn.parameter.is_lazy(each)}
+        self._has_lazy = any(map(torch.nn.parameter.is_lazy, held))
+        self._local_ids = self.replica.parts.find_local_parameters()
+        roster.assign_parameters(changed=self)
+        return unhooked
+
+    def drop_gradients(self) -> None:
+        for tensor in self.held:
+            tensor.grad = None
+        self.clear()
 
     def backward(
         self, loss: Tensor, weight: float, scale: float | None, options: dict[str, Any]
@@ -181,11 +201,9 @@ class Member(Window):
     def on_gradient(self, param: Tensor, is_final: bool) -> None:
         self.overlap.on_gradient(param, is_final)
 
-    def purpose(self, name: str) -> str:
-        """A schedule that the script keeps by its own count of steps falls behind in `join()`."""
-        if not self.has_caught_up or (optimizer := self.optimizer()) is None:
-            return super().purpose(name)
-        return f"{super().purpose(name)}, at learning rates {rates_of(optimizer)} {_SCHEDULE}"
+    def end_pass(self) -> bool:
+        self.replica.note_pass(self, self.is_in_last_pass() and not self.weighting)
+        return super().end_pass()
 
     def next_exchange(self, in_step: bool, required: bool) -> Exchange | None:
         exchange = self.prepare_exchange(f"optimizer {self.number()}", in_step, required)
@@ -199,13 +217,17 @@ class Member(Window):
         self._follow_overlap()
         self._last_kind = self._source(), self.keeps_scale
         super().finish_exchange(exchange, in_step)
+        self.replica.after_exchange(self, exchange.news)
 
     def _source(self) -> Source | None:
         return self.weighting.source if self.weighting else None
 
     def synchronize(self, in_step: bool) -> None:
         """Makes the gradients of all the optimizer's parameters the same on every rank."""
-        self.refresh()
+        unseen = [each.grad for each in self.refresh() if each.grad is not None]
+        # Each further pass would have counted once in their versions, and so has the edit.
+        if in_step and unseen and min(each._version for each in unseen) >= self.passes_per_step:
+            self.fault = None if self.rule.is_alone or self.state is State.REDUCED else _UNSEEN_EDIT
         members = [self]
         for owner, exchanges_seen in self._borrowed.items():
             if not self.rule.is_member and owner.rule != self.rule:
@@ -233,6 +255,8 @@ class Member(Window):
         """Keeps the parameters that are this member's to exchange."""
         labels = {id(p): self.label(p, i) for i, p in reversed(list(enumerate(self.held)))}
         own = list({id(p): p for p in self.held if owners[id(p)] is self}.values())
+        self.local_params = [param for param in own if id(param) in self._local_ids]
+        own = [param for param in own if id(param) not in self._local_ids]
         if force or list(map(id, own)) != list(map(id, self.params)):
             self._used = None
             self.set_params(own, [labels[id(param)] for param in own])

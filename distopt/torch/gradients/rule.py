@@ -3,26 +3,22 @@
 All of them work while some ranks are in `join()`, and then count the active ranks only.
 """
 
-import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from distopt import _core
-from distopt.collectives.arguments import ALLGATHER, ALLREDUCE, Adasum, Average, Max, ReduceOp
+from distopt.collectives.arguments import ALLREDUCE, Adasum, Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression, wire_of
 from distopt.torch import distributed
 from distopt.torch.memory import export
+from distopt.training.active import ActiveRanks
 from distopt.world.group import Group
-from distopt.world.process_sets import ProcessSet, group_of
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 NAME = "gradients"
-Table = NDArray[Any]
-T = TypeVar("T")
 
 
 class Terms(NamedTuple):
@@ -35,11 +31,11 @@ class Terms(NamedTuple):
 @dataclass(frozen=True)
 class Rule:
     op: ReduceOp
-    predivide: float
-    compression: Compressor
-    sparse_as_dense: bool
-    process_set: ProcessSet
-    is_member: bool  # whether this rank is in the process set
+    predivide: float = 1.0
+    compression: Compressor = NoCompression
+    sparse_as_dense: bool = False
+    process_set: ProcessSet = global_process_set
+    is_member: bool = True  # whether this rank is in the process set
     is_local: bool = False  # whether the gradients stay on this rank all the same
 
     @property
@@ -86,28 +82,6 @@ class Rule:
     def runner_of(self, request: _core.Request) -> Any:
         return distributed.runner_of(request, self.process_set)
 
-    def greatest(self, table: Table, context: str) -> Table:
-        """Overwrites each entry with the greatest that any rank has."""
-        self.group.engine.run(request_for_greatest(table, context))
-        return table
-
-    def gather(self, vectors: list[Table], context: str) -> list[list[Table]]:
-        """For each vector, every rank's. Those of a rank in `join()` are empty."""
-        request = _core.Request(ALLGATHER, list(vectors), None, NAME)
-        request.context, request.over_active = context, True
-        self.group.engine.run(request)
-        return [
-            np.split(data.view(vector.dtype), np.cumsum(lengths)[:-1])
-            for vector, (data, lengths) in zip(vectors, request.results(), strict=True)
-        ]
-
-    def gather_objects(self, own: T, context: str) -> list[T]:
-        """Those of the active ranks."""
-        [by_rank] = self.gather([np.frombuffer(pickle.dumps(own), np.uint8)], context)
-        return [pickle.loads(each.data) for each in by_rank if len(each)]
-
-
-def request_for_greatest(table: Table, context: str) -> _core.Request:
-    request = _core.Request(ALLREDUCE, [table], None, NAME, Max)
-    request.context = context
-    return request
+    @property
+    def ranks(self) -> ActiveRanks:
+        return ActiveRanks(self.process_set, NAME)

@@ -47,6 +47,7 @@ def exchange_due(members: list[Member], in_step: bool) -> None:
 
 def _exchange_in_set(due: dict[Member, Exchange], in_step: bool) -> None:
     plan = f", of {[(m.number(), m.weighting, m.unit.wanted, m.keeps_scale) for m in due]}"
+    plan += "".join(member.rider for member in due)
     first = next(iter(due))
     if len(due) == 1 and first.state is not State.REDUCED:
         due[first].route = first.route
@@ -56,7 +57,7 @@ def _exchange_in_set(due: dict[Member, Exchange], in_step: bool) -> None:
         for member, exchange in due.items():
             if member is not first:
                 exchange.run()
-            member.unit.agreed = member.unit.wanted
+            member.unit.agreed, member.rider_has_arrived = member.unit.wanted, True
             member.finish_exchange(exchange, in_step)
         return
     for member, reports in _due_anywhere(list(due)):
@@ -86,8 +87,10 @@ def _due_anywhere(due: list[Member]) -> list[tuple[Member, list[_Report]]]:
         )
         for number, member in live.items()
     }
-    gathered = rule.gather_objects((own, flight.count_unfinished(rule.group)), "which are due")
-    by_rank, sent = zip(*gathered, strict=True)
+    gathered = rule.ranks.gather_objects(
+        (own, flight.count_unfinished(rule.group)), "which are due"
+    )
+    by_rank, sent = zip(*gathered.values(), strict=True)
     # An optimizer that the script has dropped may outlive its twins, until the collector runs.
     everywhere = set(own).intersection(*by_rank)
     for number in sorted(set().union(*sent) - everywhere):

@@ -57,7 +57,7 @@ def find_rows(
         for _, gradient, _ in sparse.values()
     ]
     shapes = [tuple(param.shape) for param, _, _ in sparse.values()]
-    gathered = rule.gather(own, f"{purpose}, with sparse gradients of shapes {shapes}")
+    gathered = rule.ranks.gather(own, f"{purpose}, with sparse gradients of shapes {shapes}")
     rows = {}
     for (position, (param, _, sparse_dims)), by_rank in zip(sparse.items(), gathered, strict=True):
         numbers = torch.from_numpy(np.unique(np.concatenate(by_rank))).to(param.device)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distopt.collectives.arguments import Average
 from distopt.errors import DistoptError
 from distopt.torch.gradients.exchange import Exchange, News, Route
 from distopt.torch.gradients.passes import Hooks
@@ -58,6 +59,7 @@ class Window:
         self.settings = ""  # whatever else ranks must agree on
         self.params: list[Tensor] = []
         self.labels: list[str] = []
+        self.local_params: list[Tensor] = []  # whose gradients stay on this rank
         self.state = State.FRESH
         self.passes = 0
         self.updates = 0
@@ -74,14 +76,15 @@ class Window:
         self.waits_for_step = False  # as a sharded optimizer does
         self.route: Route | None = None
         self.took_route = False
+        self.rider = ""  # what else the next exchange is to agree on, if it can
+        self.rider_has_arrived = False
 
         self._restore_parts: Callable[[], None] | None = None
         self._on_pass_end = on_pass_end
         self._hooks = Hooks(self, on_pass_end, [])
         self._smallest_first: list[int] = []
         self._snapshot: Identities | None = None
-        self.weights_compared = False
-        self.compares_again_at: int | None = None  # a number of updates
+        self._local_divisor: float | None = None  # that the local gradients are divided by
         self._holds_reduced = False  # some of what the gradients hold has been exchanged
         self._would_count_twice = False
         self._others_have_stepped = False
@@ -93,15 +96,14 @@ class Window:
         self.params, self.labels = params, labels
         sizes = [0 if torch.nn.parameter.is_lazy(param) else param.numel() for param in params]
         self._smallest_first = sorted(range(len(params)), key=sizes.__getitem__)
-        self.weights_compared = False
         self._hooks.remove()
-        self._hooks = Hooks(self, self._on_pass_end, params)
+        self._hooks = Hooks(self, self._on_pass_end, [*params, *self.local_params])
         self.set_passes_per_step(self.passes_per_step)
 
     def set_passes_per_step(self, passes: int) -> None:
         self.passes_per_step = passes
         # A single averaged pass is exchanged whatever came before it, and needs no look back.
-        if passes > 1 or not self.rule.can_repeat or self.weighting:
+        if passes > 1 or not self.rule.can_repeat or self.weighting or self.local_params:
             self.announce_passes()
 
     def announce_passes(self) -> None:
@@ -110,8 +112,16 @@ class Window:
     def gradients(self) -> list[Tensor | None]:
         return list(map(_gradient_of, self.params))
 
+    def own_weight(self) -> float:
+        """How much this rank's passes count."""
+        weighting = self.weighting
+        return self.weight_by_source[weighting.source] if weighting else self.has_plain_passes
+
     def before_pass(self) -> None:
         self._look_back(self.gradients())
+        if self._local_divisor:  # the next exchange divides the sum
+            self._scale_local(self._local_divisor)
+            self._local_divisor = None
 
     def on_first_gradient(self) -> None:
         if self.waits_for_step and self.state is State.LOCAL and self._snapshot:
@@ -163,12 +173,13 @@ class Window:
         if self.weighting is None:
             # What an earlier update has left is no part of this one's mean.
             if not self.fault and first_nonzero(gradients, self._smallest_first) is not None:
-                for param in self.params:
+                for param in (*self.params, *self.local_params):
                     param.grad = None
         elif (factor := weighting.multiplier / self.weighting.multiplier) != 1:
             for param, gradient in zip(self.params, gradients, strict=True):
                 with torch.enable_grad():
                     param.grad = None if gradient is None else gradient * factor
+            self._scale_local(factor)
         self.weighting, self.state, self._snapshot = weighting, State.LOCAL, None
 
     def fail_pass(self) -> None:
@@ -204,7 +215,7 @@ class Window:
             gradients = [g if position in late else None for position, g in enumerate(gradients)]
             purpose += ", for gradients that were assigned after backward()"
         terms = self.terms(self.keeps_scale) if self.state is State.LOCAL else Terms()
-        news = News(in_step, not self.weights_compared)
+        news = News(in_step, not in_step)
         return Exchange(self.rule, self.params, self.labels, gradients, purpose, terms, news)
 
     def purpose(self, name: str) -> str:
@@ -226,9 +237,16 @@ class Window:
             self._holds_reduced |= exchange.route.overwrites
         else:
             self._note_reduced(exchange, bool(exchange.news.in_step) and not in_step)
-        if exchange.news.has_new_weights:
-            self.weights_compared = True
-            exchange.warn_if_weights_differ()
+        if self.local_params and self._local_divisor is None and self.rule.op is Average:
+            # As in the mean of the ranks' losses, of which the others do not depend on them.
+            self._local_divisor = exchange.total_weight * (exchange.terms.multiplier or 1) or 1
+            self._scale_local(1 / self._local_divisor)
+
+    def _scale_local(self, factor: float) -> None:
+        for param in self.local_params:
+            if param.grad is not None:
+                with torch.enable_grad():
+                    param.grad = param.grad * factor
 
     def leave_parts(self, restore: Callable[[], None], is_over: bool) -> None:
         """Only this rank's parts of the gradients are reduced. If they are kept, `restore` runs."""
@@ -249,14 +267,13 @@ class Window:
 
     def end_update(self) -> None:
         self.updates += 1
-        self.weights_compared &= self.updates != self.compares_again_at
         self._begin()
         can_forget = self.rule.can_repeat
         self._snapshot = None if can_forget else self._contents()
 
     def clear(self) -> None:
         self._begin()
-        self._snapshot = self._restore_parts = None
+        self._snapshot = self._restore_parts = self._local_divisor = None
         self._holds_reduced = self._would_count_twice = False
 
     def _contents(self) -> Contents:

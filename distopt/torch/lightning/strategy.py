@@ -28,6 +28,7 @@ from distopt.torch.lightning.environment import Environment, fit_devices
 from distopt.torch.lightning.layers import synchronized_batch_norms
 from distopt.torch.lightning.loaders import check_same_updates, without_padding
 from distopt.torch.lightning.logs import logs_by_key
+from distopt.torch.replica.local import Local
 from distopt.torch.state import broadcast_tensors
 
 T = TypeVar("T")
@@ -78,6 +79,7 @@ class DistoptStrategy(ParallelStrategy):
         self._environment = Environment()
         super().__init__(cluster_environment=self._environment)
         rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
+        self._local = Local(options.pop("local", ()))
         self._options = options
         self._weight_key = weight_key
         self._broadcasts_buffers = broadcast_buffers
@@ -172,7 +174,9 @@ class DistoptStrategy(ParallelStrategy):
         for optimizer in map(_unwrap, optimizers):
             # Where configure_optimizers returns None, Lightning makes one without parameters.
             if optimizer.param_groups and not isinstance(optimizer, dist.DistributedOptimizer):
-                dist.DistributedOptimizer(optimizer, self._names_for(optimizer), **self._options)
+                # The buffers follow `broadcast_buffers`.
+                local = [*self._local.names, *self._local.tensors(), *self._module.buffers()]
+                dist.DistributedOptimizer(optimizer, self._module, local=local, **self._options)
         Strategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
 
     def teardown(self) -> None:
@@ -319,14 +323,6 @@ class DistoptStrategy(ParallelStrategy):
                 "LightningModule's own backward() would be ignored. Remove the one or the other."
             )
 
-    def _names_for(self, optimizer: Optimizer) -> list[tuple[str, Tensor]]:
-        names = {id(param): name for name, param in self._module.named_parameters()}
-        params = {id(param): param for param in params_of(optimizer)}
-        return [
-            (names.get(key, f"parameter {position}"), param)
-            for position, (key, param) in enumerate(params.items())
-        ]
-
     def _share_buffers(self) -> None:
         """Those that are not saved are mostly caches, whose shapes can differ between ranks."""
         self._buffers_differ = False
@@ -340,7 +336,13 @@ class DistoptStrategy(ParallelStrategy):
             self._broadcast("buffers", saved)
 
     def _broadcast(self, name: str, named: list[tuple[str, Tensor]]) -> None:
-        dense = {id(t): (label, t) for label, t in named if t.layout is torch.strided}.values()
+        local_ids = set(map(id, self._local.tensors()))
+        dense = {
+            id(tensor): (label, tensor)
+            for label, tensor in named
+            if tensor.layout is torch.strided
+            and not (id(tensor) in local_ids or self._local.has_name(label))
+        }.values()
         if dense and self.world_size > 1:
             labels, tensors = zip(*dense, strict=True)
             broadcast_tensors(list(tensors), labels, 0, name, dist.global_process_set)

@@ -91,8 +91,7 @@ class _AdamSwa(Kernel):
         optimizer._check_gradients()
 
     def end_step(self, optimizer: Any) -> None:
-        for group in optimizer.param_groups:
-            group["n_averaged"] += 1
+        optimizer._end_step()
 
 
 def _common(group: Group, factor: float) -> dict[str, Any]:

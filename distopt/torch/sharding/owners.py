@@ -1,6 +1,8 @@
 """The layout for any optimizer: each tensor has one owner, which runs the optimizer's own step."""
 
+import contextlib
 import heapq
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,17 +39,12 @@ class Owners(Layout):
     def update(self, optimizer: Any, step: Step) -> Any:
         """Runs `step` while the groups hold this rank's parameters only, and shares the results."""
         own = {id(self.params[position]) for position in self._positions_of(self.rank)}
-        groups = [(group, group["params"]) for group in optimizer.param_groups]
         try:
-            for group, params in groups:
-                group["params"] = [param for param in params if id(param) in own]
-            result = step()
+            with holding_only(optimizer, own):
+                result = step()
         except Exception as error:
             self._agree_on(repr(error))
             raise
-        finally:
-            for group, params in groups:
-                group["params"] = params
         if failure := self._agree_on(None):
             raise DistoptError(failure)
         # Some optimizers move a parameter that has no gradient, but none moves a frozen one.
@@ -90,6 +87,18 @@ class Owners(Layout):
             ]
             labels, tensors = [label for label, _ in sent], [tensor for _, tensor in sent]
             broadcast_tensors(tensors, labels, root_rank, "sharded parameters", self.process_set)
+
+
+@contextlib.contextmanager
+def holding_only(optimizer: Any, ids: set[int]) -> Iterator[None]:
+    groups = [(group, group["params"]) for group in optimizer.param_groups]
+    try:
+        for group, params in groups:
+            group["params"] = [param for param in params if id(param) in ids]
+        yield
+    finally:
+        for group, params in groups:
+            group["params"] = params
 
 
 def _balance(params: list[Tensor], holders: list[Tensor], size: int) -> list[int]:

@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import inspect
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from distopt import _core
 from distopt.clipping import NoClip
@@ -21,14 +20,17 @@ from distopt.torch.compiling import untraced
 from distopt.torch.fused.settings import check_scalar
 from distopt.torch.gradients.exchange import Route
 from distopt.torch.gradients.snapshot import Gradients
+from distopt.torch.gradients.window import State
 from distopt.torch.holders import holders_of, params_of
 from distopt.torch.memory import axis_order
 from distopt.torch.options import Options
+from distopt.torch.replica.check import ReplicaCheck
 from distopt.torch.sharding.gradients import ShardedGradients
 from distopt.torch.sharding.kernels import kernel_for
 from distopt.torch.sharding.layout import Layout
 from distopt.torch.sharding.owners import Owners
 from distopt.torch.sharding.parts import Parts, Plan, can_cut, check_shapes
+from distopt.torch.sharding.safety import is_step_patched
 from distopt.torch.update import Skipped, Update
 from distopt.world.process_sets import group_of
 
@@ -38,26 +40,23 @@ _HALF_DONE = (
 )
 
 
-def check_shardable(optimizer: Optimizer) -> None:
-    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-    if isinstance(optimizer, LBFGS) or (closure and closure.default is closure.empty):
-        raise ValueError(
-            f"{type(optimizer).__name__} works on all parameters at once, so it cannot be sharded. "
-            "Wrap it with shard=False."
-        )
-
-
 class ShardedUpdate(Update):
     """The state is whole until the first step, and again from a load until the next step."""
 
     def __init__(
-        self, optimizer: Any, names: dict[int, str], options: Options, is_copy: bool
+        self,
+        optimizer: Any,
+        names: dict[int, str],
+        options: Options,
+        replica: ReplicaCheck,
+        is_copy: bool,
     ) -> None:
-        super().__init__(optimizer, names, options, is_copy)
+        super().__init__(optimizer, names, options, replica, is_copy)
         self.window.waits_for_step = True
         self._process_set = options.rule.process_set
         self._layout: Layout | None = None
         self._is_half_done = False
+        self._is_checked = False  # the replica, in this step
         self._in_one_pass: _core.Request | None = None
         self._loss: Any = None  # the closure's, during a step
 
@@ -117,6 +116,7 @@ class ShardedUpdate(Update):
 
     def after_load(self) -> None:
         self._layout, self._is_half_done = None, False
+        self.replica.share_state(True)
 
     def before_broadcast(self, optimizer: Any, root: int) -> None:
         ranks = self._process_set.ranks
@@ -149,11 +149,8 @@ class ShardedUpdate(Update):
         must_look_first = self.options.clip != NoClip() or self._may_overflow()
         if must_look_first:
             route = _route_to_owners(layout)
-        elif window.weights_compared:
-            route = Route("reduced and updated", in_one_pass, overwrites=False)
         else:
-            # Parts that stay reduced would need a second hook on every parameter from then on.
-            route = None
+            route = Route("reduced and updated", in_one_pass, overwrites=False)
         with self._reduced(optimizer, layout, route) as gradients:
             if not self._is_fit(gradients):
                 raise Skipped(None)
@@ -179,11 +176,16 @@ class ShardedUpdate(Update):
             return result
 
     @contextlib.contextmanager
-    def _reduced(
-        self, optimizer: Any, layout: Layout, route: Route | None
-    ) -> Iterator[WholeGradients]:
+    def _reduced(self, optimizer: Any, layout: Layout, route: Route) -> Iterator[WholeGradients]:
         """Where the ranks' gradients differ in form, the exchange reduces them whole instead."""
-        window = self.window
+        window, replica = self.window, self.replica
+        # The exchange may be the update too, so the check goes with it or before it.
+        summary = (
+            "" if self._is_checked or window.state is State.REDUCED else replica.summary(window)
+        )
+        if not (summary or self._is_checked):
+            replica.before_update(window)
+        window.rider, window.rider_has_arrived = summary and f", of replica {summary}", False
         window.route = route if len(window.params) == len(layout.params) else None
         window.took_route = False
         try:
@@ -193,8 +195,10 @@ class ShardedUpdate(Update):
             self._is_half_done = was_running and not isinstance(error, MismatchError)
             raise
         finally:
-            window.route = self._in_one_pass = None
-        if route and window.took_route and route.overwrites:
+            window.route, window.rider, self._in_one_pass = None, "", None
+        if summary:
+            (replica.agreed if window.rider_has_arrived else replica.before_update)(window)
+        if window.took_route and route.overwrites:
             gradients = ShardedGradients(optimizer, gradients.factor, layout)
         updates = window.updates
         try:
@@ -213,13 +217,12 @@ class ShardedUpdate(Update):
         self._is_half_done = False
 
     def _arrange(self, optimizer: Any) -> Layout:
+        self._is_checked = False
         if self._layout and self._layout.fits(optimizer):
             return self._layout
         self._meet("the first sharded step after a load or change, which all ranks must make")
         self._make_whole(optimizer)
-        # A scheduler's patch only notes the call. Any other may do anything.
-        is_patched = self.patched_step and not hasattr(self.patched_step, "_wrapped_by_lr_sched")
-        kernel = None if is_patched else kernel_for(self.plain_class)
+        kernel = None if is_step_patched(self.patched_step) else kernel_for(self.plain_class)
         is_fit = kernel is not None and can_cut(optimizer, kernel)
         forms = [(p.shape, p.dtype, h.requires_grad) for p, h in _pairs(optimizer)]
         own = (repr(forms), is_fit and repr(list(map(axis_order, params_of(optimizer)))))
@@ -230,16 +233,21 @@ class ShardedUpdate(Update):
                 f"The optimizer's parameters on rank {other[0]} differ from those on rank "
                 f"{ranks[0]}, in shape, dtype or requires_grad. Build the same model on every rank."
             )
+        self.replica.before_update(self.window)  # while the state is whole
+        self._is_checked = True
         if kernel and is_fit and all(each == own for each in by_rank):
             self._layout = Parts(optimizer, self._process_set, kernel)
         else:
             self._layout = Owners(optimizer, self._process_set)
+        averages = (id(average) for _, average in self._layout.extras if average is not None)
+        self.replica.share_state(False, frozenset(averages))
         return self._layout
 
     def _make_whole(self, optimizer: Any) -> None:
         with self.whole_state(optimizer):
             whole = optimizer.state
         optimizer.state, self._layout = whole, None
+        self.replica.share_state(True)
 
     def _meet(self, purpose: str) -> None:
         require_same(purpose, "", self._process_set)

@@ -1,0 +1,245 @@
+"""Checks at each update that the ranks hold the same replica."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, cast
+
+from torch import Tensor, nn
+
+from distopt.collectives.arguments import Adasum
+from distopt.errors import MismatchError
+from distopt.torch.gradients.exchange import News
+from distopt.torch.gradients.rule import Rule
+from distopt.torch.holders import holders_of
+from distopt.torch.replica.local import STATE, Local
+from distopt.torch.replica.modules import holding
+from distopt.torch.replica.observer import Observer
+from distopt.torch.replica.optimizers import NOT_HYPER_PARAMETERS
+from distopt.torch.replica.parts import Parts
+from distopt.torch.replica.passes import MOVED_APART, DataWatch, WeightWatch
+from distopt.torch.replica.statistics import Statistics
+from distopt.torch.replica.tensors import TorchTensors
+from distopt.training import same_data
+from distopt.training.active import ActiveRanks
+from distopt.training.comparison import mismatch
+from distopt.training.replica import Replica
+from distopt.world.group import Group
+
+if TYPE_CHECKING:
+    from distopt.torch.gradients.member import Member
+
+_SETTINGS = ("group", "attached")  # how their keys begin
+_CAUSES_FOR_SETTINGS = (
+    "Likely causes: a scheduler, such as ReduceLROnPlateau, is given this rank's own loss and not "
+    "allreduce(loss); a scheduler or checkpoint was resumed on one rank alone; or the script's own "
+    "count of steps fell behind in join()."
+)
+_CAUSES_FOR_TENSORS = (
+    "Likely causes: a checkpoint was loaded on one rank alone; the optimizer was wrapped without "
+    "the model, so frozen layers and buffers start differently; weights were set from a rank's own "
+    "batch, by a layer in forward, or in a hook; a second optimizer is not wrapped; or gradients "
+    "were clipped over more parameters than wrapped optimizers hold."
+)
+_NOT_APPLIED = "This update was not applied, and its gradients were dropped."
+_REMEDY = (
+    "The gradients were dropped. To go on, call broadcast_parameters(model.state_dict(), 0) and "
+    "broadcast_optimizer_state(optimizer, 0) on all ranks. If it is meant to differ, name it in "
+    "DistributedOptimizer(..., local=[...])."
+)
+
+Model = nn.Module | list[tuple[str, Tensor]] | None
+
+
+class ReplicaCheck:
+    """It holds neither the optimizer nor its window, which the script may drop."""
+
+    def __init__(
+        self, optimizer: Any, model: Model, names: Mapping[int, str], local: Local, rule: Rule
+    ) -> None:
+        self.parts = Parts(optimizer, names, local, rule.process_set)
+        if model is not None:
+            self.parts.add_model(model if isinstance(model, nn.Module) else holding(model))
+        self._optimizer, self._rule = weakref.ref(optimizer), rule
+        self._ranks = ActiveRanks(rule.process_set, "the check of the replica")
+        self._replica = Replica(self._ranks, TorchTensors(), NOT_HYPER_PARAMETERS | local.names)
+        self._replica.parts.append(self.parts)
+        self._statistics = Statistics(self._ranks)
+        self.parts.unchecked = self._statistics.keys
+        self._weights, self._data = WeightWatch(), DataWatch()
+        self._observer: Observer | None = None
+        self._needs_model = not isinstance(model, nn.Module)
+        self._group: Group | None = None
+        self._held: list[Tensor] = []
+        self._groups = 0
+        self._is_done = False  # for the update that follows the last exchange
+        self._is_overdue = False  # an exchange has not been followed by a check
+        # Under Adasum, each rank has an optimizer of its own.
+        self._shares_gradients = rule.op is not Adasum
+        self.parts.held.shares_settings = self.parts.checks_attached = self._shares_gradients
+        self.share_state(True)
+
+    def start(self) -> None:
+        """Once the ranks are meant to be equal."""
+        if not self._rule.is_alone:
+            self.note_agreement()
+            if self._needs_model:
+                self._observer = Observer(self._statistics.agreed)
+
+    def sync(self, root_rank: int) -> None:
+        """All ranks call this, after some of them have missed updates."""
+        self._take_observed()
+        self.parts.sync(root_rank)
+        self._restart()
+        self.note_agreement()
+
+    def note_agreement(self) -> None:
+        """After a sync."""
+        self._statistics.note_agreement(self.parts.list_slots().values())
+        self.reset()
+
+    def reset(self) -> None:
+        """The next check covers everything. One rank may call this alone."""
+        self._replica.reset()
+
+    def share_state(self, is_whole: bool, partial: frozenset[int] = frozenset()) -> None:
+        """A sharded optimizer's state is not whole, nor are the weights with `partial` ids."""
+        is_shared = self._shares_gradients and STATE not in self.parts.local.names
+        self.parts.held.shares_state, self.parts.held.partial_ids = is_whole and is_shared, partial
+        self.reset()
+
+    def note_pass(self, window: Member, is_last: bool) -> None:
+        """Before the window counts it. `is_last` if the exchange follows at once."""
+        if window.rule.is_alone:
+            return
+        if self._data.updates_left:
+            self._data.note_pass(window.gradients())
+        if (self._weights.is_watching or not is_last) and window.may_read():
+            self._weights.note_pass(window.params, window.counts_passes, not window.passes)
+
+    def is_moved_on_purpose(self, window: Member) -> bool:
+        """As by SAM's first step after a pass inside `no_sync()`."""
+        return self._weights.is_moved_on_purpose(window.params)
+
+    def after_exchange(self, window: Member, news: News) -> None:
+        if window.rule.is_alone:
+            return
+        self._weights.note_exchange()
+        # Where only some ranks are in step() already, the others may have more to do before.
+        is_now = bool(news.in_step and news.before_step)
+        # Some loops, such as SAM's, never call step().
+        if is_now or (news.before_step and self._is_overdue):
+            self._check(window, abstains=self._weights.moved_on_purpose and not is_now)
+        self._is_done, self._is_overdue = is_now, not news.in_step
+
+    def before_update(self, window: Member, abstains: bool = False) -> None:
+        """All ranks call this. If any `abstains`, nothing is compared."""
+        is_done, self._is_done, self._is_overdue = self._is_done, False, False
+        if not (is_done or self._rule.is_alone):
+            self._check(window, abstains)
+
+    def within_update(self, window: Member) -> None:
+        """After a further call of a closure. Under Adasum, ranks differ in how many they make."""
+        self._is_overdue = False
+        if not window.rule.is_alone:
+            self._statistics.merge(window.own_weight())
+
+    def summary(self, window: Member) -> str:
+        """If the ranks' exchange agrees on this, they call `agreed` and not `before_update`.
+
+        It is empty where the check needs a round of its own.
+        """
+        if self._rule.is_alone or self._data.updates_left:
+            return ""
+        self._prepare(window)
+        if self._replica.turn < 0:
+            return ""
+        weights = self._weights
+        return f"{self._replica.fingerprint()} {weights.latest} {weights.moved_to}"
+
+    def agreed(self, window: Member) -> None:
+        self._weights.forget()
+        self._replica.advance()
+        self._statistics.merge(window.own_weight())
+
+    def _check(self, window: Member, abstains: bool) -> None:
+        self._prepare(window)
+        is_whole, own_rank = self._replica.turn < 0, self._ranks.own_rank
+        fingerprints = [
+            2 * window.number() + abstains,
+            self._replica.fingerprint(),
+            # A sharded update would overwrite a weight that differs before its slice is due.
+            self._weights.latest if window.waits_for_step else None,
+            self._weights.moved_to,
+            self._data.fingerprint or own_rank,
+            own_rank,
+        ]
+        self._weights.forget()
+        is_due, is_equal, began_alike, moved_alike, same_gradients, is_only_rank = (
+            self._ranks.agree(fingerprints, "")
+        )
+        if self._data.is_same_data(same_gradients and not is_only_rank):
+            same_data.warn(self._rule.process_set)
+        if abstains or not is_due:  # ranks may step their optimizers in different orders
+            return
+        try:
+            if not (began_alike and moved_alike):
+                self.reset()
+                is_equal = self._agree()
+            self._settle(is_equal, window)
+            if not moved_alike:
+                raise MismatchError(f"{MOVED_APART} {_NOT_APPLIED}")
+        except MismatchError:
+            window.drop_gradients()
+            self._is_overdue = False
+            raise
+        self._statistics.merge(window.own_weight())
+        if is_whole:
+            self._statistics.note_agreement(self.parts.slots.values())
+
+    def _settle(self, is_equal: bool, window: Member) -> None:
+        """Raises unless what differs is rounding or running statistics."""
+        if not is_equal and self.parts.forget_dropped_modules():
+            self.reset()
+        while not is_equal:
+            if not (differences := self._replica.find()):
+                return
+            keys = [cast(Any, each.key)[0] for each in differences]
+            slots = [self.parts.slots[key] for key in keys if key in self.parts.slots]
+            if not self._statistics.adopt(slots, is_idle=not window.own_weight()):
+                causes = _CAUSES_FOR_SETTINGS if keys[0][0] in _SETTINGS else _CAUSES_FOR_TENSORS
+                raise mismatch(differences, causes, _REMEDY)
+            is_equal = self._agree()
+        self._replica.advance()
+
+    def _agree(self) -> bool:
+        return self._ranks.agree([self._replica.fingerprint()], "once more")[0]
+
+    def _prepare(self, window: Member) -> None:
+        """Follows what has changed since the last check."""
+        if self._observer:
+            self._take_observed()
+        groups = len(cast(Any, self._optimizer()).param_groups)
+        if (group := self._rule.group) is not self._group:
+            self._restart()
+        elif window.held is not self._held or groups != self._groups:
+            self.reset()
+        elif self._replica.turn == 1:  # the parts have just been listed
+            self._statistics.follow(self.parts.slots)
+        self._group, self._held, self._groups = group, window.held, groups
+
+    def _restart(self) -> None:
+        self._statistics.forget()
+        self._weights.forget()
+        self._is_done = self._is_overdue = False
+        self.reset()
+
+    def _take_observed(self) -> None:
+        if self._observer is None:
+            return
+        if (roots := self._observer.new_roots(holders_of(self._optimizer()))) is not None:
+            self.parts.observed = roots
+            self.reset()
+        if not self._observer.stop.alive:
+            self._observer = None

@@ -1,0 +1,116 @@
+"""Finds the model of an optimizer that was not given one, from its first forward passes.
+
+It never communicates, since a rank may run a model alone.
+"""
+
+import warnings
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle, unserializable_hook
+
+from distopt.torch.compiling import untraced
+from distopt.torch.gradients.roster import live_members
+from distopt.torch.replica.modules import Root, uncompiled
+from distopt.torch.replica.tensors import fingerprint_now
+
+_MOST_UPDATES = 64  # for which it waits for a parameter that it has not seen in any module
+
+
+class Observer:
+    def __init__(self, agreed: dict[tuple[int, str], int]) -> None:
+        """`agreed` gets the fingerprint that each buffer had before its module first ran."""
+        self._agreed = agreed
+        self._roots: list[weakref.ref[nn.Module]] = []
+        self._has_news, self._updates = False, 0
+        self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._passes: defaultdict[int, set[int]] = defaultdict(set)  # the modules that each reached
+        # PyTorch says that a global hook then runs twice, which does this one no harm.
+        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+        self._handles = [register_module_forward_pre_hook(_hook_of(weakref.ref(self)))]
+        self.stop = weakref.finalize(self, _remove_all, self._handles)
+
+    def new_roots(self, params: Sequence[Tensor]) -> list[Root] | None:
+        """All roots, if some are new. Call it at each update; it stops once it has them all."""
+        self._updates += 1
+        roots, is_complete = None, False
+        if self._has_news:
+            roots = list(self._find({id(param): i for i, param in enumerate(params)}))
+            seen = {id(p) for each in self._known.values() for p in each._parameters.values()}
+            is_complete = all(id(param) in seen for param in params if param.requires_grad)
+        self._has_news = False
+        if is_complete or self._updates >= _MOST_UPDATES:
+            self.stop()
+        return roots
+
+    def _find(self, positions: Mapping[int, int]) -> Iterator[Root]:
+        """The modules on which the gradients of the parameters with these `id`s can depend.
+
+        One that is trained by other backward passes, such as a rank's own probe, is no such. One
+        that another wrapped optimizer trains is that one's to check.
+        """
+        wrapped = {id(tensor) for member in live_members() for tensor in member.held}
+        modules = [module for each in self._roots if (module := each()) is not None]
+        inner = {id(each) for module in modules for each in module.modules() if each is not module}
+        firsts = {
+            id(module): next(
+                (positions[id(p)] for p in module.parameters() if id(p) in positions), None
+            )
+            for module in modules
+        }
+        holders = {key for key, first in firsts.items() if first is not None}
+        reached = holders.union(*(each for each in self._passes.values() if each & holders))
+        counts: Counter[Any] = Counter()
+        for module in modules:
+            params = list(module.parameters())
+            is_frozen = params and not any(param.requires_grad for param in params)
+            is_free = (id(module) in reached or is_frozen) and wrapped.isdisjoint(map(id, params))
+            if id(module) not in inner and (id(module) in holders or is_free):
+                name = type(module).__name__
+                counts[kind := (name, firsts[id(module)], len(params))] += 1
+                yield Root((kind, counts[kind]), f" of a {name}", weakref.ref(module))
+
+    @untraced
+    def note(self, module: nn.Module) -> None:
+        if id(module := uncompiled(module)) in self._known:
+            return
+        self._roots.append(weakref.ref(module))
+        self._known[id(module)], self._has_news = module, True
+        if torch._C._are_functorch_transforms_active():  # its tensors are stand-ins
+            return
+        for each in module.modules():
+            self._known[id(each)] = each
+            for name, buffer in each._buffers.items():
+                self._agreed.setdefault((id(each), name), fingerprint_now(buffer))
+        hook = _note_pass(self._passes, id(module))
+        for param in module.parameters():
+            if param.requires_grad and param.is_leaf and not nn.parameter.is_lazy(param):
+                self._handles.append(param.register_hook(hook))
+
+
+def _hook_of(observer: weakref.ref[Observer]) -> Callable[[nn.Module, Any], None]:
+    def note(module: nn.Module) -> None:
+        if (alive := observer()) is not None:
+            alive.note(module)
+
+    # The compiler then calls it as it traces, and keeps it out of the graph.
+    untraceable = torch.compiler.assume_constant_result(note)
+    return lambda module, _: untraceable(module)
+
+
+def _note_pass(passes: defaultdict[int, set[int]], module_id: int) -> Any:
+    @untraced
+    def hook(_: Tensor) -> None:
+        passes[torch._C._current_graph_task_id()].add(module_id)
+
+    return unserializable_hook(hook)
+
+
+def _remove_all(handles: list[RemovableHandle]) -> None:
+    for handle in handles:
+        handle.remove()

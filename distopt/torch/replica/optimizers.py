@@ -1,0 +1,115 @@
+"""An optimizer's hyper-parameters, weights and state, as a part of the replica."""
+
+import functools
+import weakref
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from distopt.collectives.arguments import check_name
+from distopt.torch.holders import inner_optimizers, params_of, weights_of
+from distopt.torch.state import broadcast_state_of, broadcast_tensors
+from distopt.torch.tensors import has_plain_values
+from distopt.training.replica import Entry
+from distopt.world.process_sets import ProcessSet
+
+# Of a group. The others choose how the same update is computed.
+NOT_HYPER_PARAMETERS = frozenset(
+    {"params", "param_names", "foreach", "fused", "capturable", "differentiable"}
+)
+
+
+class Held:
+    """It does not keep the optimizer alive."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        names: Mapping[int, str],
+        local_keys: frozenset[str],
+        process_set: ProcessSet,
+    ) -> None:
+        self._optimizer, self._names = weakref.ref(optimizer), names
+        self._process_set = process_set
+        self.local_ids: set[int] = set()  # of parameters
+        self.local_keys = local_keys  # of groups
+        self.shares_settings = self.shares_state = True
+        self.partial_ids: frozenset[int] = (
+            frozenset()
+        )  # of weights of which each rank keeps a part current
+
+    def entries(self) -> Iterator[Entry]:
+        optimizer: Any = self._optimizer()
+        for position, label, weight in self._weights():
+            if id(weight) not in self.partial_ids:
+                read, nbytes = functools.partial(_itself, weight), _nbytes(weight)
+                yield Entry(("weight", position), f"the weight {label!r}", read, nbytes, True)
+        for depth, each in enumerate([optimizer, *inner_optimizers(optimizer)]):
+            reference, owner = (
+                weakref.ref(each),
+                f" of the inner {type(each).__name__}" * bool(depth),
+            )
+            for number in range(len(each.param_groups) * self.shares_settings):
+                read = functools.partial(_group, reference, number)
+                yield Entry(
+                    ("group", depth, number), f"parameter group {number}{owner}", read, None
+                )
+            if self.shares_state:
+                yield from self._state_entries(reference, depth, owner)
+
+    def sync(self, root_rank: int) -> None:
+        self.sync_weights(root_rank, known=set())
+        optimizer = self._optimizer()
+        broadcast_state_of(optimizer, root_rank, self._process_set, self.local_ids, self.local_keys)
+
+    def sync_weights(self, root_rank: int, known: set[int]) -> None:
+        """All but those with `known` ids. Ranks also check here that they have wrapped alike."""
+        optimizer: Any = self._optimizer()
+        new = [(label, each) for _, label, each in self._weights() if id(each) not in known]
+        labels, tensors = [label for label, _ in new], [tensor for _, tensor in new]
+        sizes = [len(group["params"]) for group in optimizer.param_groups]
+        context = f"{type(optimizer).__name__} with groups of {sizes} parameters"
+        broadcast_tensors(tensors, labels, root_rank, "parameters", self._process_set, context)
+
+    def _weights(self) -> Iterator[tuple[int, str, Tensor]]:
+        for position, weight in enumerate(weights_of(self._optimizer())):
+            if id(weight) not in self.local_ids:
+                yield position, self._label(weight, position), weight
+
+    def _state_entries(
+        self, optimizer: weakref.ref[Any], depth: int, owner: str
+    ) -> Iterator[Entry]:
+        label = f"the optimizer's state{owner}"
+        # Some optimizers keep what is common to all parameters under a name.
+        yield Entry(("state", depth), label, functools.partial(_named_state, optimizer), 0)
+        for position, param in enumerate(params_of(optimizer())):
+            if id(param) not in self.local_ids:
+                key, name = ("state", depth, position), self._label(param, position)
+                read = functools.partial(_state, optimizer, param)
+                yield Entry(key, f"{label} for {name!r}", read, 2 * _nbytes(param))
+
+    def _label(self, tensor: Tensor, position: int) -> str:
+        return check_name(self._names.get(id(tensor), f"parameter {position}"))
+
+
+def _itself(tensor: Tensor) -> Tensor:
+    return tensor
+
+
+def _group(optimizer: Any, number: int) -> Any:
+    groups = optimizer().param_groups
+    return groups[number] if number < len(groups) else None
+
+
+def _state(optimizer: Any, param: Tensor) -> Any:
+    """Looking a parameter up leaves an empty entry, which is the same as none."""
+    return getattr(optimizer(), "state", {}).get(param) or None
+
+
+def _named_state(optimizer: Any) -> Any:
+    return getattr(optimizer(), "state", None)
+
+
+def _nbytes(tensor: Tensor) -> int:
+    return tensor.nbytes if has_plain_values(tensor) else 0
