@@ -38,6 +38,13 @@ class ActiveRanks:
         group_of(self.process_set).engine.run(request)
         return table
 
+    def are_alike(self, text: str) -> bool:
+        """Whether it is the same on all ranks. No round is cheaper."""
+        request = _core.Request(ALLREDUCE, [], None, self.name, Sum)
+        request.context, request.tentative = text, True
+        group_of(self.process_set).engine.run(request)
+        return not request.declined
+
     def agree(self, fingerprints: Sequence[int | None], context: str) -> list[bool]:
         """Whether each is the same on all ranks, but for those that pass None."""
         words: list[int] = []

@@ -117,7 +117,8 @@ class Replica:
             self._keys, self._lacking, self.turn = keys, set(), -1
         if self._lacking:
             entries = [entry for entry in entries if entry.key not in self._lacking]
-        self._entries, self._slices = entries, _cut(entries)
+        if entries != self._entries or not self._slices:
+            self._entries, self._slices = entries, _cut(entries)
 
     def _list_together(self) -> dict[Hashable, Entry]:
         """A rank may have seen a module that the others have not, which is then left out."""

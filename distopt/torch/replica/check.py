@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -18,7 +19,7 @@ from distopt.torch.replica.modules import holding
 from distopt.torch.replica.observer import Observer
 from distopt.torch.replica.optimizers import NOT_HYPER_PARAMETERS
 from distopt.torch.replica.parts import Parts
-from distopt.torch.replica.passes import MOVED_APART, DataWatch, WeightWatch
+from distopt.torch.replica.passes import MOVED_APART, DataWatch, WeightWatch, first_bytes_of
 from distopt.torch.replica.statistics import Statistics
 from distopt.torch.replica.tensors import TorchTensors
 from distopt.training import same_data
@@ -52,6 +53,16 @@ _REMEDY = (
 Model = nn.Module | list[tuple[str, Tensor]] | None
 
 
+class _Fingerprints(NamedTuple):
+    """What the ranks compare. None agrees with any."""
+
+    optimizer: int
+    replica: int
+    first_bytes: int | None  # a sharded update would overwrite a weight before its slice is due
+    moved_to: int | None
+    data: int | None
+
+
 class ReplicaCheck:
     """It holds neither the optimizer nor its window, which the script may drop."""
 
@@ -73,6 +84,8 @@ class ReplicaCheck:
         self._group: Group | None = None
         self._held: list[Tensor] = []
         self._groups = 0
+        self._is_whole = True  # whether the present check covers everything
+        self._riding: _Fingerprints | None = None
         self._is_done = False  # for the update that follows the last exchange
         self._is_overdue = False  # an exchange has not been followed by a check
         # Under Adasum, each rank has an optimizer of its own.
@@ -101,6 +114,7 @@ class ReplicaCheck:
 
     def reset(self) -> None:
         """The next check covers everything. One rank may call this alone."""
+        self.parts.forget_entries()
         self._replica.reset()
 
     def share_state(self, is_whole: bool, partial: frozenset[int] = frozenset()) -> None:
@@ -145,73 +159,88 @@ class ReplicaCheck:
         if not window.rule.is_alone:
             self._statistics.merge(window.own_weight())
 
-    def summary(self, window: Member) -> str:
-        """If the ranks' exchange agrees on this, they call `agreed` and not `before_update`.
+    @contextlib.contextmanager
+    def riding(self, window: Member) -> Iterator[None]:
+        """In place of `before_update`, around an exchange that may be the update too."""
+        if self._rule.is_alone:
+            yield
+            return
+        self._riding = self._fingerprints(window, abstains=False)
+        window.rider, window.rider_has_arrived = self._describe(self._riding), False
+        try:
+            yield
+            (self._pass if window.rider_has_arrived else self.before_update)(window)
+        finally:
+            window.rider, self._riding = "", None
 
-        It is empty where the check needs a round of its own.
-        """
-        if self._rule.is_alone or self._data.updates_left:
-            return ""
+    def _fingerprints(self, window: Member, abstains: bool) -> _Fingerprints:
         self._prepare(window)
-        if self._replica.turn < 0:
-            return ""
-        weights = self._weights
-        return f"{self._replica.fingerprint()} {weights.latest} {weights.moved_to}"
-
-    def agreed(self, window: Member) -> None:
-        self._weights.forget()
-        self._replica.advance()
-        self._statistics.merge(window.own_weight())
-
-    def _check(self, window: Member, abstains: bool) -> None:
-        self._prepare(window)
-        is_whole, own_rank = self._replica.turn < 0, self._ranks.own_rank
-        fingerprints = [
+        self._is_whole = self._replica.turn < 0
+        is_sampled = window.waits_for_step and window.may_read()
+        return _Fingerprints(
             2 * window.number() + abstains,
             self._replica.fingerprint(),
-            # A sharded update would overwrite a weight that differs before its slice is due.
-            self._weights.latest if window.waits_for_step else None,
+            first_bytes_of(window.params) if is_sampled else None,
             self._weights.moved_to,
-            self._data.fingerprint or own_rank,
-            own_rank,
-        ]
-        self._weights.forget()
-        is_due, is_equal, began_alike, moved_alike, same_gradients, is_only_rank = (
-            self._ranks.agree(fingerprints, "")
+            self._data.fingerprint,
         )
-        if self._data.is_same_data(same_gradients and not is_only_rank):
+
+    def _describe(self, own: _Fingerprints) -> str:
+        """Equal on all ranks only if there is no more to find out."""
+        rank = f" of rank {self._ranks.own_rank}" if self._data.updates_left else ""
+        return f", with the replica {tuple(own)}{rank}"
+
+    def _check(self, window: Member, abstains: bool) -> None:
+        own = self._riding or self._fingerprints(window, abstains)
+        self._weights.forget()
+        if self._ranks.are_alike(self._describe(own)):
+            if not abstains:
+                self._pass(window)
+            return
+        own = own._replace(data=own.data or self._ranks.own_rank)
+        agreed = _Fingerprints(*self._ranks.agree(own, "fingerprints"))
+        if self._data.is_same_data(bool(agreed.data)):
             same_data.warn(self._rule.process_set)
-        if abstains or not is_due:  # ranks may step their optimizers in different orders
+        if abstains or not agreed.optimizer:  # ranks may step their optimizers in different orders
             return
         try:
-            if not (began_alike and moved_alike):
+            if not (agreed.first_bytes and agreed.moved_to):
                 self.reset()
-                is_equal = self._agree()
-            self._settle(is_equal, window)
-            if not moved_alike:
+                agreed = agreed._replace(replica=self._agree())
+            if agreed.replica:
+                self._replica.advance()
+            else:
+                self._settle(window)
+            if not agreed.moved_to:
                 raise MismatchError(f"{MOVED_APART} {_NOT_APPLIED}")
         except MismatchError:
             window.drop_gradients()
             self._is_overdue = False
             raise
+        self._merge(window)
+
+    def _pass(self, window: Member) -> None:
+        self._replica.advance()
+        self._merge(window)
+
+    def _merge(self, window: Member) -> None:
+        self._weights.forget()
         self._statistics.merge(window.own_weight())
-        if is_whole:
+        if self._is_whole:
             self._statistics.note_agreement(self.parts.slots.values())
 
-    def _settle(self, is_equal: bool, window: Member) -> None:
+    def _settle(self, window: Member) -> None:
         """Raises unless what differs is rounding or running statistics."""
-        if not is_equal and self.parts.forget_dropped_modules():
+        if self.parts.forget_dropped_modules():
             self.reset()
-        while not is_equal:
-            if not (differences := self._replica.find()):
-                return
+        while differences := self._replica.find():
             keys = [cast(Any, each.key)[0] for each in differences]
             slots = [self.parts.slots[key] for key in keys if key in self.parts.slots]
             if not self._statistics.adopt(slots, is_idle=not window.own_weight()):
                 causes = _CAUSES_FOR_SETTINGS if keys[0][0] in _SETTINGS else _CAUSES_FOR_TENSORS
                 raise mismatch(differences, causes, _REMEDY)
-            is_equal = self._agree()
-        self._replica.advance()
+            if self._agree():
+                return self._replica.advance()
 
     def _agree(self) -> bool:
         return self._ranks.agree([self._replica.fingerprint()], "once more")[0]

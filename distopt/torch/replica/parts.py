@@ -34,6 +34,7 @@ class Parts:
         self.checks_attached = True
         self._optimizer, self._names, self._process_set = weakref.ref(optimizer), names, process_set
         self._given: list[nn.Module] = []  # kept alive, unlike those that were observed
+        self._entries: list[Entry] = []
         self._local_slots: set[Hashable] = set()  # a module may replace the tensor that was given
 
     def add_model(self, model: nn.Module) -> None:
@@ -77,11 +78,21 @@ class Parts:
         }
         return self.held.local_ids
 
-    def entries(self) -> Iterator[Entry]:
-        yield from self.held.entries()
-        yield from (s.entry() for key, s in self.list_slots().items() if key not in self.unchecked)
-        if self.checks_attached:
-            yield from (each.entry() for each in self.attached if isinstance(each, Attached))
+    def entries(self) -> list[Entry]:
+        """A module can gain or lose a tensor unseen, so the modules are searched each time."""
+        before = self.slots
+        if self.list_slots() != before or not self._entries:
+            attached = self.attached if self.checks_attached else []
+            self._entries = [
+                *self.held.entries(),
+                *(slot.entry() for slot in self.slots.values()),
+                *(each.entry() for each in attached if isinstance(each, Attached)),
+            ]
+        unchecked = self.unchecked
+        return [e for e in self._entries if e.key not in unchecked] if unchecked else self._entries
+
+    def forget_entries(self) -> None:
+        self._entries = []
 
     def list_slots(self) -> dict[Hashable, Slot]:
         roots = self._roots(self.attached if self.checks_attached else [])

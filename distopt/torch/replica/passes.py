@@ -8,6 +8,7 @@ from distopt.errors import DistoptError
 from distopt.torch.replica.tensors import fingerprint_now
 
 _SAMPLED_UPDATES = 2
+_SAMPLED_WEIGHTS = 12
 _FIRST_BYTES = 1e-12  # the share of a tensor that is rounded up to one cache line
 
 MOVED_APART = (
@@ -19,13 +20,13 @@ MOVED_APART = (
 
 
 class WeightWatch:
-    """Notices weights that move between two exchanges, by the first bytes of each."""
+    """Notices weights that move between two exchanges, by the first bytes of a few."""
 
     def __init__(self) -> None:
         self.forget()
 
     def forget(self) -> None:
-        self.latest: int | None = None  # the weights' fingerprint in the last pass
+        self._latest: int | None = None  # the weights' fingerprint in the last pass
         self.moved_to: int | None = None  # and in the first pass after they had moved
         self.moved_on_purpose = False  # after a pass inside `no_sync()`
         self.note_exchange()
@@ -36,12 +37,12 @@ class WeightWatch:
 
     def note_pass(self, weights: Sequence[Tensor], is_counted: bool, is_first: bool) -> None:
         """`is_first` in its window."""
-        before, self.latest = self.latest, fingerprint_now(weights, _FIRST_BYTES)
-        has_moved, self.is_watching = self.is_watching and before != self.latest, True
+        before, self._latest = self._latest, _sample_of(weights)
+        has_moved, self.is_watching = self.is_watching and before != self._latest, True
         was_counted, self._was_counted = self._was_counted, is_counted
         self.moved_on_purpose |= has_moved and not was_counted
         if has_moved and was_counted:
-            self.moved_to = self.moved_to or self.latest
+            self.moved_to = self.moved_to or self._latest
             self._restarts += is_first
         if self._restarts > 1:  # such a loop may never come to an exchange
             self.forget()
@@ -50,7 +51,7 @@ class WeightWatch:
     def is_moved_on_purpose(self, weights: Sequence[Tensor]) -> bool:
         """Since the last pass."""
         is_allowed = self.is_watching and not self._was_counted
-        return is_allowed and fingerprint_now(weights, _FIRST_BYTES) != self.latest
+        return is_allowed and _sample_of(weights) != self._latest
 
 
 class DataWatch:
@@ -70,3 +71,13 @@ class DataWatch:
         is_sampled, self.fingerprint = self.updates_left > 0, None
         self.updates_left = self.updates_left - 1 if is_sampled and were_alike else 0
         return is_sampled and were_alike and not self.updates_left
+
+
+def first_bytes_of(weights: Sequence[Tensor]) -> int:
+    return fingerprint_now(weights, _FIRST_BYTES)
+
+
+def _sample_of(weights: Sequence[Tensor]) -> int:
+    """The last are trained even where most are frozen."""
+    stride = len(weights) // _SAMPLED_WEIGHTS | 1
+    return first_bytes_of([*weights[::stride], *weights[-2:]])

@@ -20,7 +20,6 @@ from distopt.torch.compiling import untraced
 from distopt.torch.fused.settings import check_scalar
 from distopt.torch.gradients.exchange import Route
 from distopt.torch.gradients.snapshot import Gradients
-from distopt.torch.gradients.window import State
 from distopt.torch.holders import holders_of, params_of
 from distopt.torch.memory import axis_order
 from distopt.torch.options import Options
@@ -178,26 +177,18 @@ class ShardedUpdate(Update):
     @contextlib.contextmanager
     def _reduced(self, optimizer: Any, layout: Layout, route: Route) -> Iterator[WholeGradients]:
         """Where the ranks' gradients differ in form, the exchange reduces them whole instead."""
-        window, replica = self.window, self.replica
-        # The exchange may be the update too, so the check goes with it or before it.
-        summary = (
-            "" if self._is_checked or window.state is State.REDUCED else replica.summary(window)
-        )
-        if not (summary or self._is_checked):
-            replica.before_update(window)
-        window.rider, window.rider_has_arrived = summary and f", of replica {summary}", False
+        window = self.window
         window.route = route if len(window.params) == len(layout.params) else None
         window.took_route = False
-        try:
-            gradients = self._exchange(optimizer)
-        except BaseException as error:
-            was_running = self._in_one_pass is not None and not self._in_one_pass.declined
-            self._is_half_done = was_running and not isinstance(error, MismatchError)
-            raise
-        finally:
-            window.route, window.rider, self._in_one_pass = None, "", None
-        if summary:
-            (replica.agreed if window.rider_has_arrived else replica.before_update)(window)
+        with contextlib.nullcontext() if self._is_checked else self.replica.riding(window):
+            try:
+                gradients = self._exchange(optimizer)
+            except BaseException as error:
+                was_running = self._in_one_pass is not None and not self._in_one_pass.declined
+                self._is_half_done = was_running and not isinstance(error, MismatchError)
+                raise
+            finally:
+                window.route = self._in_one_pass = None
         if window.took_route and route.overwrites:
             gradients = ShardedGradients(optimizer, gradients.factor, layout)
         updates = window.updates
