@@ -49,7 +49,7 @@ def main() -> None:
     torch.manual_seed(0)
     model = build_model()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
-    optimizer = dist.DistributedOptimizer(optimizer, model.named_parameters())
+    optimizer = dist.DistributedOptimizer(optimizer, model)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.epochs)
 
     progress = trange(args.epochs, unit="epoch", disable=rank != 0)

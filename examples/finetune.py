@@ -115,7 +115,7 @@ def mean_loss(model: Any, rows: Tensor) -> tuple[Tensor, int]:
 def train(args: argparse.Namespace, model: Any, loader: DataLoader[str], passes: int) -> None:
     optimizer = dist.DistributedOptimizer(
         torch.optim.AdamW(model.parameters(), lr=args.lr, fused=True),
-        model.named_parameters(),
+        model,
         backward_passes_per_step=passes,
         clip=dist.ClipNorm(1.0),
     )
