@@ -11,8 +11,10 @@ if _TYPE_CHECKING:  # mypy keeps the first definition of a name, and Python the 
 from distopt import common as _common
 from distopt.common import *  # type: ignore[assignment]  # noqa: F403
 from distopt.keras.compression import Compression
+from distopt.keras.metrics import evaluate
 from distopt.keras.optimizers import DistributedOptimizer, PartialDistributedOptimizer
 from distopt.keras.saving import load_model
+from distopt.keras.splitting import split
 from distopt.keras.values import (
     allgather,
     allreduce,
@@ -36,8 +38,10 @@ __all__ = [
     "broadcast",
     "broadcast_global_variables",
     "broadcast_variables",
+    "evaluate",
     "load_model",
     "reducescatter",
+    "split",
 ]
 __all__ += _common.__all__  # some of which are this adapter's own forms
 

@@ -4,6 +4,8 @@ import os
 import sys
 from typing import Any
 
+from distopt.world import lifecycle
+
 # What the module for each library is called, in `families` and in `layers`.
 MODULES = {"keras": "keras3", "tf_keras": "tf_keras"}
 
@@ -24,3 +26,9 @@ def library_of(thing: Any) -> str | None:
 
 def backend_of(library: str | None) -> str:
     return str(sys.modules["keras"].backend.backend()) if library == "keras" else "tensorflow"
+
+
+def is_one_of_several() -> bool:
+    """Whether this process is a rank of a job that has others. It may be asked at any time."""
+    is_rank = lifecycle.is_initialized() and not lifecycle.is_worker()
+    return is_rank and lifecycle.current_place().size > 1

@@ -1,11 +1,12 @@
-"""Finds the optimizers that train a model."""
+"""Looks into a model: for the optimizers that train it, and for what is Keras's own in it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from distopt.keras.families.base import Distributed
+from distopt.keras.library import MODULES
 
 if TYPE_CHECKING:
     from distopt.keras.update.pipeline import Pipeline
@@ -34,7 +35,47 @@ def pipelines_of(model: Any) -> list[Pipeline]:
 
 
 def shared_weights(model: Any, weights: list[Any]) -> list[Any]:
-    """Those that none of the model's optimizers keeps local."""
+    """Those that none of the model's optimizers keeps local, and that have a fixed shape."""
+    weights = [weight for weight in weights if None not in tuple(getattr(weight, "shape", ()))]
     for pipeline in pipelines_of(model):
         weights = pipeline.start.shared_weights(weights)
     return weights
+
+
+def has_local_variables(model: Any) -> bool:
+    weights = [weight for layer in model._flatten_layers() for weight in own_trainables(layer)]
+    return any(
+        pipeline.variables.local_layers or any(map(pipeline.variables.is_local, weights))
+        for pipeline in pipelines_of(model)
+    )
+
+
+def own_trainables(layer: Any) -> list[Any]:
+    """Not those of its sublayers. Unlike `weights` in tf_keras, it works before a build."""
+    return list(vars(layer).get("_trainable_variables", vars(layer).get("_trainable_weights", ())))
+
+
+def is_keras_own(thing: Any) -> bool:
+    """For a class or a method, which a user's subclass may have overridden."""
+    return thing.__module__.partition(".")[0] in MODULES
+
+
+def leaves(nested: Any) -> Iterator[Any]:
+    if isinstance(nested, dict | list | tuple):
+        for entry in nested.values() if isinstance(nested, dict) else nested:
+            yield from leaves(entry)
+    elif nested is not None:
+        yield nested
+
+
+def shadow(owner: Any, name: str, value: Any) -> Callable[[], None]:
+    """Sets an attribute without Keras tracking it, and returns what undoes that."""
+    attributes = vars(owner)
+    before = {name: attributes[name]} if name in attributes else {}
+    attributes[name] = value
+
+    def restore() -> None:
+        attributes.pop(name, None)
+        attributes.update(before)
+
+    return restore

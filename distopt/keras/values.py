@@ -14,7 +14,7 @@ from distopt import adapted
 from distopt.collectives.arguments import Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.keras.frameworks import framework_named
-from distopt.keras.library import backend_of, library_in_use, library_of
+from distopt.keras.library import backend_of, is_one_of_several, library_in_use, library_of
 from distopt.keras.update.ranks import Ranks
 from distopt.world.lifecycle import current_place
 from distopt.world.process_sets import ProcessSet, global_process_set, root_in
@@ -30,6 +30,8 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     if not has_adapter and "NPROC" not in os.environ and (place := current_place()).size > 1:
         # JAX reads this at its first operation, and would start a thread for every core.
         os.environ.setdefault("PJRT_NPROC", str(max(1, int(place.cores))))
+    if is_one_of_several():  # a model may be loaded and trained before any optimizer is wrapped
+        importlib.import_module("distopt.keras.fit.hooks").install_where_imported()
 
 
 def allreduce(
@@ -45,14 +47,14 @@ def allreduce(
 ) -> Any:
     """Combines all ranks' values element by element: their mean, unless `op` is given."""
     factors = (prescale_factor, postscale_factor)
-    return distopt.allreduce(_array(value), average, name, compression, op, *factors, process_set)
+    return distopt.allreduce(to_array(value), average, name, compression, op, *factors, process_set)
 
 
 def allgather(
     value: Any, name: str | None = None, *, process_set: ProcessSet = global_process_set
 ) -> Any:
     """Joins all ranks' values along the first dimension."""
-    return distopt.allgather(_array(value), name, process_set)
+    return distopt.allgather(to_array(value), name, process_set)
 
 
 def broadcast(
@@ -63,7 +65,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """The value of `root_rank`."""
-    return distopt.broadcast(_array(value), root_rank, name, process_set)
+    return distopt.broadcast(to_array(value), root_rank, name, process_set)
 
 
 def reducescatter(
@@ -74,7 +76,7 @@ def reducescatter(
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """This rank's share of the rows of an `allreduce`."""
-    return distopt.reducescatter(_array(value), name, op=op, process_set=process_set)
+    return distopt.reducescatter(to_array(value), name, op=op, process_set=process_set)
 
 
 def broadcast_variables(
@@ -92,7 +94,7 @@ def broadcast_variables(
     adapted.refresh_owners(variables)
 
 
-def _array(value: Any) -> Any:
+def to_array(value: Any) -> Any:
     tf, keras = sys.modules.get("tensorflow"), sys.modules.get("keras")
     if tf and tf.is_symbolic_tensor(value):
         raise TypeError(

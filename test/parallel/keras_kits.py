@@ -31,6 +31,20 @@ def families(*names):
     return pytest.mark.parametrize("family", cases)
 
 
+def sampled(*quick, of=tuple(BACKENDS)):
+    """As `families`, where only `--full` adds the rest of those that the test is written for."""
+    rest = pytest.mark.skipif("not config.option.full", reason="the other families need --full")
+    cases = [
+        pytest.param(
+            name,
+            marks=[pytest.mark.ranks(env={"KERAS_BACKEND": BACKENDS[name]})]
+            + [rest] * (name not in quick),
+        )
+        for name in of
+    ]
+    return pytest.mark.parametrize("family", cases)
+
+
 @functools.cache
 def kit_of(family):
     kind = {"jax": JaxKit, "torch": TorchKit}.get(family, TensorFlowKit)

@@ -12,7 +12,6 @@ from keras_kits import (
     ON_TENSORFLOW,
     assert_close,
     assert_in_step,
-    assert_same_on_all_ranks,
     data,
     families,
     kit_of,
@@ -242,15 +241,6 @@ def test_all_ranks_decide_alike_when_callbacks_see_different_metrics(family):
     assert history.epoch == [0, 1, 2, 3]
     assert model.optimizer.learning_rate.numpy() == np.float32(0.05 / 4)
     assert_in_step(model.weights, plain_fit(kit, kit.model(), x, y, 8, epochs=2).weights)
-
-
-@families("torch", "tf_keras")
-def test_different_numbers_of_batches_are_an_error_that_says_so(family):
-    kit, model = kit_of(family), kit_of(family).model()
-    model.compile(dist.DistributedOptimizer(kit.adam()), "mse", run_eagerly=True)
-    with pytest.raises(Exception, match="every rank needs the same number of batches"):
-        fit(model, *data(2 + 2 * dist.rank()), 2)
-    assert_same_on_all_ranks(model.weights)
 
 
 @families("tensorflow", "jax", "tf_keras")

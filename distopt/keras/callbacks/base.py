@@ -2,7 +2,6 @@
 
 import importlib
 import math
-import sys
 from typing import Any, ClassVar
 
 from distopt.graph_calls import ranks_together
@@ -55,21 +54,17 @@ class Callback(_Base):  # type: ignore[misc]
 
 
 class EarlyCallback(Callback):
-    """Moves itself ahead of all other kinds of callback. Among these, the lower `_place` leads."""
+    """`fit` moves it ahead of all other callbacks. Among these, the lower `_place` leads."""
 
     _place: ClassVar[int]
 
-    def set_params(self, params: Any) -> None:
-        super().set_params(params)
-        # Keras tells a callback nothing of its list, but it is the list that makes this call.
-        frame = sys._getframe(1)
-        while frame.f_back and frame.f_locals.get("self") is self:
-            frame = frame.f_back
-        callbacks = getattr(frame.f_locals.get("self"), "callbacks", None)
-        if isinstance(callbacks, list) and self in callbacks:
-            # The list is being iterated, so only those that it has passed may move.
-            end = callbacks.index(self) + 1
-            callbacks[:end] = sorted(callbacks[:end], key=_place_of)
+    def __init__(self, process_set: ProcessSet = global_process_set) -> None:
+        super().__init__(process_set)
+        importlib.import_module("distopt.keras.fit.hooks").install_where_imported()
+
+
+def in_order(callbacks: list[Any]) -> list[Any]:
+    return sorted(callbacks, key=_place_of)
 
 
 def _place_of(callback: Any) -> float:

@@ -1,18 +1,23 @@
-"""Every change that distopt makes to Keras's own classes, once an optimizer is wrapped.
+"""Every change that distopt makes to Keras's own classes.
 
-None of them does anything for a model or a `LossScaleOptimizer` without a distributed optimizer.
+They are made by `init()` in a job of several ranks, and else by the first wrap.
 """
 
+import contextlib
 import functools
 import importlib
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from distopt.errors import DistoptError
 from distopt.keras import hdf5, saving
 from distopt.keras.families.base import Distributed, Family
-from distopt.keras.fit import agreement, weighing
+from distopt.keras.fit import entry, unwrapped, weighing, writers
+from distopt.keras.frameworks import framework_named
 from distopt.keras.frameworks.base import Framework
+from distopt.keras.layers import synchronized
+from distopt.keras.library import MODULES, backend_of
 from distopt.keras.models import pipelines_of
 from distopt.keras.wrapping import distribute_scaling, explain_missing_hook
 
@@ -24,11 +29,22 @@ _installed: set[str] = set()
 
 
 def install(family: type[Family]) -> None:
+    _install(family.library, family.framework)
+
+
+def install_where_imported() -> None:
+    """A Keras that cannot be distributed is left alone, until an optimizer of it is wrapped."""
+    for library in MODULES:
+        if library in sys.modules:
+            with contextlib.suppress(DistoptError):
+                _install(library, framework_named(backend_of(library)))
+
+
+def _install(library: str, framework: Framework) -> None:
     """All or nothing, and once."""
-    library = family.library
     if library in _installed:
         return
-    hooks = _hooks(library, family.framework)
+    hooks = _hooks(library, framework)
     places = [_find(library, path) for path in hooks]
     for (owner, name), hook in zip(places, hooks.values(), strict=True):
         original = getattr(owner, name)
@@ -39,18 +55,17 @@ def install(family: type[Family]) -> None:
 def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
     """By module within the library, and name within the module."""
     hooks: dict[str, Hook] = {
-        "callbacks:CallbackList.on_train_begin": _after(agreement.begin_fit),
-        "callbacks:CallbackList.on_epoch_begin": _after(agreement.begin_epoch),
-        "callbacks:CallbackList.on_train_batch_end": _after(agreement.end_batch),
-        "callbacks:CallbackList.on_epoch_end": _after(agreement.end_epoch),
-        "callbacks:CallbackList.on_train_end": _after(agreement.end_fit),
-        "models:Model.fit": functools.partial(agreement.around, "fit"),
-        "models:Model.train_on_batch": functools.partial(agreement.around, "train_on_batch"),
-        "models:Model.make_train_function": _before(agreement.begin_batch),
+        "models:Model.compile": unwrapped.around_compile,
+        "models:Model.fit": entry.around_fit,
+        "models:Model.train_on_batch": entry.around_batch,
         "models:Model.train_step": functools.partial(weighing.around_step, framework),
-        "models:Model.compute_loss": functools.partial(weighing.around_loss, framework),
+        "losses:Loss.__call__": functools.partial(weighing.around_loss, framework),
+        "models:Model.save": writers.around_save,
+        "models:Model.save_weights": writers.around_save,
         "src.saving.serialization_lib:get_build_and_compile_config": saving.extend_config,
     }
+    if backend_of(library) == "tensorflow":
+        hooks["layers:BatchNormalization._moments"] = synchronized.around_moments
     if library == "keras":
         if hasattr(importlib.import_module(library).Model, "_initialize_ddp"):
             hooks["models:Model._initialize_ddp"] = _without_ddp
@@ -61,7 +76,6 @@ def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
             f"{_HDF5}:save_optimizer_weights_to_hdf5_group": hdf5.save_plain_state,
         }
     return hooks | {
-        "models:Model._maybe_load_initial_counters_from_ckpt": agreement.around_resuming,
         "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizer.__init__": _after(_include),
         "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizerV3.__init__": _after(_include),
         "src.saving.legacy.saving_utils:model_metadata": saving.extend_metadata,

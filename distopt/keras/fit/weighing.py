@@ -1,22 +1,107 @@
 """Makes each sample, or each unmasked token, count once in Keras's own `train_step`.
 
-Its loss is a mean over one rank's batch, and a mean of such means is right only for equal batches.
+Each loss is a mean over one rank's batch, and a mean of such means is right only for equal batches.
+So the whole loss is weighed by the rank's share of the samples, and a term that is a mean over
+anything else is first corrected by its share of that.
 """
 
-import contextlib
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+from distopt.collectives.arguments import Sum
+from distopt.errors import DistoptError
 from distopt.keras.families.base import Distributed
 from distopt.keras.frameworks.base import Framework, Tensor
+from distopt.keras.layers.synchronized import mixes_ranks
+from distopt.keras.models import is_keras_own, leaves, shadow
 
 _MEANS = ("auto", "mean", "sum_over_batch_size", "mean_with_sample_weight")
-# Like the cross-entropies, these have a value for each token. Others, as CTC, have one per sample.
-_ERRORS = ("mse", "mae", "mean_squared_error", "mean_absolute_error")
+_UNEQUAL = (
+    "accumulate= cannot give the update of one large batch here, because the model's losses are "
+    "means over different items: outputs with different masks, or a mask beside an unmasked "
+    "output, add_loss or an activity regularizer. Use more ranks or larger batches instead, or "
+    "backward_passes_per_step with average_aggregated_gradients=True, where each pass counts alike."
+)
 
-# By id, the models whose train_step is running and has not weighed its batch yet.
-_unweighed: set[int] = set()
+
+class _Divisor(NamedTuple):
+    """What one term of the loss is a mean over."""
+
+    count: Tensor
+    factors: list[Tensor]  # the masks and weights whose product it sums
+
+
+class _Batch:
+    """One pass. Without a window its loss is scaled, which spares scaling every gradient."""
+
+    def __init__(self, model: Any, data: Any) -> None:
+        self._model, self._pipeline = model, model.optimizer._distopt
+        self._framework = framework = self._pipeline.framework
+        rows = (framework.rows_of(leaf) for leaf in leaves(data) if hasattr(leaf, "shape"))
+        self._samples = framework.tensor(next(rows, 1), "float32")
+        self._is_whole = self._pipeline.window.length == 1
+        self._divisors: list[_Divisor | None] = []  # None for the samples
+        self._corrections: dict[tuple[int, ...], Tensor] = {}
+        # One of the user's own may compute its terms in branches, which not all ranks take.
+        self._has_plain_loss = is_keras_own(type(model).compute_loss)
+        if self._is_whole and not self._has_plain_loss:
+            [self._pipeline.loss_factor], _ = self._shares([self._samples])
+
+    def corrected(self, term: Tensor, divisor: _Divisor | None) -> Tensor:
+        if divisor and not (divisor.factors or self._has_plain_loss):
+            divisor = None
+        self._divisors.append(divisor)
+        if divisor is None or not self._is_whole:
+            return term
+        key = tuple(map(id, divisor.factors or [divisor]))
+        if key not in self._corrections:
+            (of_samples, of_term), _ = self._shares([self._samples, divisor.count])
+            if self._pipeline.loss_factor is None:
+                self._pipeline.loss_factor = of_samples
+            self._corrections[key] = of_term / self._framework.where(
+                of_samples > 0, of_samples, 1.0
+            )
+        return self._framework.times([term], self._corrections[key])[0]
+
+    def finish(self) -> None:
+        pipeline = self._pipeline
+        if self._is_whole:
+            if pipeline.loss_factor is None:
+                [pipeline.loss_factor], _ = self._shares([self._samples])
+        elif mixes_ranks(self._model):
+            # Its gradients hold parts of the other ranks' losses, which must be weighed by then.
+            [pipeline.loss_factor], means = self._shares([self._only_count()])
+            pipeline.batch_weight = means[0]
+        else:
+            pipeline.batch_weight = self._only_count()
+
+    def _shares(self, counts: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+        """Each count over the ranks' mean, exactly 1 if all are equal; and those means."""
+        framework = self._framework
+        own = framework.stack([*counts, framework.tensor(1, "float32")])
+        sums = self._pipeline.ranks.allreduce(own, "batch sizes", Sum)
+        means = sums / sums[-1]  # over the ranks that are not in join()
+        shares = framework.where(sums > 0, own / means, 1.0)
+        return [shares[i] for i in range(len(counts))], means
+
+    def _only_count(self) -> Tensor:
+        """A window sums all terms' gradients together, before their totals are known."""
+        counted = [divisor for divisor in self._divisors if divisor]
+        masked = [divisor for divisor in counted if divisor.factors]
+        if not masked:
+            is_only = counted and len(counted) == len(self._divisors)
+            return counted[0].count if is_only else self._samples
+        if len(masked) < len(self._divisors) or _has_added_losses(self._model):
+            raise DistoptError(_UNEQUAL)
+        first, *others = masked
+        for other in others:
+            if list(map(id, other.factors)) != list(map(id, first.factors)):
+                self._framework.fail_if(other.count != first.count, _UNEQUAL)
+        return first.count
+
+
+_open: list[_Batch] = []  # the one whose compute_loss is running, but none of its losses
 
 
 def around_step(framework: Framework, original: Any) -> Callable[..., Any]:
@@ -28,123 +113,112 @@ def around_step(framework: Framework, original: Any) -> Callable[..., Any]:
         return weighed_step(self, args, kwargs)
 
     def weighed_step(model: Any, args: Any, kwargs: Any) -> Any:
-        begin(model, kwargs["data"] if "data" in kwargs else args[-1])
+        restore = begin(model, kwargs["data"] if "data" in kwargs else args[-1])
         try:
             return original(model, *args, **kwargs)
         finally:
-            end(model)
+            end(model, restore)
 
     @framework.untraced
-    def begin(model: Any, data: Any) -> None:
-        if not model.optimizer._distopt.weighs_batches or not _takes_means(model):
-            return
-        if _has_own_compute_loss(model):
-            _weigh(model, _samples(framework, data))
-        else:
-            _unweighed.add(id(model))
+    def begin(model: Any, data: Any) -> Callable[[], None] | None:
+        takes_means = all(getattr(x, "reduction", "mean") in _MEANS for x in leaves(model.loss))
+        if not (model.optimizer._distopt.weighs_batches and takes_means):
+            return None
+        batch, plain = _Batch(model, data), framework.traced(model.compute_loss)
+
+        def compute_loss(*args: Any, **kwargs: Any) -> Any:
+            enter(batch)
+            loss = plain(*args, **kwargs)
+            leave()
+            return loss
+
+        return shadow(model, "compute_loss", compute_loss)
 
     @framework.untraced
-    def end(model: Any) -> None:
-        _unweighed.discard(id(model))
+    def enter(batch: _Batch) -> None:
+        _open.append(batch)
+
+    @framework.untraced
+    def leave() -> None:
+        _open.pop().finish()
+
+    @framework.untraced
+    def end(model: Any, restore: Callable[[], None] | None) -> None:
+        _open.clear()
         pipeline = model.optimizer._distopt
         pipeline.loss_factor = pipeline.batch_weight = None
+        if restore:
+            restore()
 
     return train_step
 
 
 def around_loss(framework: Framework, original: Any) -> Callable[..., Any]:
-    def compute_loss(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(getattr(self, "optimizer", None), Distributed):
-            weigh(self, *args, **kwargs)
-        return original(self, *args, **kwargs)
+    """A loss's `call` shows what its mean is taken over."""
+
+    def __call__(self: Any, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        if not _open:
+            return original(self, y_true, y_pred, sample_weight)
+        batch, seen, restore = begin(self)
+        try:
+            term = original(self, y_true, y_pred, sample_weight)
+        finally:
+            restore()
+        return end(batch, self, term, seen, y_pred, sample_weight)
 
     @framework.untraced
-    def weigh(
-        model: Any,
-        x: Any = None,
-        y: Any = None,
-        y_pred: Any = None,
-        sample_weight: Any = None,
-        training: bool = True,
-    ) -> None:
-        if id(model) in _unweighed:
-            _unweighed.discard(id(model))
-            tokens = _tokens(framework, model, y, y_pred, sample_weight)
-            _weigh(model, _samples(framework, (x, y)) if tokens is None else tokens)
+    def begin(loss: Any) -> tuple[_Batch, list[Tensor], Callable[[], None]]:
+        batch, plain = _open.pop(), framework.traced(loss.call)
+        seen: list[Tensor] = []
 
-    return compute_loss
+        def call(y_true: Any, y_pred: Any) -> Any:
+            seen.append(plain(y_true, y_pred))
+            return seen[-1]
 
+        unshadow = shadow(loss, "call", call)
 
-def _weigh(model: Any, count: Any) -> None:
-    pipeline = model.optimizer._distopt
-    weight = pipeline.framework.tensor(count, "float32")
-    if pipeline.window.length == 1:  # scaling the loss, rather than every gradient, costs nothing
-        pipeline.loss_factor, _ = pipeline.exchange.share_of(weight)
-    elif any(_mixes_ranks(layer) for layer in model._flatten_layers()):
-        # Its gradients hold parts of the other ranks' losses, which must be weighed by then.
-        pipeline.loss_factor, pipeline.batch_weight = pipeline.exchange.share_of(weight)
-    else:
-        pipeline.batch_weight = weight
+        def restore() -> None:
+            unshadow()
+            _open.append(batch)
+
+        return batch, seen, framework.untraced(restore)
+
+    @framework.untraced
+    def end(batch: _Batch, loss: Any, term: Any, seen: Any, y_pred: Any, weights: Any) -> Tensor:
+        if loss.reduction not in _MEANS:
+            return term
+        weights = weights if loss.reduction == "mean_with_sample_weight" else None
+        return batch.corrected(term, _divisor(framework, seen[-1], y_pred, weights))
+
+    return __call__
 
 
-def _mixes_ranks(layer: Any) -> bool:
-    return bool(hasattr(layer, "_sum_over_ranks") and layer.trainable and layer._is_shared())
-
-
-def _leaves(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, dict | list | tuple):
-        for entry in nested.values() if isinstance(nested, dict) else nested:
-            yield from _leaves(entry)
-    elif nested is not None:
-        yield nested
-
-
-def _takes_means(model: Any) -> bool:
-    return all(getattr(loss, "reduction", "mean") in _MEANS for loss in _leaves(model.loss))
-
-
-def _has_own_compute_loss(model: Any) -> bool:
-    module = type(model).compute_loss.__module__
-    return module.partition(".")[0] not in ("keras", "tf_keras")
-
-
-def _samples(framework: Framework, data: Any) -> Any:
-    return next((framework.rows_of(leaf) for leaf in _leaves(data) if hasattr(leaf, "shape")), 1)
-
-
-def _tokens(framework: Framework, model: Any, y: Any, y_pred: Any, sample_weight: Any) -> Tensor:
-    """What a model's only loss is divided by, where that is not in proportion to the samples."""
-    parts = [list(_leaves(nested)) for nested in (model.loss, y, y_pred)]
-    if any(len(part) != 1 for part in parts):
+def _divisor(framework: Framework, values: Any, y_pred: Any, weights: Any) -> _Divisor | None:
+    shape = getattr(values, "shape", ())
+    dimensions = shape.rank if hasattr(shape, "rank") else len(shape)
+    if dimensions == 0:  # the loss has reduced itself
         return None
-    [loss], [targets], [outputs] = parts
-    factors = [_mask_of(outputs)]
-    with contextlib.suppress(AttributeError, KeyError):
-        if (ignored := loss._fn_kwargs["ignore_class"]) is not None:
-            factors.append(targets != ignored)
-    if getattr(loss, "reduction", None) == "mean_with_sample_weight":
-        factors += _leaves(sample_weight)
-    factors = [framework.tensor(factor, "float32") for factor in factors if factor is not None]
+    factors = [f for f in (_mask_of(y_pred), _mask_of(values), weights) if f is not None]
     if not factors:
-        return _positions(framework, loss, outputs)
-    dimensions, product = max(len(factor.shape) for factor in factors), 1
-    for factor in factors:
-        product = product * factor[(..., *[None] * (dimensions - len(factor.shape)))]
-    return framework.sum(product)
+        size = None if dimensions == 1 else framework.size_of(values)
+        return None if size is None else _Divisor(framework.tensor(size, "float32"), [])
+    most, product = max(len(getattr(factor, "shape", ())) for factor in factors), 1
+    for factor in (framework.tensor(factor, "float32") for factor in factors):
+        product = product * factor[(..., *[None] * (most - len(factor.shape)))]
+    return _Divisor(framework.sum(product), factors)
 
 
-def _positions(framework: Framework, loss: Any, outputs: Tensor) -> Any:
-    """Batches without padding may differ in their length, and images in their size."""
-    name = loss if isinstance(loss, str) else getattr(getattr(loss, "fn", loss), "__name__", "")
-    is_per_token = "crossentropy" in name.lower() or name.lower() in _ERRORS
-    if not is_per_token or (getattr(outputs, "ndim", None) or 0) < 3:
-        return None
-    axis = getattr(loss, "_fn_kwargs", {}).get("axis", -1)
-    return framework.size_of(outputs) // (outputs.shape[axis] or 1)
-
-
-def _mask_of(outputs: Tensor) -> Tensor:
-    mask = getattr(outputs, "_keras_mask", None)
+def _mask_of(tensor: Tensor) -> Tensor:
+    mask = getattr(tensor, "_keras_mask", None)
     if mask is None and (backend := sys.modules.get("keras.src.backend.common.masking")):
-        return backend.get_keras_mask(outputs)  # JAX's arrays take no attributes
+        return backend.get_keras_mask(tensor)  # JAX's arrays take no attributes
     return mask
+
+
+def _has_added_losses(model: Any) -> bool:
+    """Beside the regularizers of weights, which are the same in every pass."""
+    if hasattr(model, "_callable_losses"):  # tf_keras
+        constant = sum(len(layer._callable_losses) for layer in model._flatten_layers())
+    else:
+        constant = sum(weight.regularizer is not None for weight in model.trainable_weights)
+    return len(model.losses) > constant

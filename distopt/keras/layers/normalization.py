@@ -1,5 +1,6 @@
 """What the layers do, for either Keras. `_ops` has the functions of `keras.ops` that they need."""
 
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -10,7 +11,7 @@ from distopt.world.process_sets import ProcessSet, global_process_set
 Tensor = Any
 
 # Collectives run in program order, and layers' own names may differ between ranks.
-_NAME = "distopt.batch_normalization"
+NAME = "distopt.batch_normalization"
 _UNSUPPORTED = ("renorm", "virtual_batch_size", "adjustment")
 
 
@@ -56,32 +57,15 @@ class Normalization:
         shape = [inputs.shape[axis] if axis in kept else 1 for axis in range(dimensions)]
         axes = tuple(axis for axis in range(dimensions) if axis not in kept)
 
-        def total(values: Tensor) -> Tensor:
-            unmasked = values if mask is None else ops.where(mask, values, ops.zeros_like(values))
-            return ops.sum(unmasked, axis=axes, keepdims=True)
-
         def over_ranks(values: Tensor) -> Tensor:
             if not self._is_shared():
                 return values
-            return self._sum_over_ranks(values, _NAME, graph_calls.set_of(self._members))
+            return self._sum_over_ranks(values, NAME, graph_calls.set_of(self._members))
 
         def like_inputs(variable: Any) -> Tensor:
             return ops.reshape(ops.cast(variable, dtype), shape)
 
-        if mask is None:
-            count = ops.ones(shape, dtype)
-            for axis in axes:
-                count = count * ops.cast(ops.shape(inputs)[axis], dtype)
-        else:
-            mask = _check_mask(ops, mask, inputs)
-            count = total(ops.ones_like(inputs))
-        # Two exchanges: a variance from the sum of squares would lose its digits to a large mean.
-        sums = over_ranks(ops.stack([total(inputs), count]))
-        count = ops.stop_gradient(sums[1])
-        mean = sums[0] / ops.maximum(count, 1.0)
-        centred = inputs - mean
-        variance = over_ranks(total(centred * centred)) / ops.maximum(count, 1.0)
-
+        count, mean, variance, centred = moments(ops, inputs, axes, mask, over_ranks)
         held = self.moving_mean
         self._record(
             *(
@@ -189,6 +173,36 @@ class Accumulation(Normalization):
         self._advance(ops.logical_and(ends, count > 0), count, mean, variance)
         for variable, value in zip(self._window_variables(), window, strict=True):
             variable.assign(ops.where(ends, ops.zeros_like(value), value))
+
+
+def moments(
+    ops: Any,
+    inputs: Tensor,
+    axes: Sequence[int],
+    mask: Tensor,
+    over_ranks: Callable[[Tensor], Tensor],
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The count, mean and variance, which keep `axes` at length 1; and the inputs less the mean."""
+
+    def total(values: Tensor) -> Tensor:
+        unmasked = values if mask is None else ops.where(mask, values, ops.zeros_like(values))
+        return ops.sum(unmasked, axis=axes, keepdims=True)
+
+    if mask is not None:
+        mask = _check_mask(ops, mask, inputs)
+    own = total(inputs)
+    if mask is None:
+        count = ops.ones_like(own)
+        for axis in axes:
+            count = count * ops.cast(ops.shape(inputs)[axis], ops.dtype(inputs))
+    else:
+        count = total(ops.ones_like(inputs))
+    # Two exchanges: a variance from the sum of squares would lose its digits to a large mean.
+    sums = over_ranks(ops.stack([own, count]))
+    count = ops.stop_gradient(sums[1])
+    mean = sums[0] / ops.maximum(count, 1.0)
+    centred = inputs - mean
+    return count, mean, over_ranks(total(centred * centred)) / ops.maximum(count, 1.0), centred
 
 
 def check_accumulate(accumulate: Any) -> int:

@@ -1,6 +1,5 @@
 """The layers for tf_keras. Those of Keras 3 document them."""
 
-from types import SimpleNamespace
 from typing import Any, ClassVar
 
 import tensorflow as tf
@@ -8,6 +7,7 @@ import tf_keras
 
 from distopt.keras.collectives.tensorflow import sum_over_ranks
 from distopt.keras.layers.normalization import Accumulation, Normalization, Synchronization, Tensor
+from distopt.keras.layers.tensorflow_ops import OPS
 from distopt.tensorflow.native import entry_point
 from distopt.tensorflow.order import is_being_saved
 from distopt.world.process_sets import ProcessSet
@@ -17,19 +17,9 @@ __all__ = ["AccumBatchNormalization", "SyncBatchNormalization"]
 Plain = tf_keras.layers.BatchNormalization
 ANY_BATCH_NORMALIZATION = Plain.__base__
 
-_SAME_AS_IN_KERAS_OPS = (
-    "cast convert_to_tensor expand_dims logical_and maximum ones ones_like reshape shape stack "
-    "stop_gradient where zeros_like"
-)
-
 
 class _Layer(Normalization, tf_keras.layers.BatchNormalization):  # type: ignore[misc]
-    _ops = SimpleNamespace(
-        **{name: getattr(tf, name) for name in _SAME_AS_IN_KERAS_OPS.split()},
-        sum=tf.reduce_sum,
-        rsqrt=tf.math.rsqrt,
-        dtype=lambda tensor: tensor.dtype.name,
-    )
+    _ops = OPS
 
     def _sum_over_ranks(self, tensor: Tensor, name: str, ranks: ProcessSet) -> Tensor:
         return sum_over_ranks(tensor, name, ranks)

@@ -1,0 +1,106 @@
+"""The way into `fit` and `train_on_batch`."""
+
+import contextlib
+import importlib
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from distopt.keras.fit import samples, seeds, start, unwrapped
+from distopt.keras.layers import synchronized
+from distopt.keras.models import is_keras_own, leaves, pipelines_of, shadow
+from distopt.keras.update.pipeline import Pipeline
+from distopt.training.active import ActiveRanks
+
+# The plain optimizers that `train_on_batch` has let pass.
+_checked: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def around_fit(original: Any) -> Callable[..., Any]:
+    signature = inspect.signature(original)
+
+    def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Not before now, since it derives from the callbacks of whichever Keras is in use.
+        lockstep = importlib.import_module("distopt.keras.fit.lockstep")
+        call = signature.bind(self, *args, **kwargs)
+        given, data = call.arguments.get("callbacks"), [call.arguments.get(n) for n in "xy"]
+        is_listed = hasattr(given, "_add_default_callbacks")  # a CallbackList
+        own = list(leaves(given.callbacks if is_listed else given))  # type: ignore[union-attr]
+        with contextlib.ExitStack() as undo:
+            unwrapped.remember(self)
+            if pipelines := _enter(self, undo):
+                run = lockstep.Fit(self, pipelines, _agreeing(pipelines), data, undo)
+                chosen = run.callbacks(own)
+            else:
+                check = unwrapped.check_for(self)
+                guards = [lockstep.Guard(check, data, undo)] if check else []
+                chosen = lockstep.in_order(own) + guards
+            if is_listed:
+                _replace(given, chosen, self, undo)
+            else:
+                call.arguments["callbacks"] = chosen
+            return original(*call.args, **call.kwargs)
+
+    return fit
+
+
+def around_batch(original: Any) -> Callable[..., Any]:
+    def train_on_batch(self: Any, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.ExitStack() as undo:
+            if pipelines := _enter(self, undo):
+                start.drop_unfit_function(self, pipelines)
+                if start.is_new(self, pipelines):
+                    _begin_when_built(self, pipelines, undo)
+            elif (optimizer := getattr(self, "optimizer", None)) and optimizer not in _checked:
+                unwrapped.remember(self)
+                if check := unwrapped.check_for(self):
+                    check(samples.fingerprint([args, kwargs]))
+                _checked.add(optimizer)
+            return original(self, *args, **kwargs)
+
+    return train_on_batch
+
+
+def _enter(model: Any, undo: contextlib.ExitStack) -> list[Pipeline]:
+    pipelines = pipelines_of(model)
+    sets = {pipeline.ranks.process_set for pipeline in pipelines}
+    if len(sets) == 1 or (not sets and is_keras_own(type(model).train_step)):
+        undo.enter_context(synchronized.over(next(iter(sets), None)))
+    if any(pipeline.ranks.size() > 1 for pipeline in pipelines):
+        undo.enter_context(seeds.own_tensorflow_seed(model))
+    return pipelines
+
+
+def _agreeing(pipelines: list[Pipeline]) -> ActiveRanks | None:
+    """None if the optimizers have different process sets, since no set may decide for the model."""
+    sets = {pipeline.ranks.process_set for pipeline in pipelines}
+    return (
+        ActiveRanks(sets.pop(), "fit") if len(sets) == 1 and pipelines[0].ranks.size() > 1 else None
+    )
+
+
+def _begin_when_built(model: Any, pipelines: list[Pipeline], undo: contextlib.ExitStack) -> None:
+    """Keras builds what it can, and then asks for the function."""
+    ranks = _agreeing(pipelines)
+    broadcasting = [pipeline for pipeline in pipelines if pipeline.settings.broadcast]
+
+    def make_train_function(*args: Any, **kwargs: Any) -> Any:
+        restore()
+        unwrapped.remember(model)
+        start.begin(model, pipelines, ranks, broadcasting)
+        if ranks and pipelines[0].framework.builds_in_first_step:
+            undo.callback(seeds.separate, model)
+        return model.make_train_function(*args, **kwargs)
+
+    restore = shadow(model, "make_train_function", make_train_function)
+    undo.callback(restore)
+
+
+def _replace(listed: Any, chosen: list[Any], model: Any, undo: contextlib.ExitStack) -> None:
+    """Keras takes a `CallbackList` as it is, and tells its callbacks nothing."""
+    for callback in chosen:
+        if not any(callback is known for known in listed.callbacks):
+            callback.set_model(model)
+            callback.set_params(getattr(listed, "params", None))
+    undo.callback(shadow(listed, "callbacks", chosen))

@@ -1,0 +1,91 @@
+"""Gives each rank dropout and noise of its own, also if the script has seeded all alike.
+
+Seeds follow from the script's seeds and the rank, so a run can be repeated.
+NumPy's and Python's generators, with which scripts divide their data, are left alone.
+"""
+
+import contextlib
+import hashlib
+import importlib
+import random
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from distopt.keras.library import backend_of, library_of
+from distopt.world.queries import rank
+
+# What a generator's seed was made, so that one which is set again is noticed.
+_given: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def separate(model: Any) -> None:
+    layers = list(model._flatten_layers())
+    if library_of(model) == "tf_keras":
+        for position, layer in enumerate(layers):
+            if generator := getattr(layer, "_random_generator", None):
+                _separate_in_tf_keras(generator, position)
+    elif rank() > 0:
+        _separate_in_keras3(layers)
+
+
+def _separate_in_keras3(layers: list[Any]) -> None:
+    generators = [generator for layer in layers for generator in layer._seed_generators]
+    for generator in (*generators, _global_generator()):
+        seed, counter = generator.state.numpy().tolist()
+        if _given.get(generator) != seed:
+            _given[generator] = _own(seed)
+            generator.state.assign([_given[generator], counter])
+    has_modules = any(type(layer).__name__ == "TorchModuleWrapper" for layer in layers)
+    if backend_of("keras") == "torch" and (generators or has_modules):
+        torch = importlib.import_module("torch")  # whose own generator Keras's dropout draws from
+        if _given.get(torch) != torch.initial_seed():
+            _given[torch] = _own(torch.initial_seed())
+            torch.manual_seed(_given[torch])
+
+
+@contextlib.contextmanager
+def own_tensorflow_seed(model: Any) -> Iterator[None]:
+    """For `tf.random`. Datasets that the script shuffles later must get the common seed again."""
+    if rank() == 0 or backend_of(library_of(model)) != "tensorflow":
+        yield
+        return
+    context = _tensorflow_context()
+    # `set_seed` would also start the sequence of the operations' seeds anew.
+    common = context._seed
+    context._seed = own = None if common is None else _own(common)
+    try:
+        yield
+    finally:
+        if context._seed == own:
+            context._seed = common
+
+
+def _separate_in_tf_keras(generator: Any, position: int) -> None:
+    """On rank 0 too, or it alone would use up the common sequence of operations' seeds."""
+    if generator in _given:
+        return
+    if (stateful := getattr(generator, "_generator", None)) is not None:
+        stateful.reset_from_seed(_own(stateful.state.numpy().tolist()))
+    elif generator._seed is not None:
+        generator._seed = _own(generator._seed)
+    elif (seed := _tensorflow_context()._seed) is not None:
+        generator._seed = _own((seed, position))
+    _given[generator] = 0
+
+
+def _global_generator() -> Any:
+    state = random.getstate()  # from which Keras seeds it, if this is its first use
+    generator = importlib.import_module("keras.src.random.seed_generator").global_seed_generator()
+    random.setstate(state)
+    return generator
+
+
+def _tensorflow_context() -> Any:
+    return importlib.import_module("tensorflow.python.eager.context").context()
+
+
+def _own(seed: object) -> int:
+    """Below 2**30, which every backend's seeds can hold."""
+    digest = hashlib.blake2b(repr((seed, rank())).encode(), digest_size=4).digest()
+    return int.from_bytes(digest, "little") >> 2

@@ -1,0 +1,110 @@
+"""Makes the ranks alike in what must be equal, and unlike in their noise, before they train."""
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from distopt import adapted
+from distopt.keras.fit import preprocessing, seeds
+from distopt.keras.models import has_local_variables, shared_weights
+from distopt.keras.update.pipeline import Pipeline
+from distopt.log import logger
+from distopt.training.active import ActiveRanks
+from distopt.world.queries import rank
+
+# The models that each optimizer has begun to train.
+_begun: weakref.WeakKeyDictionary[Pipeline, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
+
+
+def begin(
+    model: Any, pipelines: list[Pipeline], ranks: ActiveRanks | None, broadcasting: list[Pipeline]
+) -> None:
+    """It may leave the model without a `train_function`. `ranks` are those that agree, if any."""
+    drop_unfit_function(model, pipelines)
+    for pipeline in pipelines:
+        pipeline.variables.notice_local_layers()
+        pipeline.joining.cover(model)
+    if ranks:
+        # Each rank's own embedding may go with a vocabulary of its own.
+        own = None if has_local_variables(model) else preprocessing.learned_by(model)
+        learned = ranks.gather_objects(own, "what preprocessing has learned")
+        if None not in learned.values():
+            preprocessing.check({rank: each or [] for rank, each in learned.items()})
+        if broadcasting:
+            _share(model, broadcasting, ranks, has_begun=not is_new(model, pipelines))
+    if any(pipeline.ranks.size() > 1 for pipeline in pipelines):
+        seeds.separate(model)
+    for pipeline in pipelines:
+        _begun.setdefault(pipeline, weakref.WeakSet()).add(model)
+
+
+def is_new(model: Any, pipelines: list[Pipeline]) -> bool:
+    return any(model not in _begun.get(pipeline, ()) for pipeline in pipelines)
+
+
+def drop_unfit_function(model: Any, pipelines: list[Pipeline]) -> None:
+    # One that was traced before the optimizer was wrapped does not exchange.
+    if is_new(model, pipelines) and any(pipeline.was_built for pipeline in pipelines):
+        model.train_function = None
+    exchanges = any(pipeline.ranks.size() > 1 for pipeline in pipelines)
+    if exchanges and model.jit_compile and not pipelines[0].framework.collectives.can_compile():
+        if rank() == 0:
+            logger.warning("XLA cannot run the exchange here, so training has jit_compile=False.")
+        model.jit_compile, model.train_function = False, None
+
+
+def _share(model: Any, pipelines: list[Pipeline], together: ActiveRanks, has_begun: bool) -> None:
+    """What some rank has not built yet is left to the first pass."""
+    framework, ranks = pipelines[0].framework, pipelines[0].ranks
+    has_weights = has_begun or not framework.builds_in_first_step or _is_built(model)
+    layers = adapted.adapted_layers(model)
+    own = [has_weights, has_begun, *(bool(pipeline.variables.all) for pipeline in pipelines)]
+    everyone = np.array(
+        list(together.gather_objects([len(layers), *own], "what is built").values())
+    )
+    has_weights, has_begun, *are_built = everyone[:, 1:].all(axis=0)
+    if layers and (everyone[:, 0] == len(layers)).all():
+        _share_normalizations(model, layers, pipelines, has_begun)
+    if not has_weights:
+        for pipeline in pipelines:
+            pipeline.start.postpone(model)
+        return
+    trainable = shared_weights(model, model.trainable_weights)
+    differed = ranks.broadcast(trainable, "initial weights", compare=has_begun)
+    # While training merely goes on, each rank keeps its statistics and recurrent states.
+    others = model.non_trainable_weights if differed or not has_begun else _frozen(model)
+    if others := shared_weights(model, others):
+        ranks.broadcast(others, "initial weights")
+    for pipeline, is_built in zip(pipelines, are_built, strict=True):
+        if is_built:
+            pipeline.start.share_state()
+        else:
+            pipeline.start.reset()
+
+
+def _share_normalizations(
+    model: Any, layers: list[Any], pipelines: list[Pipeline], has_begun: bool
+) -> None:
+    weights = shared_weights(model, [weight for layer in layers for weight in layer.weights])
+    differed = pipelines[0].ranks.broadcast(weights, "adapted statistics", compare=True)
+    if differed or not has_begun:
+        model.train_function = None  # whose maker may be the caller
+        adapted.refresh(model)
+
+
+def _frozen(model: Any) -> list[Any]:
+    """The weights of frozen layers, but not of those that carry a state from batch to batch."""
+    layers = list(model._flatten_layers())
+    stateful = [layer for layer in layers if vars(layer).get("stateful")]
+    chosen = {id(w) for layer in layers if not layer.trainable for w in layer.weights}
+    chosen -= {id(w) for layer in stateful for w in layer.weights}
+    return [weight for weight in model.non_trainable_weights if id(weight) in chosen]
+
+
+def _is_built(model: Any) -> bool:
+    """A layer without a `build` of its own has had its weights from the start."""
+    return all(
+        layer.built or type(layer).build.__qualname__ in ("Layer.build", "Model.build")
+        for layer in model._flatten_layers()
+    )

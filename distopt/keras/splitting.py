@@ -1,0 +1,147 @@
+"""`split`, which gives each rank its share of the data."""
+
+import functools
+import importlib
+import itertools
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from distopt.collectives.meeting import meet
+from distopt.errors import MismatchError
+from distopt.graph_calls import ranks_together
+from distopt.keras.library import library_of
+from distopt.keras.models import leaves
+from distopt.world.process_sets import ProcessSet, global_process_set
+
+_PATIENCE_SECONDS = 5.0
+
+
+def split(data: Any, *, process_set: ProcessSet = global_process_set) -> Any:
+    """This rank's share of data that is the same on every rank: every `size()`-th element.
+
+    Nothing is dropped or repeated, so shares may differ by one element, which `fit` allows for.
+
+    >>> model.fit(*split((x, y)), validation_data=split(validation))
+
+    Args:
+        data: Arrays, tensors or data frames, also in tuples, lists and dicts; a `tf.data.Dataset`;
+            a `PyDataset` or `Sequence`; a map-style dataset of PyTorch; or an iterator. Where the
+            elements are batches, whole batches are dealt out.
+        process_set: The ranks that share it. Any other rank gets all of it.
+    """
+    size = ranks_together(process_set)
+    index = process_set.rank() if size > 1 else 0
+    tf, torch_data = sys.modules.get("tensorflow"), sys.modules.get("torch.utils.data")
+    if tf and isinstance(data, tf.data.Dataset):
+        if size > 1:
+            _check_order(data, process_set)
+        return data.shard(size, index)
+    if library_of(data) and hasattr(data, "on_epoch_end"):
+        return _share_of(data, index, size)
+    is_torch = torch_data and isinstance(data, torch_data.Dataset) and hasattr(data, "__len__")
+    if torch_data and is_torch and not isinstance(data, torch_data.IterableDataset):
+        return torch_data.Subset(data, range(index, len(data), size))
+    if isinstance(data, Iterator):
+        return (element for element in itertools.islice(data, index, None, size))
+    lengths: list[int] = []
+    share = _split_arrays(data, slice(index, None, size), lengths)
+    if len(set(lengths)) > 1:
+        raise ValueError(
+            f"The arrays have different lengths, {lengths}, so they are not parts of the same "
+            "samples. Split each set of samples by itself."
+        )
+    return share
+
+
+def _split_arrays(data: Any, rows: slice, lengths: list[int]) -> Any:
+    if data is None:
+        return None
+    if isinstance(data, Mapping):
+        return {key: _split_arrays(value, rows, lengths) for key, value in data.items()}
+    # As in Keras, a list of arrays is several inputs, and a list of anything else is samples.
+    is_list = isinstance(data, list)
+    if isinstance(data, tuple) or (is_list and any(map(_has_rows, leaves(data[:1])))):
+        parts = [_split_arrays(part, rows, lengths) for part in data]
+        return type(data)(*parts) if hasattr(data, "_fields") else type(data)(parts)
+    if not (is_list or _has_rows(data)):
+        raise TypeError(
+            "data must be arrays, a tf.data.Dataset, a PyDataset, a PyTorch dataset with a length, "
+            f"or an iterator, not {type(data).__name__}. For a DataLoader, split its dataset."
+        )
+    lengths.append(len(data) if is_list else data.shape[0])
+    return getattr(data, "iloc", data)[rows]
+
+
+def _has_rows(data: Any) -> bool:
+    return len(getattr(data, "shape", ())) > 0 and hasattr(data, "__getitem__")
+
+
+def _check_order(dataset: Any, process_set: ProcessSet) -> None:
+    """Shares of different orders would overlap, and leave samples out."""
+    seeds, pending = [], [dataset]
+    while pending:
+        stage = pending.pop()
+        pending += stage._inputs()
+        if hasattr(stage, "_seed2"):
+            seeds.append((int(stage._seed), int(stage._seed2)))
+    remedy = "Split the dataset before you shuffle it, or give all ranks the same seed= there."
+    if (0, 0) in seeds:
+        raise ValueError(
+            f"The dataset is shuffled without a seed, so shares would overlap. {remedy}"
+        )
+    met = meet("split", seeds, process_set, _PATIENCE_SECONDS) if seeds else None
+    if met and any(others != seeds for others in met.values()):
+        raise MismatchError(
+            f"The ranks shuffle the dataset by different seeds, so shares would overlap. {remedy}"
+        )
+
+
+class _Share:
+    """Every `size`-th batch of a `PyDataset` or a `Sequence`."""
+
+    def __init__(self, whole: Any, index: int, size: int) -> None:
+        self._whole, self._index, self._size = whole, index, size
+        options = ("workers", "use_multiprocessing", "max_queue_size")
+        super().__init__(**{n: getattr(whole, n) for n in options if f"_{n}" in vars(whole)})
+
+    @property
+    def num_batches(self) -> int | None:
+        whole = (
+            self._whole.num_batches
+            if hasattr(type(self._whole), "num_batches")
+            else len(self._whole)
+        )
+        return None if whole is None else len(range(self._index, whole, self._size))
+
+    def __len__(self) -> int:
+        if (batches := self.num_batches) is None:
+            raise TypeError("An endless dataset has no length.")
+        return batches
+
+    def __bool__(self) -> bool:
+        return self.num_batches != 0
+
+    def __getitem__(self, position: int) -> Any:
+        if (batches := self.num_batches) is not None:
+            position = range(batches)[position]
+        return self._whole[self._index + position * self._size]
+
+    def on_epoch_begin(self) -> None:
+        getattr(self._whole, "on_epoch_begin", lambda: None)()
+
+    def on_epoch_end(self) -> None:
+        self._whole.on_epoch_end()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For workers that are spawned, since the class has no name to import."""
+        return _share_of, (self._whole, self._index, self._size)
+
+
+def _share_of(whole: Any, index: int, size: int) -> Any:
+    return _share_class(library_of(whole))(whole, index, size)
+
+
+@functools.cache
+def _share_class(library: str) -> type:
+    return type("Share", (_Share, importlib.import_module(library).utils.Sequence), {})

@@ -1,0 +1,86 @@
+"""`split` gives every element to one rank."""
+
+import collections
+import importlib
+import pickle
+
+import numpy as np
+import pytest
+
+import distopt.keras as dist
+from keras_kits import ON_TENSORFLOW, assert_in_step, data, families, kit_of, sampled
+from keras_scripts import compiled, fit, plain
+
+pytestmark = pytest.mark.ranks(3)
+Pair = collections.namedtuple("Pair", "x y")
+
+
+def together(share):
+    return sorted(int(element) for part in dist.allgather_object(list(share)) for element in part)
+
+
+@families("torch")
+def test_arrays_keep_their_structure(family):
+    torch, rows = importlib.import_module("torch"), np.arange(8)
+    whole = {"a": Pair([rows, torch.arange(8)], None), "b": list(range(8))}
+    share = dist.split(whole)
+    assert share["a"].y is None
+    for part in (*share["a"].x, share["b"], dist.split(iter(range(8)))):
+        assert list(part) == list(range(dist.rank(), 8, 3))
+    dataset = torch.utils.data.TensorDataset(torch.arange(8))
+    assert together(row for [row] in dist.split(dataset)) == list(rows)
+    pair = dist.add_process_set([0, 2])
+    assert len(dist.split(rows, process_set=pair)) == [4, 8, 4][dist.rank()]
+
+    with pytest.raises(ValueError, match=r"different lengths, \[8, 7\]"):
+        dist.split((rows, rows[1:]))
+    for wrong in "text", 3, torch.utils.data.DataLoader(dataset):
+        with pytest.raises(TypeError, match=f"not {type(wrong).__name__}"):
+            dist.split(wrong)
+
+
+@families("tensorflow")
+def test_a_dataset_must_have_one_order_on_all_ranks(family):
+    tf = kit_of(family).tf
+    tf.random.set_seed(None)
+    share = dist.split(tf.data.Dataset.range(10).shuffle(10, seed=5))
+    epochs = [list(share.as_numpy_iterator()) for _ in range(2)]
+    assert epochs[0] != epochs[1] and list(map(together, epochs)) == [list(range(10))] * 2
+    with pytest.raises(ValueError, match="without a seed"):
+        dist.split(tf.data.Dataset.range(10).shuffle(10).batch(2))
+    with pytest.raises(dist.MismatchError, match="different seeds"):
+        dist.split(tf.data.Dataset.range(10).shuffle(10, seed=dist.rank() + 1))
+
+
+@sampled("tf_keras", of=ON_TENSORFLOW)
+def test_fit_on_a_dataset_of_unknown_length(family):
+    kit, whole = kit_of(family), data(13)
+    model, expected = compiled(kit), plain(kit)
+    dataset = kit.tf.data.Dataset.from_tensor_slices(tuple(whole)).filter(lambda *_: True)
+    fit(model, dist.split(dataset).batch(2), epochs=2)
+    fit(expected, *whole, batch_size=6, epochs=2)
+    assert_in_step(model.weights, expected.weights, 1e-5)
+
+
+@sampled("torch")
+def test_fit_on_a_pydataset(family):
+    kit, (x, y), ends = kit_of(family), data(7), []
+
+    class Batches(kit.keras.utils.Sequence):
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return x[2 * index : 2 * index + 2], y[2 * index : 2 * index + 2]
+
+        def on_epoch_end(self):
+            ends.append(True)
+
+    model, expected, share = compiled(kit), plain(kit), dist.split(Batches())
+    fit(model, share, epochs=2)
+    fit(expected, x, y, batch_size=6, epochs=2)
+    assert_in_step(model.weights, expected.weights, 1e-5)
+    assert len(ends) >= 2 and len(share) == [2, 1, 1][dist.rank()]
+    if kit.is_keras3:
+        whole = kit.keras.utils.PyDataset(workers=3)
+        assert pickle.loads(pickle.dumps(dist.split(whole))).workers == 3

@@ -1,0 +1,91 @@
+"""Losses that are means over different items, against one process on the whole batch."""
+
+import numpy as np
+import pytest
+
+import distopt.keras as dist
+from keras_kits import assert_in_step, data, kit_of, sampled
+from keras_scripts import assert_same_logs, compiled, fit, plain
+
+pytestmark = pytest.mark.ranks(2)
+
+TOKENS, LABELS = np.random.default_rng(0).integers(1, 5, (2, 7, 5))
+TOKENS[np.arange(5) >= np.array([5, 1, 4, 2, 3, 1, 5])[:, None]] = 0
+SOME_LABELS = np.where(np.arange(5) < np.array([1, 1, 2, 2, 1, 1, 4])[:, None], LABELS, -1)
+
+
+def tagger(kit, heads, pooled=False, base=None, **options):
+    inputs = kit.keras.Input((5,), dtype="int32")
+    hidden = kit.layers.Embedding(5, 3, mask_zero=True)(inputs)
+    outputs = [kit.layers.Dense(5, name=f"head{i}", **options)(hidden) for i in range(heads)]
+    if pooled:
+        mean = kit.layers.GlobalAveragePooling1D()(hidden)
+        outputs.append(kit.layers.Dense(1, name="pooled")(mean))
+    return kit.seeded((base or kit.keras.Model)(inputs, outputs))
+
+
+def entropy(kit):
+    return kit.keras.losses.SparseCategoricalCrossentropy(True, ignore_class=-1)
+
+
+def compare(kit, create, losses, targets, passes=1, **options):
+    model = compiled(
+        kit, create(), losses, kit.optimizers.SGD(0.5), accumulate=passes, compile=options
+    )
+    expected = plain(kit, create(), losses, kit.optimizers.SGD(0.5), **options)
+    ours = fit(model, *dist.split((TOKENS, targets)), batch_size=4 // passes, epochs=2)
+    theirs = fit(expected, TOKENS, targets, epochs=2)
+    assert_in_step(model.weights, expected.weights, 1e-5)
+    return ours, theirs
+
+
+@sampled("torch", "jax", "tf_keras")
+def test_outputs_with_different_masks_beside_regularizers(family):
+    kit = kit_of(family)
+    penalties = {"activity_regularizer": "l2", "kernel_regularizer": "l1"}
+    losses, targets = [entropy(kit), entropy(kit), "mse"], [LABELS, SOME_LABELS, LABELS[:, :1] / 4]
+    create = lambda: tagger(kit, 2, True, **penalties)  # noqa: E731
+    assert_same_logs(*compare(kit, create, losses, targets, loss_weights=[1.0, 0.3, 0.2]))
+
+
+@sampled("torch")
+def test_a_compute_loss_of_ones_own(family):
+    kit = kit_of(family)
+    loss = entropy(kit)
+
+    class Own(kit.keras.Model):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None):
+            first = super().compute_loss(x, y, y_pred, sample_weight)
+            return first + 2 * loss(y[1], y_pred[0])
+
+    compare(kit, lambda: tagger(kit, 2, base=Own), [entropy(kit)] * 2, [LABELS, SOME_LABELS])
+
+
+@sampled("torch")
+def test_a_window_weighs_outputs_with_equal_masks_and_refuses_others(family):
+    kit = kit_of(family)
+    losses = [entropy(kit), entropy(kit)]
+    compare(kit, lambda: tagger(kit, 2, kernel_regularizer="l2"), losses, [SOME_LABELS] * 2, 2)
+    for options, other in ({"activity_regularizer": "l2"}, LABELS), ({}, SOME_LABELS):
+        model = compiled(kit, tagger(kit, 2, **options), losses, accumulate=2)
+        with pytest.raises(Exception, match="means over different items"):
+            fit(model, TOKENS, [LABELS, other])
+
+
+@sampled("torch")
+def test_a_loss_of_any_name_counts_its_positions(family):
+    kit, (x, y) = kit_of(family), data(8)
+
+    def create():
+        return kit.seeded(kit.keras.Sequential([kit.keras.Input((None, 4)), kit.layers.Dense(2)]))
+
+    def per_sample_crossentropy(y_true, y_pred):
+        return kit.keras.losses.log_cosh(y_true[:, 0], y_pred[:, 0])
+
+    part = [slice(2), slice(2, 8)][dist.rank()]
+    for loss, rows in ("huber", slice(None)), (per_sample_crossentropy, np.array([[0], [2]])):
+        model = compiled(kit, create(), loss, kit.optimizers.SGD(0.5))
+        expected = plain(kit, create(), loss, kit.optimizers.SGD(0.5))
+        fit(model, x[None, part], y[None, part])
+        fit(expected, *(whole[rows].reshape(-1, *whole[rows].shape[-2:]) for whole in (x, y)))
+        assert_in_step(model.weights, expected.weights)
