@@ -15,16 +15,20 @@
 #include <cmath>
 #include <functional>
 
+#include "kernels/conversions.h"
+
 namespace distopt::hosts {
 namespace {
 
 constexpr std::size_t kSmallestPiece = 16 << 10;  // below which fewer lanes are used
 constexpr std::size_t kLargestTreeBroadcast = 32 << 10;
+constexpr std::size_t kWidenedBytes = 4 << 20;  // of float16 at a time
 constexpr int kNoHost = -1;
 
 // A reduction in two parts.
 struct Halves {
   Reduction within, between;
+  bool can_overflow = false;  // in a host's sum, where the whole result would not
 
   Halves(const Hierarchy& hierarchy, DType dtype, const Reduction& whole)
       : within{whole.op, whole.prescale}, between{whole.op, 1, whole.postscale, whole.divisor} {
@@ -40,8 +44,35 @@ struct Halves {
       within.divisor *= 2;
       between.divisor /= 2;
     }
+    // To divide any further would cost the result its smallest values.
+    can_overflow = within.divisor < hierarchy.most_ranks;
   }
 };
+
+// Calls reduce(copies) for float32 copies of float16 streams, a part at a time, and writes back the
+// results of streams[own].
+template <class Reduce>
+void reduce_in_float32(std::span<const Stream> streams, int own, Reduce reduce) {
+  const std::size_t longest = longest_of(streams);
+  const std::size_t part =
+      std::min(longest, divide_up(kWidenedBytes, streams.size() * kCacheLine) * kCacheLine);
+  std::vector<std::byte> narrow(part), wide(2 * part * streams.size());
+  for (std::size_t at = 0; at < longest; at += part) {
+    std::vector<Stream> copies(streams.size());
+    for (std::size_t i = 0; i < streams.size(); ++i) {
+      const std::size_t bytes = streams[i].bytes_at(at, part);
+      std::byte* copy = &wide[2 * part * i];
+      streams[i].read(at, bytes, narrow.data());
+      conversions().widen({DType::Float32, DType::Float16, narrow.data(), copy, bytes / 2});
+      copies[i].append(copy, copy, 2 * bytes);
+    }
+    reduce(copies);
+    const std::size_t bytes = streams[own].bytes_at(at, part);
+    conversions().narrow(
+        {DType::Float32, DType::Float16, &wide[2 * part * own], narrow.data(), bytes / 2});
+    streams[own].write(at, bytes, narrow.data());
+  }
+}
 
 class Pipeline {
  public:
@@ -259,6 +290,11 @@ bool reduces_by_host(DType dtype, const Reduction& reduction) {
 void allreduce(Hierarchy& hierarchy, const Stream& stream, DType dtype,
                const Reduction& reduction) {
   const Halves halves(hierarchy, dtype, reduction);
+  if (halves.can_overflow) {
+    return reduce_in_float32({&stream, 1}, 0, [&](const auto& copies) {
+      allreduce(hierarchy, copies[0], DType::Float32, reduction);
+    });
+  }
   Pipeline pipeline(hierarchy, divide(hierarchy, stream, kNoHost));
   pipeline.run({[&](auto chunk) { pipeline.reduce_and_scatter(chunk, dtype, halves.within); },
                 [&](auto chunk) { pipeline.reduce_and_share(chunk, dtype, halves.between); },
@@ -269,6 +305,11 @@ void reducescatter(Hierarchy& hierarchy, std::span<const Stream> streams, DType 
                    const Reduction& reduction) {
   const Halves halves(hierarchy, dtype, reduction);
   const int own = hierarchy.members[hierarchy.host][hierarchy.local->rank];
+  if (halves.can_overflow) {
+    return reduce_in_float32(streams, own, [&](const auto& copies) {
+      reducescatter(hierarchy, copies, DType::Float32, reduction);
+    });
+  }
   Pipeline pipeline(hierarchy, join(hierarchy, [&](int rank) {
                       return rank == own ? streams[rank] : streams[rank].without_results();
                     }));

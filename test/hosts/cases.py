@@ -85,6 +85,28 @@ def partial_results_do_not_overflow():
             assert_same(result[:3], np.float32([np.inf, np.nan, 57344]))
 
 
+def sums_of_hosts_that_cancel_do_not_overflow():
+    """Nor are the smallest values lost beside them."""
+    size, rank = distopt.size(), distopt.rank()
+    hosts = current_world().comm.allgather(os.uname().nodename)
+    fullest = max(hosts, key=hosts.count)
+    large = [24576 if host == fullest else -16384 for host in hosts]
+    large[hosts.index(fullest)] = 49152
+    large[next(peer for peer in range(size) if hosts[peer] != fullest)] = -49152
+    for count in (5, 20_000, 2_200_001):
+        inputs = [np.full(count, 2.0**-24 * (peer + 1), np.float16) for peer in range(size)]
+        for values, value in zip(inputs, large, strict=True):
+            values[::2] = value
+        total = np.sum(inputs, axis=0, dtype=np.float64).astype(np.float16)
+        assert np.isfinite(total).all()
+        assert_same(distopt.allreduce(inputs[rank], op=Sum), total)
+        assert_same(distopt.reducescatter(inputs[rank], op=Sum), np.array_split(total, size)[rank])
+        wide = inputs[rank].astype(np.float32)
+        rounded = distopt.allreduce(wide, op=Sum, compression=Compression.fp16)
+        assert_same(rounded, total.astype(np.float32))
+        assert_same(distopt.allreduce(inputs[rank], postscale_factor=size), total)
+
+
 def factors_do_not_reach_partial_results():
     size = distopt.size()
     ways = itertools.product((5, 20_000), (Average, Sum, Max), ((96, -(2**12)), (2**-12, 2**-20)))

@@ -26,6 +26,7 @@ def test_results_and_traffic_in_every_layout(run_on_hosts):
         in_each_layout(
             every_dtype_and_op,
             partial_results_do_not_overflow,
+            sums_of_hosts_that_cancel_do_not_overflow,
             factors_do_not_reach_partial_results,
             sizes_around_every_boundary,
             ranks_get_the_same_bits,
