@@ -8,7 +8,7 @@ CMAKE := $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja -DDISTOPT_WERRO
 CXX_FILES := $(shell find csrc test -name '*.cpp' -o -name '*.h')
 # What depends on the MPI library. The adapters reach it only through the core.
 MPI_TESTS := test/hosts $(patsubst %,test/parallel/test_%.py,\
-	world launch faults agreement moves process_sets join distoptrun)
+	world launch faults ending agreement moves process_sets join distoptrun)
 # What the tests of the torch.distributed transport leave to the general ones.
 GLOO_TESTS := $(patsubst %,test/parallel/test_%.py,\
 	collective_gradients torch_join torch_loss_scale torch_sharding_faults)

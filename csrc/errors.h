@@ -19,4 +19,9 @@ struct StallError : Error {
   using Error::Error;
 };
 
+// A signal ended some rank's wait. The world is unusable afterwards, but nothing has gone wrong.
+struct InterruptionError : Error {
+  using Error::Error;
+};
+
 }  // namespace distopt

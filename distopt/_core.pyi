@@ -2,7 +2,7 @@
 
 import enum
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
@@ -60,14 +60,46 @@ class MpiHandles:
 
 class Limits:
     def __init__(
-        self, warning: float, timeout: float | None, print_warnings: bool, idle_ranks_answer: bool
+        self,
+        warning: float,
+        timeout: float | None,
+        print_warnings: bool,
+        idle_ranks_answer: bool,
+        silence: float | None = None,
+    ) -> None:
+        """Without a `timeout`, `silence` is the deadline for ranks that do not answer."""
+
+class Abort:
+    """A way to end the job: by MPI, and without it by this process's end, perhaps `by_signal`.
+
+    First `announcement` goes to standard error, and a newline to the descriptor `lifeline`.
+    """
+
+    def __init__(
+        self, mpi: MpiHandles | None, by_signal: bool, announcement: bytes, lifeline: int, /
     ) -> None: ...
+    def __call__(self, status: int, /) -> NoReturn: ...
 
 class Alarm:
-    """Until `stop()`, warns of a wait and ends the process at the deadline, without the GIL."""
+    """Until `stop()`, warns of a wait and aborts at the deadline, which `setting` can raise."""
 
-    def __init__(self, awaited: str, limits: Limits, by_signal: bool, /) -> None: ...
+    def __init__(self, awaited: str, limits: Limits, setting: str, abort: Abort, /) -> None: ...
     def stop(self) -> None: ...
+
+class SigtermDelay:
+    """Puts off a SIGTERM that nothing handles, until all ranks of `engine` have had one.
+
+    After `grace` seconds the job is aborted, unless `stop()` has been called.
+    """
+
+    def __init__(self, engine: Engine, grace: float, abort: Abort, /) -> None: ...
+    def stop(self) -> None: ...
+
+def await_output() -> None:
+    """Returns once the launcher has read standard output and error, or after 2 s."""
+
+def exit_with(status: int, /) -> None:
+    """Makes this the status of the process, once Python has been finalised."""
 
 class Wiring:
     """How a rank reaches the others: its host's shared segment `segment_fd` unless -1, and MPI."""
@@ -79,6 +111,7 @@ class Wiring:
         mpi: MpiHandles | None,
         segment_fd: int,
         crowded: bool,
+        only_barriers: bool = False,
     ) -> None: ...
 
 class Engine:
@@ -110,6 +143,12 @@ class Engine:
     def closed(self) -> bool: ...
     @property
     def broken(self) -> bool: ...
+    @property
+    def interrupted(self) -> bool:
+        """Whether it is broken by a signal, here or on another rank, and not by a fault."""
+
+    def withdraw(self) -> bool:
+        """Once broken: cancels its receives, and returns whether all that it sent has left."""
 
 def shard_reduce(request: Request, owners: Sequence[int]) -> None:
     """Makes an allreduce deliver each tensor to its owner alone or, with none, in even parts."""
@@ -268,7 +307,7 @@ def follow_up(request: Request) -> None:
 def watch_elsewhere(engine: Engine, request: Request, waited: Stopwatch) -> None:
     """Probes, warns and enforces the deadlines while a request's bytes move. Raises once broken."""
 
-def give_up(engine: Engine, reason: str) -> None:
+def give_up(engine: Engine, reason: str, interrupted: bool = False) -> None:
     """Breaks the engine, and tells the other ranks why."""
 
 class Stopwatch:

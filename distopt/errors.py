@@ -17,7 +17,7 @@ class MismatchError(DistoptError):
 class StallError(DistoptError):
     """Some ranks did not arrive before the deadline.
 
-    The job cannot communicate any more, and is aborted when this process exits.
+    The job cannot communicate any more, and fails when this process exits.
     """
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from distopt.errors import DistoptError
 
+GRACE_SECONDS = 30.0
 LONGEST_WAIT_SECONDS = 1e7
 LARGEST_BUCKET_BYTES = 1 << 40
 
@@ -43,6 +44,7 @@ class Settings:
     overlap: bool | None = None  # None: where it pays
     marks_cycles: bool = False
     warns_of_stalls: bool = True
+    grace_seconds: float = GRACE_SECONDS
 
 
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
@@ -53,13 +55,14 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     return Settings(
         transport=_choice(environment, "TRANSPORT", _TRANSPORTS) or "auto",
         stall_warning_seconds=_seconds(environment, "STALL_WARNING_SECONDS") or 60.0,
-        timeout_seconds=_seconds(environment, "TIMEOUT_SECONDS"),
+        timeout_seconds=_seconds(environment, "TIMEOUT_SECONDS") or None,
         log_level=_LOG_LEVELS[_choice(environment, "LOG_LEVEL", _LOG_LEVELS) or "warning"],
         timeline=None if timeline in ("", "DYNAMIC") else timeline,
         fusion_threshold=_bytes(environment, "FUSION_THRESHOLD"),
         overlap=_OVERLAPS[_choice(environment, "OVERLAP", ("auto", "on", "off"))],
         marks_cycles=_switch(environment, "TIMELINE_MARK_CYCLES"),
         warns_of_stalls=not is_unchecked,
+        grace_seconds=_seconds(environment, "GRACE_SECONDS", GRACE_SECONDS),
     )
 
 
@@ -82,11 +85,10 @@ def _switch(environment: Mapping[str, str], setting: str) -> bool:
     return _SWITCH[_choice(environment, setting, _SWITCH) or "0"]
 
 
-def _seconds(environment: Mapping[str, str], setting: str) -> float | None:
-    """Zero means the same as unset, as it does for Horovod's deadline."""
+def _seconds(environment: Mapping[str, str], setting: str, default: float = 0.0) -> float:
     variable, value = _look_up(environment, setting)
     try:
-        seconds = float(value or 0)
+        seconds = float(value or default)
     except ValueError:
         seconds = -1.0
     if not 0 <= seconds <= LONGEST_WAIT_SECONDS:
@@ -94,7 +96,7 @@ def _seconds(environment: Mapping[str, str], setting: str) -> float | None:
             f"{variable} must be a number of seconds from 0 to {LONGEST_WAIT_SECONDS:.0f}, "
             f"such as 60 or 0.5, not {value!r}."
         )
-    return seconds or None
+    return seconds
 
 
 def _bytes(environment: Mapping[str, str], setting: str) -> int | None:

@@ -55,7 +55,10 @@ def test_ctrl_c_ends_a_compiled_wait_unless_the_program_handles_it(jobs, framewo
     signal.signal(signal.SIGINT, lambda *_: print("handled"))
     step_with_ctrl_c(0.2)
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    step_with_ctrl_c(600)
+    if distopt.rank() == 0:
+        step_with_ctrl_c(0)
+    while not distopt.world.lifecycle.current_world().engine.interrupted:
+        time.sleep(0.02)
     """
     outcome = jobs.run(ALONE.format(framework) + program)
     assert outcome.status != 0 and "KeyboardInterrupt" in outcome.output
@@ -70,7 +73,7 @@ def test_a_stall_in_compiled_code_names_the_rank(jobs):
     time.sleep(600 * distopt.rank())
     step()
     """
-    outcome = jobs.run(ALONE.format("jax") + program)
+    outcome = jobs.run(ALONE.format("jax") + program, env={"DISTOPT_GRACE_SECONDS": "0"})
     assert outcome.status != 0
     assert re.search(r"StallError: allreduce 'gradients'.*rank 1", outcome.output)
 

@@ -86,9 +86,12 @@ void bind_descriptions(nb::module_& module) {
   module.def("describe", describe);
   module.def("follow_up", [](nb::handle request) { request_of(request).follows_up = true; });
   module.def("watch_elsewhere", watch_elsewhere);
-  module.def("give_up", [](nb::handle engine, std::string reason) {
-    engine_of(engine)->give_up(std::move(reason));
-  });
+  module.def(
+      "give_up",
+      [](nb::handle engine, std::string reason, bool interrupted) {
+        engine_of(engine)->give_up(std::move(reason), interrupted);
+      },
+      nb::arg("engine"), nb::arg("reason"), nb::arg("interrupted") = false);
   nb::class_<Stopwatch>(module, "Stopwatch").def(nb::init<>());
   nb::class_<Completions>(module, "Completions")
       .def(nb::init<>())

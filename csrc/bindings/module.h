@@ -10,6 +10,7 @@
 namespace distopt::python {
 
 void bind_descriptions(nanobind::module_& module);
+void bind_exits(nanobind::module_& module);
 void bind_fingerprints(nanobind::module_& module);
 void bind_graphs(nanobind::module_& module);
 void bind_shards(nanobind::module_& module);

@@ -10,7 +10,6 @@
 
 #include <cstring>
 
-#include "bindings/alarm.h"
 #include "bindings/gil.h"
 #include "bindings/module.h"
 #include "bindings/tensors.h"
@@ -230,18 +229,16 @@ void bind_engine(nb::module_& module) {
       .def(
           "__init__",
           [](Limits* self, double warning, std::optional<double> timeout, bool print_warnings,
-             bool idle_ranks_answer) {
+             bool idle_ranks_answer, std::optional<double> silence) {
             new (self) Limits;
             self->warning = Seconds(warning);
             if (timeout) self->timeout = Seconds(*timeout);
+            if (silence) self->silence = Seconds(*silence);
             self->print_warnings = print_warnings;
             self->idle_ranks_answer = idle_ranks_answer;
           },
-          "warning"_a, "timeout"_a.none(), "print_warnings"_a, "idle_ranks_answer"_a);
-
-  nb::class_<Alarm>(module, "Alarm")
-      .def(nb::init<std::string, const Limits&, bool>())
-      .def("stop", &Alarm::stop);
+          "warning"_a, "timeout"_a.none(), "print_warnings"_a, "idle_ranks_answer"_a,
+          "silence"_a = nb::none());
 
   nb::class_<PyEngine>(module, "Engine")
       .def(nb::init<const Wiring&, std::vector<std::string>, const Limits&>(), "wiring"_a,
@@ -269,6 +266,8 @@ void bind_engine(nb::module_& module) {
           [](PyEngine& self) { self.engine().wait_until_closed(check_signals); },
           nb::call_guard<WithoutGil>())
       .def_prop_ro("closed", [](PyEngine& self) { return self.engine().closed(); })
+      .def("withdraw", [](PyEngine& self) { return self.engine().withdraw(); })
+      .def_prop_ro("interrupted", [](PyEngine& self) { return self.engine().interrupted(); })
       .def_prop_ro("broken", [](PyEngine& self) { return self.engine().broken(); });
 }
 
@@ -300,6 +299,7 @@ NB_MODULE(_core, module) {
   bind_wiring(module);
   bind_engine(module);
   bind_descriptions(module);
+  bind_exits(module);
   bind_fingerprints(module);
   bind_graphs(module);
   bind_updates(module);

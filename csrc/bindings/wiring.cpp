@@ -23,13 +23,17 @@ void bind_wiring(nanobind::module_& module) {
       .def(
           "__init__",
           [](Wiring* self, int rank, std::vector<int> host_of, const MpiHandles* mpi,
-             int segment_fd, bool crowded) {
+             int segment_fd, bool crowded, bool only_barriers) {
             const int neighbours = std::ranges::count(host_of, host_of.at(rank));
-            new (self) Wiring{rank, std::move(host_of), mpi ? make_mpi_network(*mpi) : nullptr,
+            new (self) Wiring{rank,
+                              std::move(host_of),
+                              mpi ? make_mpi_network(*mpi) : nullptr,
                               segment_fd < 0 ? nullptr : map_shared_segment(segment_fd, neighbours),
-                              crowded};
+                              crowded,
+                              only_barriers};
           },
-          "rank"_a, "host_of"_a, "mpi"_a.none(), "segment_fd"_a, "crowded"_a);
+          "rank"_a, "host_of"_a, "mpi"_a.none(), "segment_fd"_a, "crowded"_a,
+          "only_barriers"_a = false);
 
   module.def("shared_segment_bytes", shared_segment_bytes);
 }

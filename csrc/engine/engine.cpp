@@ -91,7 +91,9 @@ void Engine::watch_elsewhere(const Request& request, Clock::time_point since) {
   if (broken_) std::rethrow_exception(ended_(request));
 }
 
-void Engine::give_up(std::string reason) { abandon({.reason = std::move(reason)}); }
+void Engine::give_up(std::string reason, bool interrupted) {
+  abandon({std::move(reason), interrupted ? Failure::Interruption : Failure::Fault});
+}
 
 void Engine::leave() {
   {
@@ -115,6 +117,19 @@ bool Engine::closed() {
 bool Engine::broken() {
   const Lock lock(mutex_);
   return broken_ || abandoned_;
+}
+
+bool Engine::interrupted() {
+  const Lock lock(mutex_);
+  if (broken_) return broken_ == Failure::Interruption;
+  return abandoned_ && abandoned_->cause == Failure::Interruption;
+}
+
+bool Engine::withdraw() {
+  const Lock lock(mutex_);
+  if (!ended_) throw std::logic_error("the engine still runs");
+  const bool notes_have_left = watchdog_->withdraw();
+  return transport_->withdraw() && notes_have_left;
 }
 
 void Engine::enqueue(std::shared_ptr<Request> request) {
@@ -198,10 +213,25 @@ void Engine::progress_loop() {
   while (!ended_) {
     if (driver_ == std::thread::id{} && has_work()) {
       drive(lock, &Engine::run_round, nullptr);
-    } else if (work_arrived_.wait_for(lock, kProbeInterval) == std::cv_status::timeout &&
-               driver_ == std::thread::id{} && !ended_ && limits_.idle_ranks_answer) {
-      drive(lock, &Engine::serve_probes, nullptr);
+    } else if (work_arrived_.wait_for(lock, kProbeInterval) == std::cv_status::timeout && !ended_ &&
+               limits_.idle_ranks_answer) {
+      if (driver_ == std::thread::id{}) {
+        drive(lock, &Engine::serve_probes, nullptr);
+      } else {
+        lock.unlock();
+        serve_probes_for_driver();
+        lock.lock();
+      }
     }
+  }
+}
+
+void Engine::serve_probes_for_driver() {
+  const std::lock_guard loan(loan_mutex_);
+  try {
+    if (watchdog_is_lent_) watchdog_->serve();
+  } catch (const Error& error) {
+    abandon(Failure::of(error, watchdog_->heard_of_failure()));
   }
 }
 
@@ -214,9 +244,7 @@ bool Engine::blocked() const {
 }
 
 void Engine::check_not_abandoned() const {
-  if (!abandoned_) return;
-  if (abandoned_->stalled) throw StallError(abandoned_->reason);
-  throw Error(abandoned_->reason);
+  if (abandoned_) std::rethrow_exception(abandoned_->error(abandoned_->reason));
 }
 
 void Engine::complete(Request& request, std::exception_ptr error) {

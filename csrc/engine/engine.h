@@ -55,7 +55,7 @@ class Engine {
   void watch_elsewhere(const Request& request, Clock::time_point since);
 
   // Breaks the engine as Ctrl-C does, without waiting. The other ranks are told the reason.
-  void give_up(std::string reason);
+  void give_up(std::string reason, bool interrupted);
 
   // Tells the others, in the background, that this rank makes no more requests.
   void leave();
@@ -64,8 +64,12 @@ class Engine {
   void wait_until_closed(const Interrupt& interrupt = {});
   bool closed();
 
-  // A broken engine may have messages in flight: abort the job instead of finalising MPI.
+  // A broken engine may have messages in flight, which MPI must not be finalised with.
   bool broken();
+  bool interrupted();  // broken by a signal, here or on another rank, and not by a fault
+
+  // As Transport::withdraw, for an engine that has broken.
+  bool withdraw();
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -74,12 +78,6 @@ class Engine {
     Request* request;
     Clock::time_point since;
     std::thread::id thread;
-  };
-
-  struct Failure {
-    std::string reason = "a wait for a collective was interrupted";
-    bool stalled = false;
-    bool announced = false;  // by the rank that had it first
   };
 
   // The rank, over all engines of its family.
@@ -120,7 +118,12 @@ class Engine {
   void report_deadlock();
   void close_down(const Summary& summary);
   void on_long_wait(Clock::time_point start);
+  void check_for_interruption();
+  void await_own_signal();
   Clock::time_point waiting_since(const Request& request) const;
+
+  // The progress thread's, without the lock.
+  void serve_probes_for_driver();
 
   // In family.cpp, without the lock.
   void abandon(Failure failure);
@@ -147,6 +150,10 @@ class Engine {
   bool paused_ = false;
   bool joined_when_paused_ = false, blocked_when_paused_ = false;
 
+  // While the driver runs a signal handler, which may save a model, the watchdog is on loan.
+  std::mutex loan_mutex_;
+  bool watchdog_is_lent_ = false;
+
   std::mutex mutex_;
   std::condition_variable round_ended_, work_arrived_;
   Queue queue_;
@@ -160,7 +167,7 @@ class Engine {
   bool many_requesters_ = false;
   bool leaving_ = false;
   std::optional<Failure> abandoned_;
-  bool broken_ = false;
+  std::optional<Failure::Cause> broken_;
   std::function<std::exception_ptr(const Request&)> ended_;  // set once no request can run any more
   std::thread progress_thread_;
 };

@@ -53,13 +53,13 @@ void Engine::abandon(Failure failure) {
 }
 
 void Engine::break_down(const std::exception& cause) {
-  Failure failure{cause.what(), dynamic_cast<const StallError*>(&cause) != nullptr,
-                  watchdog_->heard_of_failure()};
+  Failure failure = Failure::of(cause, watchdog_->heard_of_failure());
+  if (failure.announced && failure.cause != Failure::Stall) await_own_signal();
   {
     const Lock lock(mutex_);
     failure.announced |= abandoned_ && abandoned_->announced;
   }
-  if (!failure.announced) watchdog_->announce_failure(failure.reason, failure.stalled);
+  if (!failure.announced) watchdog_->announce(failure);
   family_->for_each([&](Engine& engine) { engine.abandon(failure); });
 
   if (Timeline& timeline = family_->timeline; timeline.is_on()) {
@@ -74,13 +74,11 @@ void Engine::break_down(const std::exception& cause) {
   }
 
   const Lock lock(mutex_);
-  broken_ = true;
+  broken_ = failure.cause;
   end_with([this, failure](const Request& request) {
-    const std::string message = roster_.title_of(request) + " failed: " + failure.reason +
-                                (failure.reason.ends_with('.') ? "" : ".") +
-                                " The job cannot communicate any more, and must be restarted.";
-    return failure.stalled ? std::make_exception_ptr(StallError(message))
-                           : std::make_exception_ptr(Error(message));
+    return failure.error(roster_.title_of(request) + " failed: " + failure.reason +
+                         (failure.reason.ends_with('.') ? "" : ".") +
+                         " The job cannot communicate any more, and must be restarted.");
   });
 }
 

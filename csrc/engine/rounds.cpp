@@ -7,6 +7,8 @@ namespace distopt {
 namespace {
 
 constexpr std::chrono::milliseconds kCheckInterval{10};
+constexpr std::chrono::seconds kSignalLag{1};  // between the ranks, as a launcher passes one on
+constexpr std::chrono::seconds kStuckTransfer{1};
 
 }  // namespace
 
@@ -230,6 +232,7 @@ void Engine::close_down(const Summary& summary) {
   transport_->release();
   transport_->waiter.until([this] { return watchdog_->settled(); });
   watchdog_->close();
+  await_own_signal();
 
   const std::string cause =
       " cannot complete, because " +
@@ -260,7 +263,8 @@ void Engine::on_long_wait(Clock::time_point start) {
   const Clock::time_point now = Clock::now();
   if (now - last_check_ < kCheckInterval) return;
   last_check_ = now;
-  if (interrupt_) (*interrupt_)();
+  // A signal handler may save the tensors, so it must not find them half written.
+  if (!transferring_ || now - start >= kStuckTransfer) check_for_interruption();
 
   Lock lock(mutex_);
   check_not_abandoned();
@@ -274,6 +278,29 @@ void Engine::on_long_wait(Clock::time_point start) {
   if (request->joins && roster_.process_set && look_around().job_is_open) return;
   watchdog_->watch(request, waiting_since(*request));
   trace_wait(*request);
+}
+
+void Engine::check_for_interruption() {
+  if (!interrupt_) return;
+  const auto lend_watchdog = [this](bool is_lent) {
+    const std::lock_guard loan(loan_mutex_);
+    watchdog_is_lent_ = is_lent;
+  };
+  lend_watchdog(true);
+  (*interrupt_)();
+  lend_watchdog(false);
+}
+
+// A rank that has ended may have got a signal that is still on its way here. The program must see
+// that, and not the error which follows from it.
+void Engine::await_own_signal() {
+  for (const Clock::time_point end = Clock::now() + kSignalLag; Clock::now() < end;) {
+    Lock lock(mutex_);
+    if (leaving_ || abandoned_) return;
+    work_arrived_.wait_for(lock, kCheckInterval);
+    lock.unlock();
+    if (interrupt_) (*interrupt_)();
+  }
 }
 
 }  // namespace distopt

@@ -20,6 +20,19 @@ std::string in_seconds(Seconds time) {
 
 }  // namespace
 
+Failure Failure::of(const std::exception& error, bool announced) {
+  Cause cause = Fault;
+  if (dynamic_cast<const StallError*>(&error)) cause = Stall;
+  if (dynamic_cast<const InterruptionError*>(&error)) cause = Interruption;
+  return {error.what(), cause, announced};
+}
+
+std::exception_ptr Failure::error(const std::string& message) const {
+  if (cause == Stall) return std::make_exception_ptr(StallError(message));
+  if (cause == Interruption) return std::make_exception_ptr(InterruptionError(message));
+  return std::make_exception_ptr(Error(message));
+}
+
 std::string Link::sentence() const {
   return "rank " + std::to_string(rank) + " waits for " + title;
 }
@@ -75,10 +88,8 @@ void Watchdog::serve() {
       peer.standing = note.standing;
     } else {
       heard_of_failure_ = true;
-      const std::string message =
-          roster_.list_with_hosts({note.sender}) + " gave up: " + note.reason;
-      if (note.type == Note::Stall) throw StallError(message);
-      throw Error(message);
+      std::rethrow_exception(Failure{.cause = note.cause}.error(
+          roster_.list_with_hosts({note.sender}) + " gave up: " + note.reason));
     }
   }
   sent_.remove_if([&](const Sent& sent) { return network_->finished(sent.ticket); });
@@ -192,16 +203,16 @@ void Watchdog::report(const Request* awaited, Clock::time_point now) {
   }
 }
 
-void Watchdog::announce_failure(const std::string& reason, bool stalled) {
+void Watchdog::announce(const Failure& failure) {
   if (!network_) return;
-  Note note{stalled ? Note::Stall : Note::Failure, 0, 0, {}, {}};
-  reason.copy(note.reason, sizeof note.reason - 1);
+  Note note{Note::GaveUp, 0, 0, {}, {}, failure.cause};
+  failure.reason.copy(note.reason, sizeof note.reason - 1);
   try {
     for (int rank = 0; rank < static_cast<int>(peers_.size()); ++rank) {
       if (rank != rank_) send(rank, note);
     }
   } catch (const Error&) {
-    // The network itself may be what failed. The job is aborted when this rank exits.
+    // The network itself may be what failed. The job is aborted after this rank's grace.
   }
 }
 
@@ -212,6 +223,12 @@ bool Watchdog::settled() {
 
 void Watchdog::close() {
   if (listening_) network_->cancel_receive(*std::exchange(listening_, std::nullopt));
+}
+
+bool Watchdog::withdraw() {
+  close();
+  serve();
+  return sent_.empty();
 }
 
 }  // namespace distopt

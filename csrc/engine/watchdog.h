@@ -5,6 +5,7 @@
 // thread; one that is silent has stopped or is cut off.
 #pragma once
 
+#include <exception>
 #include <functional>
 #include <list>
 #include <optional>
@@ -26,6 +27,18 @@ struct Limits {
   // False if MPI may not be called while the user's own thread might be in it. Silence then says
   // nothing about a rank.
   bool idle_ranks_answer = true;
+};
+
+// Why a group cannot communicate any more.
+struct Failure {
+  enum Cause : int { Interruption, Fault, Stall };
+
+  std::string reason = "a wait for a collective was interrupted";
+  Cause cause = Interruption;
+  bool announced = false;  // by the rank that had it first
+
+  static Failure of(const std::exception& error, bool announced);
+  std::exception_ptr error(const std::string& message) const;
 };
 
 // One rank's wait for one request.
@@ -79,7 +92,7 @@ class Watchdog {
   Chain trace(const Request& awaited, std::uint64_t matches);
 
   // Tells the others that this rank has given up.
-  void announce_failure(const std::string& reason, bool stalled);
+  void announce(const Failure& failure);
   bool heard_of_failure() const { return heard_of_failure_; }
 
   // To close, each rank stops probing, waits until it is settled, joins a barrier, and then closes.
@@ -88,13 +101,17 @@ class Watchdog {
   bool settled();
   void close();
 
+  // As Transport::withdraw.
+  bool withdraw();
+
  private:
   struct Note {
-    enum Type : int { Probe, Answer, Failure, Stall } type;
+    enum Type : int { Probe, Answer, GaveUp } type;
     int sender;
     std::uint64_t key;
     Standing standing;
     char reason[1000];
+    Failure::Cause cause = Failure::Fault;
   };
   struct Sent {
     Note note;

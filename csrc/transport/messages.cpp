@@ -12,7 +12,10 @@
 #include <algorithm>
 #include <cstring>
 #include <new>
+#include <utility>
 #include <vector>
+
+#include "transport/hierarchy.h"
 
 namespace distopt {
 namespace {
@@ -41,6 +44,10 @@ class Tickets {
     return finished_;
   }
   bool all_finished(Network& network) { return count_finished(network) == size(); }
+
+  void cancel_receives(Network& network) {
+    while (finished_ < size()) network.cancel_receive(tickets_[finished_++]);
+  }
 
   void clear() {
     tickets_.clear();
@@ -157,6 +164,18 @@ class Messages final : public MessageTransport {
     for (Network::Ticket ticket : awaited_resumes_) tickets.add(ticket);
     awaited_resumes_.clear();
     waiter.until([&] { return tickets.all_finished(*network_); });
+  }
+
+  bool withdraw() override {
+    for (const auto ticket : std::exchange(awaited_resumes_, {})) network_->cancel_receive(ticket);
+    bool all_have_left = true;
+    for (Step& step : steps_) {
+      step.receives.cancel_receives(*network_);
+      all_have_left &= step.sends.all_finished(*network_);
+    }
+    if (hierarchy) all_have_left &= hierarchy->local->withdraw();
+    if (hierarchy && hierarchy->lane) all_have_left &= hierarchy->lane->withdraw();
+    return all_have_left;
   }
 
  private:

@@ -18,6 +18,20 @@ struct alignas(8) Status {
 };
 constexpr std::size_t kErrorTextBytes = 8192;
 
+void* find_function(const MpiHandles& handles, const std::string& name) {
+  void* module = dlopen(handles.module_path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+  if (!module) throw Error("mpi4py's module " + handles.module_path + " is not loaded");
+  if (void* function = dlsym(module, name.c_str())) return function;
+  throw Error("the MPI library has no " + name +
+              "; use an mpi4py that is linked to a shared MPI library");
+}
+
+template <class Handle>
+void abort_with(const MpiHandles& handles, int status) {
+  const auto abort = reinterpret_cast<int (*)(Handle, int)>(find_function(handles, "MPI_Abort"));
+  abort(static_cast<Handle>(handles.communicator), status);
+}
+
 template <class Handle>
 class MpiNetwork final : public Network {
  public:
@@ -25,14 +39,8 @@ class MpiNetwork final : public Network {
       : communicator_(static_cast<Handle>(handles.communicator)),
         byte_(static_cast<Handle>(handles.byte_type)),
         any_source_(handles.any_source) {
-    void* module = dlopen(handles.module_path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-    if (!module) throw Error("mpi4py's module " + handles.module_path + " is not loaded");
     const auto resolve = [&]<class Function>(Function& function, const char* name) {
-      function = reinterpret_cast<Function>(dlsym(module, name));
-      if (!function) {
-        throw Error(std::string("the MPI library has no ") + name +
-                    "; use an mpi4py that is linked to a shared MPI library");
-      }
+      function = reinterpret_cast<Function>(find_function(handles, name));
     };
     resolve(isend_, "MPI_Isend");
     resolve(irecv_, "MPI_Irecv");
@@ -98,6 +106,11 @@ class MpiNetwork final : public Network {
 std::shared_ptr<Network> make_mpi_network(const MpiHandles& handles) {
   if (handles.handle_bytes == 4) return std::make_shared<MpiNetwork<std::uint32_t>>(handles);
   return std::make_shared<MpiNetwork<std::uintptr_t>>(handles);
+}
+
+void abort_mpi(const MpiHandles& handles, int status) {
+  if (handles.handle_bytes == 4) return abort_with<std::uint32_t>(handles, status);
+  abort_with<std::uintptr_t>(handles, status);
 }
 
 }  // namespace distopt

@@ -44,4 +44,7 @@ struct MpiHandles {
 
 std::shared_ptr<Network> make_mpi_network(const MpiHandles& handles);
 
+// MPI_Abort, whatever another thread is doing in MPI.
+void abort_mpi(const MpiHandles& handles, int status);
+
 }  // namespace distopt

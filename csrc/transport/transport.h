@@ -78,6 +78,10 @@ class Transport {
   virtual void pause() = 0;
   virtual bool resumed_elsewhere() = 0;
   virtual void resume() = 0;
+
+  // After a failure, so that MPI can be finalised: cancels the receives, and returns whether all
+  // that was sent has left. Call it until then, while the other ranks discard what reaches them.
+  virtual bool withdraw() { return true; }
 };
 
 }  // namespace distopt

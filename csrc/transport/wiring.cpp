@@ -70,7 +70,8 @@ std::unique_ptr<Transport> make_transport(const Wiring& wiring) {
   const auto waiter = std::make_shared<Waiter>(wiring.crowded);
   std::vector<int> everyone(wiring.host_of.size());
   std::iota(everyone.begin(), everyone.end(), 0);
-  const std::size_t piece_bytes = piece_of(kOutboxBytes, everyone.size());
+  const std::size_t piece_bytes =
+      wiring.only_barriers ? 2 * kCacheLine : piece_of(kOutboxBytes, everyone.size());
   if (std::ranges::max(wiring.host_of) == 0) {
     return within_host(wiring, everyone, piece_bytes, waiter);
   }

@@ -16,6 +16,7 @@ struct Wiring {
   std::shared_ptr<Network> network;    // null in a group of one
   std::shared_ptr<std::byte> segment;  // what this host's ranks share, or null
   bool crowded = false;                // the host has more ranks than cores
+  bool only_barriers = false;          // so that messages need next to no buffers
 };
 
 std::unique_ptr<Transport> make_transport(const Wiring& wiring);

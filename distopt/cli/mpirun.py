@@ -16,8 +16,8 @@ from distopt.world.launcher import ANNOUNCE_ABORT
 
 # What describes this host, this login or an outer job would be wrong on the ranks.
 _NOT_FORWARDED = re.compile(
-    r"HOSTNAME|SSH_(CLIENT|CONNECTION|TTY)|_DISTOPT_(PARENT|PLAN_\d+)|PMI_(RANK|SIZE|FD|PORT|ID)"
-    r"|PMIX_(RANK|NAMESPACE|SERVER_\w+)|OMPI_COMM_WORLD_\w+|MPI_LOCAL\w+|TORCHELASTIC_RUN_ID"
+    r"HOSTNAME|SSH_(CLIENT|CONNECTION|TTY)|_DISTOPT_(PARENT|KEEPER|PLAN_\d+)|TORCHELASTIC_RUN_ID"
+    r"|PMI_(RANK|SIZE|FD|PORT|ID)|PMIX_(RANK|NAMESPACE|SERVER_\w+)|OMPI_COMM_WORLD_\w+|MPI_LOCAL\w+"
 )
 # Open MPI passes these on by itself, or sets them for each host.
 _LEFT_TO_OPEN_MPI = re.compile(r"(OMPI|PMIX|PRTE|SLURMD?)_\w+|DISPLAY")

@@ -13,7 +13,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from distopt.cli.starter import DISGUISES, STARTED
+from distopt.cli.starter import DISGUISES, STARTED, VANISHED
 from distopt.errors import DistoptError
 from distopt.world.launcher import ABORTING
 
@@ -58,6 +58,7 @@ class Stream:
         self, name: str, target: int, tag: re.Pattern[bytes], folders: list[Path], timed: bool
     ) -> None:
         self.started: set[int] = set()
+        self.vanished: set[int] = set()
         self.has_reader = True
         self.tells_of_abort = False
         self._name, self._target, self._tag, self._timed = name, target, tag, timed
@@ -106,8 +107,10 @@ class Stream:
             line = line.replace(disguised, plain)
         if line.endswith(STARTED):
             self.started.add(rank)
+        if line.endswith(VANISHED):
+            self.vanished.add(rank)
         self.tells_of_abort |= line.endswith(ABORTING)
-        line = line.removesuffix(STARTED).removesuffix(ABORTING)
+        line = line.removesuffix(STARTED).removesuffix(VANISHED).removesuffix(ABORTING)
         return [(rank, line)] if line else []
 
     def _show(self, lines: list[tuple[int, bytes]]) -> None:

@@ -1,4 +1,4 @@
-"""What mpirun starts for each rank: takes the rank's share of the cores, and becomes the command.
+"""What mpirun starts for each rank: takes the rank's share of the cores, and runs the command.
 
 The command travels in the environment, since launchers split, unquote and look into arguments.
 This file runs as a script of its own, without the package, so that it costs a few milliseconds.
@@ -9,12 +9,16 @@ import contextlib
 import glob
 import json
 import os
+import resource
 import select
 import signal
+import socket
 import sys
 from dataclasses import asdict, dataclass
+from typing import NoReturn
 
 STARTED = b"\x1edistoptrun: started\x1e\n"
+VANISHED = b"\x1edistoptrun: vanished\x1e\n"
 # Open MPI 4 drops output when its tags would be more than half of it, so lines are padded. And the
 # rank's own text must not pass for one of those tags.
 DISGUISES = {b"\n": b"\x1f" * 24 + b"\n", b"]<std": b"]\x1f<std"}
@@ -22,6 +26,7 @@ DISGUISES = {b"\n": b"\x1f" * 24 + b"\n", b"]<std": b"]\x1f<std"}
 STAND_INS: dict[int, int] = {signal.SIGINT: signal.SIGURG, signal.SIGTERM: signal.SIGWINCH}
 
 _VARIABLE = "_DISTOPT_PLAN_{}"
+_KEEPER = "_DISTOPT_KEEPER"  # as in distopt/world/launcher.py
 _PIECE = 30_000  # Linux limits each variable to 128 KiB
 _LOCAL_PLACES = (
     ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
@@ -133,6 +138,57 @@ def _relay(targets: dict[int, int]) -> None:
                 text = text[os.write(targets[source], text) :]
 
 
+def _leave_keeper_behind() -> None:
+    """Returns in a child. mpirun watches the parent, and so learns late that a rank has vanished.
+
+    Signals reach both, since launchers send them to the process group.
+    """
+    listener, name = socket.socket(socket.AF_UNIX), f"{os.getpid()}-{os.urandom(8).hex()}"
+    listener.bind(f"\0{name}")
+    listener.listen()
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    if not (child := os.fork()):
+        listener.close()
+        os.environ[_KEEPER] = name
+        signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        return
+    status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+    listener.setblocking(False)
+    lines = []  # distopt/world/lifeline.py has their meaning
+    with contextlib.suppress(BlockingIOError):  # not every command is a rank of distopt's
+        lines = listener.accept()[0].recv(100, socket.MSG_DONTWAIT).splitlines()
+    if len(lines) == 1:
+        _give_grace(status, float(lines[0]))
+        status = status or 1
+        if "PMI_FD" in os.environ:  # MPICH's would wait for any worker that outlives the rank
+            code = status if status > 0 else 128 - status
+            os.write(int(os.environ["PMI_FD"]), f"cmd=abort exitcode={code}\n".encode())
+    _end_with(status)
+
+
+def _give_grace(status: int, seconds: float) -> None:
+    ending = {signal.SIGINT, signal.SIGTERM}
+    while signal.sigtimedwait(ending, 0):  # those were for the rank
+        continue
+    what = f"has vanished with status {status}, as by os._exit(); end a script with sys.exit()"
+    if status < 0:
+        what = f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    text = f"distoptrun: this rank, on {os.uname().nodename}, {what}."
+    text += f" The other ranks have {seconds:g} s to end.\n"
+    os.write(sys.stderr.fileno(), text.encode() + VANISHED)
+    signal.sigtimedwait(ending, seconds)
+
+
+def _end_with(status: int) -> NoReturn:
+    if status < 0:
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # it would replace the rank's own
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        signal.raise_signal(-status)
+    os._exit(status)
+
+
 def _read(path: str) -> str:
     try:
         with open(path) as file:
@@ -143,8 +199,10 @@ def _read(path: str) -> str:
 
 def main() -> None:
     plan = Plan.take_from_environment()
-    if plan.is_open_mpi and os.getpgrp() == os.getpid():
-        _start_relay()
+    if os.getpgrp() == os.getpid():
+        if plan.is_open_mpi:
+            _start_relay()
+        _leave_keeper_behind()
     os.write(sys.stderr.fileno(), STARTED)
     os.environ["PATH"] = plan.path
     if plan.shares_cores:

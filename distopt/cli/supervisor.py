@@ -37,6 +37,7 @@ class Supervisor:
         ]
         self._signals: list[int] = []
         self._is_starting = True
+        self._have_all_vanished = False
         self._start_by = self._abort_by = self._kill_at = math.inf
         self._members: set[_Process] = set()
         self._mpirun: subprocess.Popen[bytes] | None = None
@@ -87,6 +88,10 @@ class Supervisor:
         if any(stream.tells_of_abort for stream in self._streams):
             # Open MPI would wait for a host that is cut off, until TCP gives up.
             self._abort_by = min(self._abort_by, now + _GRACE_SECONDS)
+        vanished = sum(len(stream.vanished) for stream in self._streams)
+        if vanished == self._size and not self._have_all_vanished:
+            self._have_all_vanished = True
+            self._send(signal.SIGTERM)  # which ends a grace that no rank is left to use
         if now > self._abort_by:
             self._kill_at = 0
         if not all(stream.has_reader for stream in self._streams):
@@ -126,6 +131,9 @@ class Supervisor:
                 return
             # Launchers die of the other two without telling the ranks.
             number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
+        self._send(number)
+
+    def _send(self, number: int) -> None:
         if self._mpirun:
             stand_ins = STAND_INS if self._invocation.is_open_mpi else {}
             self._mpirun.send_signal(stand_ins.get(number, number))

@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from distopt import _core
 from distopt.errors import MismatchError, StallError
 from distopt.log import logger
 from distopt.settings import Settings
@@ -128,15 +127,3 @@ def duplicate(comm: Intracomm, settings: Settings) -> Intracomm:
         time.sleep(min(waited / 16, 0.01))
     copy.Set_errhandler(MPI.ERRORS_RETURN)
     return copy
-
-
-def handles_of(comm: Intracomm) -> _core.MpiHandles:
-    from mpi4py import MPI
-
-    return _core.MpiHandles(
-        module_path=MPI.__file__,
-        handle_bytes=MPI._sizeof(MPI.Comm),
-        communicator=comm.handle,
-        byte_type=MPI.BYTE.handle,
-        any_source=MPI.ANY_SOURCE,
-    )

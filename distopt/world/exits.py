@@ -1,37 +1,83 @@
-"""How a rank ends: with the others where MPI can finalise, and else by aborting the job."""
+"""How a rank ends.
+
+It waits for the others, so that its end never cuts their work short, and then finalises MPI. A rank
+that has finished or was interrupted waits for as long as they work. One that has failed gives them
+a grace, after which it aborts the job.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
+import signal
 import sys
-import time
+import threading
+import traceback
 from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from distopt import log
-from distopt.errors import StallError
+from distopt import _core, log
+from distopt.errors import DistoptError, StallError
 from distopt.settings import Settings
-from distopt.world import communicators, companions, mpi
+from distopt.world import companions, lifeline, mpi
+from distopt.world.exit_barrier import ExitBarrier, clear_away
 from distopt.world.group import Group
 from distopt.world.launcher import find_launcher, leaves_others_waiting
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
-_exit_comm: Intracomm | None = None
+_INTERRUPTED = 128 + signal.SIGINT
+
+_settings: Settings | None = None  # once this process is one of several in MPI
+_barrier: ExitBarrier | None = None
 _left: list[Group] = []  # and not closed yet
 _was_cut_short = False
-_aborts_on_exception = False
+_alarm: _core.Alarm | None = None  # once the rank has failed or was interrupted
+_has_failed = False
+_status: int | None = None  # in place of the script's own
+
+
+def watch_over_exit(settings: Settings, current_world: Callable[[], Group | None]) -> None:
+    """Called whenever MPI has been started for a job."""
+    global _settings
+    from mpi4py import MPI
+
+    if MPI.COMM_WORLD.size == 1:
+        return
+    is_first, _settings = _settings is None, settings
+    if not is_first:
+        return
+    lifeline.tie(MPI.COMM_WORLD.rank, settings.grace_seconds)
+    show_traceback = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+        try:
+            show_traceback(kind, error, trace)
+        finally:
+            if _settings and not hasattr(sys, "ps1") and mpi.is_running():
+                _give_up(error, current_world(), _settings)
+
+    sys.excepthook = hook
+
+
+def plan_to_exit_together(members: Intracomm, settings: Settings) -> None:
+    """All of `members` call this. Only if they are the whole job are all known to run distopt."""
+    global _barrier
+    from mpi4py import MPI
+
+    if _barrier is None and 1 < members.size == MPI.COMM_WORLD.size:
+        _barrier = ExitBarrier(members, settings)
 
 
 @contextlib.contextmanager
 def connecting() -> Iterator[None]:
-    """Other ranks may be left inside one of MPI's own collectives, so that it cannot finalise."""
+    """Other ranks may be left inside one of MPI's own collectives, and so never reach their end."""
     global _was_cut_short
     try:
         yield
-    except (StallError, KeyboardInterrupt):
+    except (StallError, KeyboardInterrupt, SystemExit):
         _was_cut_short = True
         raise
 
@@ -45,26 +91,6 @@ def leave(groups: list[Group]) -> None:
         if group.comm is None or not mpi.allows_concurrent_calls():
             group.engine.wait_until_closed()
     close_left_groups(wait=False)
-
-
-def plan_to_exit_together(members: Intracomm, settings: Settings) -> None:
-    """All of `members` call this. Only if they are the whole job are all known to run distopt."""
-    global _exit_comm
-    from mpi4py import MPI
-
-    if _exit_comm is None and members == MPI.COMM_WORLD:
-        _exit_comm = communicators.duplicate(members, settings)
-
-
-def _wait_until_all_exit() -> None:
-    """Open MPI's launcher can hang if one rank aborts while another is in MPI_Finalize."""
-    global _exit_comm
-    comm, _exit_comm = _exit_comm, None
-    if comm is not None:
-        request = comm.Ibarrier()
-        while not request.Test():
-            time.sleep(0.005)
-        comm.Free()
 
 
 def close(group: Group) -> None:
@@ -82,50 +108,113 @@ def close_left_groups(wait: bool) -> None:
                 _left.remove(group)
 
 
+def fail(reason: str | None = None) -> None:
+    """Starts the other ranks' grace, and makes this one's status 1. Any thread may call it."""
+    global _alarm, _has_failed, _status
+    if _has_failed or _settings is None:
+        return
+    _has_failed, _status = True, _status or 1
+    if reason:
+        log.logger.error("%s The other ranks have %g s to end.", reason, _settings.grace_seconds)
+    _alarm = _wait_for_others(_settings, _settings.grace_seconds)
+
+
+def _wait_for_others(settings: Settings, seconds: float | None) -> _core.Alarm:
+    limits = mpi.limits_of(dataclasses.replace(settings, timeout_seconds=seconds), False)
+    return _core.Alarm("the other ranks to end", limits, "DISTOPT_GRACE_SECONDS", mpi.aborter())
+
+
+def _give_up(error: BaseException, world: Group | None, settings: Settings) -> None:
+    """For an uncaught exception. Python then goes on to its exit, as in a single process."""
+    global _alarm, _status
+    from mpi4py import MPI
+
+    engines = [group.engine for group in (world, *_left) if group]
+    is_ctrl_c = isinstance(error, KeyboardInterrupt)
+    is_from_others = isinstance(error, DistoptError) and any(each.broken for each in engines)
+    # Python would kill itself by SIGINT, for which launchers kill the others.
+    _status = _INTERRUPTED if is_ctrl_c else 1
+    if is_ctrl_c or (is_from_others and any(each.interrupted for each in engines)):
+        _alarm = _alarm or _wait_for_others(settings, None)
+    else:
+        fail(None if is_from_others else f"rank {MPI.COMM_WORLD.rank} failed.")
+    if world:
+        summary = traceback.format_exception_only(error)[-1].partition("\n")[0]
+        printable = summary[:200].encode(errors="replace").decode()
+        _core.give_up(world.engine, f"it raised {printable}", is_ctrl_c)
+
+
 def leave_for_good(shutdown: Callable[[], None]) -> None:
-    """Waits for the other ranks, or aborts them all if MPI could not finalise."""
-    try:
+    """Returns once MPI can be finalised."""
+    with _ignoring_signals():
         try:
             shutdown()
         except Exception as error:  # from an adapter's last work; the rank has left all the same
             log.logger.error("%s", error)
-        if not _was_cut_short:
-            close_left_groups(wait=True)
-            if not _left:
-                _wait_until_all_exit()
-                companions.finish_closing()
-    except KeyboardInterrupt:
-        mpi.abort(130)
-    if _left or _was_cut_short:
-        log.logger.error("aborting the job, because a collective failed or was interrupted.")
-        mpi.abort(1)
+        if _settings and mpi.is_running():
+            _await_other_ranks(_settings)
+        companions.finish_closing()
+        lifeline.untie()
 
 
-def abort_on_uncaught_exception(unless: Callable[[], bool]) -> None:
-    global _aborts_on_exception
-    from mpi4py import MPI
-
-    if _aborts_on_exception or MPI.COMM_WORLD.size == 1:
+def _await_other_ranks(settings: Settings) -> None:
+    global _alarm, _barrier
+    if _was_cut_short:
+        if _barrier is None:  # no rank is through init(), so none has anything to save
+            mpi.abort(_status or 1)
+        fail("connecting to the other ranks failed or was interrupted.")
+    close_left_groups(wait=True)
+    broken, barrier = _left.copy(), _barrier
+    _left.clear()
+    _barrier = None
+    if not all(group.engine.interrupted for group in broken) and _status != _INTERRUPTED:
+        fail("the job has failed, so this rank's exit status is 1.")
+    elif broken:
+        _alarm = _alarm or _wait_for_others(settings, None)
+    if barrier is None:  # MPI_Finalize is then where the ranks wait
+        clear_away(broken)
         return
-    _aborts_on_exception = True
-    show_traceback = sys.excepthook
-
-    def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-        try:
-            show_traceback(kind, error, trace)
-        finally:
-            if not unless() and not hasattr(sys, "ps1") and mpi.is_running():
-                log.logger.error("rank %d failed; aborting the job.", MPI.COMM_WORLD.rank)
-                mpi.abort(130 if issubclass(kind, KeyboardInterrupt) else 1)
-
-    sys.excepthook = hook
+    try:
+        barrier.wait(broken)
+    except RuntimeError as error:  # distopt's or MPI's
+        fail(str(error))
+        threading.Event().wait()  # nothing tells any more whether the others still work
+    if broken:  # in case MPI_Finalize waits for a message that was dropped
+        _alarm = _wait_for_others(settings, settings.grace_seconds)
 
 
-def abort_if_failed_before_init() -> None:
+def end_process(shutdown: Callable[[], None]) -> None:
+    _abort_if_failed_before_init()
+    with _ignoring_signals():
+        leave_for_good(shutdown)
+        mpi.finalize(whoever_started=_alarm is not None)
+    if _alarm:
+        _alarm.stop()
+    if _status:
+        _core.exit_with(_status)
+
+
+@contextlib.contextmanager
+def _ignoring_signals() -> Iterator[None]:
+    """The script is over here, and a signal to the job is for the ranks on which it still runs."""
+    with contextlib.ExitStack() as restoring:
+        if _settings and threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if (handler := signal.signal(number, signal.SIG_IGN)) is not None:
+                    restoring.callback(signal.signal, number, handler)
+        yield
+
+
+def _abort_if_failed_before_init() -> None:
     """An uncaught exception may have ended this rank, while the others wait in `init()`."""
-    if _aborts_on_exception or not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
+    if _settings or not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
         return
     launcher = find_launcher()
     if launcher and launcher.size != 1 and (mpi.is_running() or leaves_others_waiting()):
         log.logger.error("a rank failed before it had joined the job; aborting the job.")
         mpi.abort(1)
+
+
+def forget_in_child() -> None:
+    global _settings
+    _settings = None

@@ -60,7 +60,7 @@ class Group:
             else:
                 segment = until_mapped.enter_context(open_segment(comm, local))
             crowded = place.cores < 1 if crowded is None else crowded
-            handles = communicators.handles_of(comm)
+            handles = mpi.handles_of(comm)
             wiring = _core.Wiring(place.rank, host_of, handles, segment, crowded)
             limits = mpi.limits_of(settings, mpi.allows_concurrent_calls())
             engine = _core.Engine(wiring, hosts, limits)

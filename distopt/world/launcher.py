@@ -4,10 +4,7 @@ A launcher that the MPI library does not understand starts N copies that each th
 alone. They would train N separate models without any error, so `init()` compares the two.
 """
 
-import contextlib
 import os
-import signal
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,6 +14,8 @@ from distopt.errors import DistoptError
 # Where distoptrun sets this variable, a rank tells it of an abort by this line, which it hides.
 ANNOUNCE_ABORT = "_DISTOPT_ANNOUNCE_ABORT"
 ABORTING = b"\x1edistoptrun: aborting\x1e\n"
+# Under distoptrun, the socket of the process that keeps this rank. Its name starts with the pid.
+KEEPER = "_DISTOPT_KEEPER"
 
 
 @dataclass(frozen=True)
@@ -74,34 +73,32 @@ def needs_mpi(launcher: Launcher | None) -> bool:
     return launcher is not None and (launcher.size != 1 or _offers_pmi())
 
 
-def announce_abort() -> None:
-    if ANNOUNCE_ABORT in os.environ:
-        with contextlib.suppress(OSError):
-            os.write(2, ABORTING)
+def abort_announcement() -> bytes:
+    return ABORTING if ANNOUNCE_ABORT in os.environ else b""
 
 
 def leaves_others_waiting() -> bool:
     """Whether the launcher lets the others wait for ever if this rank fails before MPI starts."""
-    return _is_child_of_mpich_launcher() or _is_task_of_srun()
+    return _is_child_of_mpich_launcher() or bool(command_to_end_step())
 
 
-def end_other_ranks() -> None:
-    """What is left to a rank that cannot call MPI_Abort. It may not return."""
-    if _is_child_of_mpich_launcher():
-        signal.raise_signal(signal.SIGKILL)  # it ends the others for a rank that dies of a signal
-    elif _is_task_of_srun():
-        step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
-        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-            subprocess.run(["scancel", "--signal=KILL", step], timeout=30)
-
-
-def _is_task_of_srun() -> bool:
-    """Not a task's child, nor a task of a step without PMI, whose tasks are independent."""
+def command_to_end_step() -> list[str] | None:
+    """For a task of srun. Not for its child, nor in a step without PMI, whose tasks are apart."""
     is_in_step = {"SLURM_JOB_ID", "SLURM_STEP_ID"} <= os.environ.keys()
-    return is_in_step and os.environ.get("SLURM_TASK_PID") == str(os.getpid()) and _offers_pmi()
+    if is_in_step and os.environ.get("SLURM_TASK_PID") == str(os.getpid()) and _offers_pmi():
+        step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
+        return ["scancel", "--signal=KILL", step]
+    return None
+
+
+def connection_to_mpich_launcher() -> int | None:
+    """The file descriptor on which it takes commands in PMI's wire protocol."""
+    return _number(os.environ.get("PMI_FD", "")) if "MPI_LOCALNRANKS" in os.environ else None
 
 
 def _is_child_of_mpich_launcher() -> bool:
+    if os.environ.get(KEEPER, "").startswith(f"{os.getppid()}-"):  # which ends as its child does
+        return "MPI_LOCALNRANKS" in os.environ
     try:
         return Path(f"/proc/{os.getppid()}/comm").read_bytes().startswith(b"hydra_pmi_proxy")
     except OSError:

@@ -88,7 +88,7 @@ def _connect(
         _members = None
         return Group.alone(settings)
     mpi.start(launcher, settings, _before_finalize)
-    exits.abort_on_uncaught_exception(unless=is_worker)
+    exits.watch_over_exit(settings, lambda: _world)
     members = communicators.check_communicator(comm)
     everyone = communicators.check_communicator(None)
     with contextlib.ExitStack() as stack:
@@ -200,6 +200,7 @@ def _after_fork() -> None:
     global _world, _is_worker
     _is_worker = _is_worker or _world is not None or mpi.is_imported()
     _world = None
+    exits.forget_in_child()
 
 
 def _before_finalize() -> None:
@@ -209,9 +210,7 @@ def _before_finalize() -> None:
 
 def _at_exit() -> None:
     if not _is_worker:
-        exits.abort_if_failed_before_init()
-        exits.leave_for_good(shutdown)
-        mpi.finalize()
+        exits.end_process(shutdown)
 
 
 # Registered on import, so that the program's own exit handlers run first and can still communicate.

@@ -5,22 +5,26 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import subprocess
 import sys
-import time
 from collections.abc import Callable, Iterator
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from distopt import _core
 from distopt.errors import DistoptError
 from distopt.settings import Settings
+from distopt.world import lifeline
 from distopt.world.launcher import (
     Launcher,
-    announce_abort,
+    abort_announcement,
     check_before_start,
     check_world_size,
-    end_other_ranks,
+    command_to_end_step,
     leaves_others_waiting,
 )
+
+if TYPE_CHECKING:
+    from mpi4py.MPI import Intracomm
 
 _started_here = False
 _finalize_is_watched = False
@@ -102,47 +106,66 @@ def allows_concurrent_calls() -> bool:
     return MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
 
-def limits_of(settings: Settings, idle_ranks_answer: bool) -> _core.Limits:
+def handles_of(comm: Intracomm) -> _core.MpiHandles:
+    from mpi4py import MPI
+
+    return _core.MpiHandles(
+        module_path=MPI.__file__,
+        handle_bytes=MPI._sizeof(MPI.Comm),
+        communicator=comm.handle,
+        byte_type=MPI.BYTE.handle,
+        any_source=MPI.ANY_SOURCE,
+    )
+
+
+def limits_of(
+    settings: Settings, idle_ranks_answer: bool, silence: float | None = None
+) -> _core.Limits:
     return _core.Limits(
         warning=settings.stall_warning_seconds,
         timeout=settings.timeout_seconds,
         print_warnings=settings.warns_of_stalls and settings.log_level <= logging.WARNING,
         idle_ranks_answer=idle_ranks_answer,
+        silence=silence,
     )
 
 
 @contextlib.contextmanager
 def alarm(awaited: str, settings: Settings) -> Iterator[None]:
     """Gives stall warnings and the deadline to calls that block inside MPI."""
-    by_signal = not is_running() and leaves_others_waiting()
-    ticking = _core.Alarm(awaited, limits_of(settings, False), by_signal)
+    limits = limits_of(settings, False)
+    ticking = _core.Alarm(awaited, limits, "DISTOPT_TIMEOUT_SECONDS", aborter())
     try:
         yield
     finally:
         ticking.stop()
 
 
-def finalize() -> None:
-    if _started_here and is_running():
+def finalize(whoever_started: bool) -> None:
+    if (_started_here or whoever_started) and is_running():
         from mpi4py import MPI
 
         MPI.Finalize()
 
 
+def aborter() -> _core.Abort:
+    """What ends every process of the job, also from a thread without the GIL."""
+    handles = None
+    if is_running():
+        from mpi4py import MPI
+
+        handles = handles_of(MPI.COMM_WORLD)
+    by_signal = handles is None and leaves_others_waiting()
+    return _core.Abort(handles, by_signal, abort_announcement(), lifeline.descriptor())
+
+
 def abort(status: int) -> NoReturn:
-    """Ends every process of the job."""
+    """Ends every process of the job at once."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()
-    announce_abort()
-    try:
-        # Launchers drop the output that they have not yet forwarded.
-        time.sleep(0.2)
-    finally:
-        if is_running():
-            from mpi4py import MPI
-
-            MPI.COMM_WORLD.Abort(status)
-        else:
-            end_other_ranks()
-        os._exit(status)
+    if not is_running() and (scancel := command_to_end_step()):
+        _core.await_output()
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            subprocess.run(scancel, timeout=30)
+    aborter()(status)

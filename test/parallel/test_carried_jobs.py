@@ -130,7 +130,7 @@ def test_faults_in_mid_transfer_end_in_errors(jobs):
                 os.sched_yield()
             dist.synchronize(handle)
     """
-    outcome = jobs.run(script(body), env=_GLOO)
+    outcome = jobs.run(script(body), env={**_GLOO, "DISTOPT_GRACE_SECONDS": "0"})
     assert outcome.status != 0
     for expected in [
         r"memory on 0: DistoptError allreduce 'loss'.*rank 1 .*no room for a bucket",
@@ -165,5 +165,5 @@ def test_faults_that_end_the_job(jobs, fault, message, request):
     if not request.config.option.full:
         pytest.skip("runs with --full")
     body = f"total()\n{fault}\ntotal()\nthreading.Event().wait()"
-    outcome = jobs.run(_OPENING + body, env=_GLOO)
+    outcome = jobs.run(_OPENING + body, env={**_GLOO, "DISTOPT_GRACE_SECONDS": "0"})
     assert outcome.status != 0 and re.search(message, outcome.output)

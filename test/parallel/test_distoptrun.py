@@ -162,6 +162,7 @@ def test_a_cut_link_ends_the_job_though_ssh_hangs(mpi, request, tmp_path):
         (tmp_path / "ssh").chmod(0o755)
         words = [*hosts.enter(0), *DISTOPTRUN, "-H", "host0,host1", sys.executable, "-c", program]
         env = {**mpi, **hosts.environment(), "PATH": f"{tmp_path}:/usr/bin:/bin"}
+        env["DISTOPT_GRACE_SECONDS"] = "1"
         with Command(words, tmp_path, env) as job:
             wait_until(lambda: job.out.count("ready") == 2, lambda: job.err)
             with none_left_of(job.process):

@@ -51,7 +51,7 @@ def test_a_fault_ends_the_job_and_leaves_nothing(jobs, tmp_path, fault, transpor
             _RANK,
             3,
             args=[fault, victim, seed, _DEADLINE if is_silent else 0],
-            env={"DISTOPT_TRANSPORT": setting},
+            env={"DISTOPT_TRANSPORT": setting, "DISTOPT_GRACE_SECONDS": "1"},
             launcher=hosts and hosts.launcher(jobs.launcher, [2, 1]),
         )
 
@@ -108,7 +108,7 @@ def test_a_fault_while_the_segment_is_set_up(jobs, tmp_path, fault):
         distopt.init()
     """
     before = segments_in([Path("/dev/shm")])
-    job = jobs.start(program)
+    job = jobs.start(program, env={"DISTOPT_GRACE_SECONDS": "0"})
     wait_until(lambda: "reserved" in jobs.output_of(job), lambda: jobs.output_of(job))
     with none_left_of(job):
         (tmp_path / "go").touch()

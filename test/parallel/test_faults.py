@@ -4,7 +4,6 @@ import os
 import re
 import signal
 import textwrap
-import time
 from pathlib import Path
 
 import pytest
@@ -22,7 +21,8 @@ def say(*words):
     os.write(1, (" ".join(map(str, words)) + "\\n").encode())
 
 # Short deadlines are not meant for the start of Python and MPI.
-deadlines = {name: os.environ.pop(name) for name in list(os.environ) if name.endswith("_SECONDS")}
+names = ["DISTOPT_STALL_WARNING_SECONDS", "DISTOPT_TIMEOUT_SECONDS"]
+deadlines = {name: os.environ.pop(name) for name in names if name in os.environ}
 distopt.init()
 rank = distopt.rank()
 distopt.barrier()
@@ -69,7 +69,7 @@ def await_output(jobs, job, pattern):
 def test_a_failing_rank_ends_the_job_within_seconds(jobs, transport, fault, others, message):
     before = segments_in([Path("/dev/shm")])
     body = f"if rank == 1:\n  say('fault at', time.time())\n  {fault}\n{others}"
-    outcome = jobs.run(script(body), 3, env=settings(transport=transport))
+    outcome = jobs.run(script(body), 3, env=settings(transport=transport, grace_seconds=0.5))
     assert outcome.status != 0 and re.search(message, outcome.output)
     assert outcome.ended - float(re.search(r"fault at (\S+)", outcome.output)[1]) < 5
     assert_no_new_segment([Path("/dev/shm")], before)
@@ -137,7 +137,9 @@ def test_a_deadline_follows_the_warning_and_ends_the_job(jobs, transport, stall,
             except distopt.StallError as error:
                 say("StallError", values, error)
     """
-    env = settings(transport=transport, stall_warning_seconds=2, timeout_seconds=3.5)
+    env = settings(
+        transport=transport, stall_warning_seconds=2, timeout_seconds=3.5, grace_seconds=0
+    )
     outcome = jobs.run(script(body), env=env, timeout=30)
     culprit = rf"allreduce 'loss'\. {words}.*: rank 1 on"
     assert re.search(f"distopt: rank 0 has waited .*{culprit}", outcome.output)
@@ -182,29 +184,27 @@ def test_a_deadline_before_mpi_has_reached_the_launcher_ends_the_job(jobs):
         ("auto", "distopt.barrier()"),
         ("mpi", "distopt.allreduce(1)"),
         ("auto", "h = distopt.allreduce_async(1); time.sleep(0.1); distopt.synchronize(h)"),
-        ("auto", "sys.exit()"),
     ],
-    ids=["memory", "mpi", "handle", "exit"],
+    ids=["memory", "mpi", "handle"],
 )
-def test_ctrl_c_ends_a_wait_and_the_job(jobs, transport, wait):
+def test_ctrl_c_ends_a_wait_and_tells_the_others(jobs, transport, wait):
     body = f"""
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        time.sleep(50 * rank)
+        while rank == 1 and not distopt.world.lifecycle.current_world().engine.broken:
+            time.sleep(0.02)
         try:
-            say("waiting", os.getpid())
+            say("waiting", rank, os.getpid())
             {wait}
         except KeyboardInterrupt:
             say("interrupted")
     """
     job = jobs.start(script(body), env=settings(transport=transport, stall_warning_seconds=0.4))
-    pid = int(await_output(jobs, job, r"waiting (\d+)\n")[1])
-    if "exit" in wait:  # which does not warn
-        time.sleep(1.5)
-    else:
-        await_output(jobs, job, r"rank 0 has waited .* for (barrier|allreduce)")
+    pid = int(await_output(jobs, job, r"waiting 0 (\d+)\n")[1])
+    await_output(jobs, job, r"rank 0 has waited .* for (barrier|allreduce)")
     os.kill(pid, signal.SIGINT)
     outcome = jobs.finish(job, timeout=10)
-    assert outcome.status != 0 and ("interrupted\n" in outcome.output or "exit" in wait)
+    assert outcome.status != 0 and "\ninterrupted\n" in outcome.output
+    assert re.search(r"DistoptError: .*rank 0 on \S+ gave up: .* interrupted", outcome.output)
 
 
 def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(jobs):
