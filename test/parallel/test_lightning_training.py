@@ -404,14 +404,12 @@ def test_ranks_with_different_numbers_of_batches_are_told():
 def test_an_exception_on_one_rank_ends_the_job(jobs, tmp_path):
     outcome = jobs.run(
         """
-        import time
         import lightning.pytorch as pl
         from lightning_models import Evaluated
 
         class Fails(Evaluated):
             def training_step(self, batch):
                 if self.current_epoch == 1 and self.global_rank == 1:
-                    print(f"failed at {time.time()} ")
                     raise KeyError("a bad sample")
                 return super().training_step(batch)
 
@@ -422,6 +420,6 @@ def test_an_exception_on_one_rank_ends_the_job(jobs, tmp_path):
     )
     assert outcome.status != 0
     assert "KeyError: 'a bad sample'" in outcome.output
-    assert outcome.ended - float(outcome.output.split("failed at ")[1].split()[0]) < 5
+    assert "Giving up" not in outcome.output  # the other rank has ended within its grace
     saved = [path.relative_to(tmp_path) for path in tmp_path.rglob("*.ckpt")]
     assert list(map(str, saved)) == ["lightning_logs/version_0/checkpoints/epoch=0-step=5.ckpt"]

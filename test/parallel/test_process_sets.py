@@ -264,8 +264,8 @@ _WITH_SETS = """
     rank, limits_of = MPI.COMM_WORLD.rank, mpi.limits_of
 
     def limit_new_engines(**limits):  # and not the wait to connect them, which load can prolong
-        mpi.limits_of = lambda settings, is_engine: limits_of(
-            dataclasses.replace(settings, **limits) if is_engine else settings, is_engine
+        mpi.limits_of = lambda settings, is_engine, **more: limits_of(
+            dataclasses.replace(settings, **limits) if is_engine else settings, is_engine, **more
         )
 
     def await_that(condition):

@@ -151,7 +151,7 @@ def test_the_file_outlives_a_full_disk_a_failure_and_a_kill(jobs, tmp_path):
         finally:
             os.kill(os.getpid(), signal.SIGKILL)
     """
-    outcome = jobs.run(program)
+    outcome = jobs.run(program, env={"DISTOPT_GRACE_SECONDS": "0"})
     assert outcome.status != 0 and outcome.output.count("The timeline ends here") == 1
     assert 0 < len(spans(tmp_path / "full.json")) < 20
     assert len(spans(tmp_path / "killed.json", tensor="allreduce.last", cat="wait")) == 2
