@@ -28,21 +28,19 @@ def main() -> None:
         images.astype("float32") / 16, labels, test_size=0.2, stratify=labels, random_state=0
     )
 
-    # The ranks start from different weights, and fit() gives all of them those of rank 0.
-    keras.utils.set_random_seed(rank)
+    keras.utils.set_random_seed(0)
     layers = [keras.layers.Dense(128, "relu"), keras.layers.Dense(10, "softmax")]
     model = keras.Sequential([keras.Input((64,)), *layers])
     rate = keras.optimizers.schedules.ExponentialDecay(1e-2, decay_steps=100, decay_rate=0.5)
     optimizer = dist.DistributedOptimizer(
         keras.optimizers.AdamW(rate), accumulate=args.accumulate, clip=dist.ClipNorm(1.0)
     )
-    model.compile(optimizer, "sparse_categorical_crossentropy")
-    own = slice(rank, len(x) // size * size, size)  # every rank needs as many batches
-    model.fit(x[own], y[own], batch_size=16, epochs=args.epochs, verbose=2 if rank == 0 else 0)
+    model.compile(optimizer, "sparse_categorical_crossentropy", metrics=["accuracy"])
+    verbose = 2 if rank == 0 else 0
+    model.fit(*dist.split((x, y)), batch_size=16, epochs=args.epochs, verbose=verbose)
     optimizer.flush()
 
-    hits = model.predict(test_x[rank::size], verbose=0).argmax(1) == test_y[rank::size]
-    accuracy = dist.allreduce(hits.sum(), op=dist.Sum) / len(test_y)
+    accuracy = dist.evaluate(model, *dist.split((test_x, test_y)), verbose=0)["accuracy"]
     if rank == 0:
         print(f"Held-out accuracy on {size} ranks: {accuracy:.1%}")
         if args.save:

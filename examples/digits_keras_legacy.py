@@ -22,11 +22,10 @@ def main() -> None:
     epochs = parser.parse_args().epochs
 
     dist.init()
-    keras.utils.set_random_seed(dist.rank())
+    keras.utils.set_random_seed(0)
     digits = load_digits()
     order = np.random.default_rng(0).permutation(len(digits.target))
-    own = order[HELD_OUT:][dist.rank() :: dist.size()]
-    own = own[: (len(order) - HELD_OUT) // dist.size()]  # every rank needs as many batches
+    own = dist.split(order[HELD_OUT:])
 
     model = keras.Sequential(
         [

@@ -298,6 +298,17 @@ def test_preprocessing_that_differs_between_ranks_is_refused(family):
     train(adapted(layers.TextVectorization(output_mode="tf_idf"), texts), [[texts[rank]]])
 
 
+@sampled("tensorflow")
+def test_a_vocabulary_outside_the_model_is_compared_too(family):
+    kit, whole = kit_of(family), data(4)
+    model, lookup = compiled(kit), kit.layers.IntegerLookup()
+    lookup.adapt(np.array([1, 2, 1 + dist.rank()]))
+    with pytest.raises(dist.MismatchError, match="the vocabulary of the layer"):
+        fit(model, *dist.split(whole))
+    lookup.set_vocabulary(dist.broadcast_object(lookup.get_vocabulary()))
+    fit(model, *dist.split(whole))
+
+
 @sampled("torch", "tf_keras")
 def test_the_same_data_on_all_ranks_gets_one_warning(family):
     kit, whole = kit_of(family), data(8)

@@ -103,3 +103,13 @@ def test_without_broadcast_ranks_may_fit_for_different_epochs_and_join(family):
     assert dist.join() == 2
     assert_same_on_all_ranks(model.weights)
     assert kit.iterations(model.optimizer) == 3
+
+
+@sampled("torch")
+def test_a_layers_window_stays_in_step_with_the_optimizers(family):
+    kit, share = kit_of(family), data(2 + 2 * dist.rank(), dist.rank())
+    norm = keras_and_layers(kit.keras.__name__)[1].AccumBatchNormalization(2)
+    layers = [kit.keras.Input((4,)), norm, kit.layers.Dense(2)]
+    fit(compiled(kit, kit.keras.Sequential(layers), accumulate=2), *share, batch_size=2)
+    assert norm.window_passes.numpy() == 1
+    assert_same_on_all_ranks([norm.moving_mean, norm.moving_variance])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import distopt.keras as dist
-from keras_kits import assert_in_step, data, kit_of, sampled
+from keras_kits import KERAS3, assert_in_step, data, kit_of, sampled
 from keras_scripts import assert_same_logs, compiled, fit, plain
 
 pytestmark = pytest.mark.ranks(2)
@@ -89,3 +89,16 @@ def test_a_loss_of_any_name_counts_its_positions(family):
         fit(model, x[None, part], y[None, part])
         fit(expected, *(whole[rows].reshape(-1, *whole[rows].shape[-2:]) for whole in (x, y)))
         assert_in_step(model.weights, expected.weights)
+
+
+@sampled("torch", of=KERAS3)
+def test_the_parts_of_a_multi_optimizer_may_be_wrapped_one_by_one(family):
+    kit, whole = kit_of(family), data(5)
+
+    def train(wrap, samples):
+        model, optimizers = kit.model(), kit.optimizers
+        parts = optimizers.OptimizerMap(wrap(optimizers.SGD(0.5)), {".*bias": wrap(kit.adam())})
+        fit(plain(kit, model, optimizer=optimizers.MultiOptimizer(parts)), *samples)
+        return model.weights
+
+    assert_in_step(train(dist.DistributedOptimizer, dist.split(whole)), train(lambda o: o, whole))

@@ -12,7 +12,7 @@ from distopt.world.process_sets import ProcessSet, global_process_set
 class BestModelCheckpoint(Callback):
     """Keras's `ModelCheckpoint(filepath, save_best_only=True)`, on the set's first rank alone.
 
-    It does not communicate. With `MetricAverageCallback`, it judges by all ranks' data.
+    It does not communicate, and judges by the logs, which `fit` gives over all ranks.
     """
 
     def __init__(

@@ -5,7 +5,7 @@ from distopt.keras.callbacks.base import EarlyCallback, Logs
 
 
 class JoinCallback(EarlyCallback):
-    """Lets the ranks have unequal numbers of batches: each calls `join()` after its last one.
+    """Has each rank call `join()` after its last batch of an epoch, whatever the optimizer.
 
     So validation, and the other callbacks at the end of the epoch, see the same weights everywhere.
     """

@@ -7,7 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from distopt.keras.fit import samples, seeds, start, unwrapped
+from distopt.keras import seeds
+from distopt.keras.fit import samples, start, unwrapped
 from distopt.keras.layers import synchronized
 from distopt.keras.models import is_keras_own, leaves, pipelines_of, shadow
 from distopt.keras.update.pipeline import Pipeline

@@ -13,7 +13,7 @@ from typing import Any
 from distopt.errors import DistoptError
 from distopt.keras import hdf5, saving
 from distopt.keras.families.base import Distributed, Family
-from distopt.keras.fit import entry, unwrapped, weighing, writers
+from distopt.keras.fit import entry, preprocessing, unwrapped, weighing, writers
 from distopt.keras.frameworks import framework_named
 from distopt.keras.frameworks.base import Framework
 from distopt.keras.layers import synchronized
@@ -60,6 +60,7 @@ def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
         "models:Model.train_on_batch": entry.around_batch,
         "models:Model.train_step": functools.partial(weighing.around_step, framework),
         "losses:Loss.__call__": functools.partial(weighing.around_loss, framework),
+        "layers:StringLookup.finalize_state": _after(preprocessing.note_adapted),  # all lookups'
         "models:Model.save": writers.around_save,
         "models:Model.save_weights": writers.around_save,
         "src.saving.serialization_lib:get_build_and_compile_config": saving.extend_config,

@@ -8,10 +8,11 @@ import numpy as np
 
 from distopt.collectives.arguments import Max
 from distopt.errors import DistoptError
+from distopt.keras import seeds
 from distopt.keras.callbacks.base import Callback, Logs, in_order
 from distopt.keras.callbacks.joining import JoinCallback
 from distopt.keras.callbacks.metrics import MetricAverageCallback
-from distopt.keras.fit import samples, seeds, start, uneven, writers
+from distopt.keras.fit import samples, start, uneven, writers
 from distopt.keras.models import has_local_variables, shadow, shared_weights
 from distopt.keras.update.pipeline import Pipeline
 from distopt.log import logger

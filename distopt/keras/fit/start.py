@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from distopt import adapted
-from distopt.keras.fit import preprocessing, seeds
-from distopt.keras.models import has_local_variables, shared_weights
+from distopt.keras import seeds
+from distopt.keras.fit import preprocessing
+from distopt.keras.models import shared_weights
 from distopt.keras.update.pipeline import Pipeline
 from distopt.log import logger
 from distopt.training.active import ActiveRanks
@@ -26,11 +27,7 @@ def begin(
         pipeline.variables.notice_local_layers()
         pipeline.joining.cover(model)
     if ranks:
-        # Each rank's own embedding may go with a vocabulary of its own.
-        own = None if has_local_variables(model) else preprocessing.learned_by(model)
-        learned = ranks.gather_objects(own, "what preprocessing has learned")
-        if None not in learned.values():
-            preprocessing.check({rank: each or [] for rank, each in learned.items()})
+        preprocessing.check(model, ranks)
         if broadcasting:
             _share(model, broadcasting, ranks, has_begun=not is_new(model, pipelines))
     if any(pipeline.ranks.size() > 1 for pipeline in pipelines):

@@ -9,6 +9,7 @@ from typing import Any
 from distopt.collectives.joining import stand_in
 from distopt.collectives.meeting import meet
 from distopt.errors import DistoptError
+from distopt.keras.layers.normalization import Accumulation
 from distopt.keras.layers.synchronized import mixes_ranks
 from distopt.keras.update.pipeline import Pipeline
 from distopt.keras.values import to_array
@@ -46,7 +47,10 @@ def end_batches(model: Any, pipelines: list[Pipeline], ranks: ActiveRanks) -> No
         if met and len(met) == len(members) and all(each == passes for each in met.values()):
             return
     others_go_on, can_hand_in = met is None, _can_hand_in(model, pipelines)
+    norms = [x for x in model._flatten_layers() if isinstance(x, Accumulation) and x.built]
     if others_go_on and can_hand_in:
+        for norm in norms if has_windows else ():
+            norm.flush()
         for learner in trained_learners():
             if any(learner is pipeline.joining for pipeline in pipelines):
                 learner.finish()
@@ -62,6 +66,9 @@ def end_batches(model: Any, pipelines: list[Pipeline], ranks: ActiveRanks) -> No
         pipeline.joining.broadcast(root)
         if hasattr(cell := getattr(pipeline.window, "_passes", None), "assign"):
             cell.assign(count)
+    if norms:
+        counters = [norm.window_passes for norm in norms]
+        pipelines[0].ranks.broadcast(counters, "the passes of layers", root_rank=root)
     is_late = any(any(each) and made != reports[root][2] for _, each, made in reports.values())
     if is_late and not can_hand_in:
         raise DistoptError(_NO_WAY_IN)

@@ -5,6 +5,7 @@ So the whole loss is weighed by the rank's share of the samples, and a term that
 anything else is first corrected by its share of that.
 """
 
+import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from distopt.keras.families.base import Distributed
 from distopt.keras.frameworks.base import Framework, Tensor
 from distopt.keras.layers.synchronized import mixes_ranks
 from distopt.keras.models import is_keras_own, leaves, shadow
+from distopt.keras.update.pipeline import Pipeline
 
 _MEANS = ("auto", "mean", "sum_over_batch_size", "mean_with_sample_weight")
 _UNEQUAL = (
@@ -35,8 +37,8 @@ class _Divisor(NamedTuple):
 class _Batch:
     """One pass. Without a window its loss is scaled, which spares scaling every gradient."""
 
-    def __init__(self, model: Any, data: Any) -> None:
-        self._model, self._pipeline = model, model.optimizer._distopt
+    def __init__(self, model: Any, pipelines: list[Pipeline], data: Any) -> None:
+        self._model, self._pipeline, self._pipelines = model, pipelines[0], pipelines
         self._framework = framework = self._pipeline.framework
         rows = (framework.rows_of(leaf) for leaf in leaves(data) if hasattr(leaf, "shape"))
         self._samples = framework.tensor(next(rows, 1), "float32")
@@ -75,6 +77,11 @@ class _Batch:
             pipeline.batch_weight = means[0]
         else:
             pipeline.batch_weight = self._only_count()
+        if not isinstance(self._model.optimizer, Distributed):  # so nobody scales the loss
+            weights = (pipeline.loss_factor, pipeline.batch_weight)
+            weight = math.prod(weight for weight in weights if weight is not None)
+            for part in self._pipelines:
+                part.loss_factor, part.batch_weight = None, weight
 
     def _shares(self, counts: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         """Each count over the ranks' mean, exactly 1 if all are equal; and those means."""
@@ -106,7 +113,7 @@ _open: list[_Batch] = []  # the one whose compute_loss is running, but none of i
 
 def around_step(framework: Framework, original: Any) -> Callable[..., Any]:
     def train_step(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(self.optimizer, Distributed):
+        if not any(isinstance(part, Distributed) for part in _parts(self.optimizer)):
             return original(self, *args, **kwargs)
         if framework.is_functional:
             return framework.as_one_step(lambda *_: weighed_step(self, args, kwargs), args, kwargs)
@@ -122,9 +129,11 @@ def around_step(framework: Framework, original: Any) -> Callable[..., Any]:
     @framework.untraced
     def begin(model: Any, data: Any) -> Callable[[], None] | None:
         takes_means = all(getattr(x, "reduction", "mean") in _MEANS for x in leaves(model.loss))
-        if not (model.optimizer._distopt.weighs_batches and takes_means):
+        pipelines = _pipelines(model)
+        kinds = {(p.weighs_batches, p.window.length, p.ranks.process_set) for p in pipelines}
+        if not (takes_means and len(kinds) == 1 and pipelines[0].weighs_batches):
             return None
-        batch, plain = _Batch(model, data), framework.traced(model.compute_loss)
+        batch, plain = _Batch(model, pipelines, data), framework.traced(model.compute_loss)
 
         def compute_loss(*args: Any, **kwargs: Any) -> Any:
             enter(batch)
@@ -145,8 +154,8 @@ def around_step(framework: Framework, original: Any) -> Callable[..., Any]:
     @framework.untraced
     def end(model: Any, restore: Callable[[], None] | None) -> None:
         _open.clear()
-        pipeline = model.optimizer._distopt
-        pipeline.loss_factor = pipeline.batch_weight = None
+        for pipeline in _pipelines(model):
+            pipeline.loss_factor = pipeline.batch_weight = None
         if restore:
             restore()
 
@@ -191,6 +200,17 @@ def around_loss(framework: Framework, original: Any) -> Callable[..., Any]:
         return batch.corrected(term, _divisor(framework, seen[-1], y_pred, weights))
 
     return __call__
+
+
+def _parts(optimizer: Any) -> Any:
+    """A `MultiOptimizer` may be wrapped as a whole, or part by part."""
+    if isinstance(optimizer, Distributed):
+        return [optimizer]
+    return getattr(optimizer, "optimizers", ())
+
+
+def _pipelines(model: Any) -> list[Pipeline]:
+    return [part._distopt for part in _parts(model.optimizer) if isinstance(part, Distributed)]
 
 
 def _divisor(framework: Framework, values: Any, y_pred: Any, weights: Any) -> _Divisor | None:
