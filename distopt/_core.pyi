@@ -280,10 +280,19 @@ def write_call(
     wire: str,
     over_active: bool,
     counts_active: bool,
+    is_checked: bool,
     /,
 ) -> bytes:
     """All of a request but its tensors, as the TensorFlow ops and the XLA handler read it."""
 
+def postpone_check(check: int, updates: int, /) -> None:
+    """Lets so many updates pass before the replica's check of this number is due again."""
+
+def check_tally(check: int, fingerprint: int, abstains: bool, /) -> list[float]:
+    """Counts an update, and returns the tally for its exchange: see csrc/bindings/checks.h."""
+
+def check_is_due(own: Sequence[float], /) -> bool: ...
+def check_needs_look(total: Sequence[float], ranks: int, /) -> bool: ...
 def register_tensorflow_ops() -> None:
     """Adds DistoptExchange and DistoptExchangeRows to the TensorFlow that is loaded."""
 

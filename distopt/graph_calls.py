@@ -18,6 +18,7 @@ from distopt.collectives.compression import Compressor, NoCompression, check_com
 from distopt.collectives.requests import Requests
 from distopt.errors import DistoptError
 from distopt.log import logger
+from distopt.training.probes import Probe, look, sample  # noqa: F401  (the core calls both)
 from distopt.world import lifecycle, process_sets, queries
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, is_member, root_in
 
@@ -49,11 +50,13 @@ class GraphCall:
     over_active: bool = False  # ranks in join() neither count in an average nor stop an allgather
     # The last tensor, an int32 zero, is not sent. It becomes the number of ranks not in join().
     counts_active: bool = False
+    probe: Probe | None = None  # the replica's check, which an allreduce can carry
 
     def encode(self) -> NDArray[np.uint8]:
         how = (self.op, self.prescale, self.postscale, self.root, self.context, self.labels)
         who = (members_of(self.process_set), self.wire or "", self.over_active, self.counts_active)
-        return np.frombuffer(_core.write_call(self.kind, self.name, *how, *who), np.uint8)
+        written = _core.write_call(self.kind, self.name, *how, *who, self.probe is not None)
+        return np.frombuffer(written, np.uint8)
 
     def run(self, requests: Requests[T], tensors: list[T], in_place: bool = False) -> list[T]:
         """Runs an allreduce or a broadcast at once, on tensors that hold their values."""
@@ -68,7 +71,11 @@ class GraphCall:
         request = call.request
         request.context, request.labels = self.context, self.labels
         request.wire, request.over_active = self.wire, self.over_active
+        if self.probe:
+            request.tally = self.probe.begin(sent)
         results = call.run()
+        if self.probe:
+            self.probe.end(request.tally, self.size - request.joined)
         zeros: list[Any] = tensors[len(sent) :]
         return results + [zero + (self.size - request.joined) for zero in zeros]
 

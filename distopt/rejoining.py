@@ -8,14 +8,14 @@ import gc
 import itertools
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from distopt.collectives import joining
-from distopt.collectives.objects import allgather_object
+from distopt.collectives.objects import allgather_object, broadcast_object
 from distopt.log import logger
 from distopt.world.group import Group
-from distopt.world.process_sets import ProcessSet, group_of
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 # A learner's number, if it has trained, and the shapes of its variables.
 _Entry = tuple[int | None, list[tuple[int, ...]]]
@@ -55,6 +55,21 @@ class Learner(ABC):
         """All variables that `finish` and `broadcast` may change."""
         return self.shared()
 
+    def note_unpaired(self) -> None:  # noqa: B027
+        """Some rank could not catch up, and will take its next pass for the first."""
+
+    def before_broadcast(self) -> None:  # noqa: B027
+        """The script is about to make some variables equal, perhaps after an error."""
+
+    def trains_any(self, variables: Sequence[Any]) -> bool:
+        return False
+
+    def loaded(self) -> Any:  # noqa: B027
+        """What came from a file with the variables, and is in none that a script can list."""
+
+    def take_loaded(self, loaded: Any) -> None:  # noqa: B027
+        """Takes the `loaded()` of another rank."""
+
     def note_training(self) -> None:
         group = group_of(self.process_set)
         if group not in self.numbers:
@@ -71,6 +86,19 @@ def trained_learners() -> list[Learner]:
     """Those that have trained in the present job, in the order in which they take their steps."""
     trained = [learner for learner in list(_learners.values()) if learner.number() is not None]
     return sorted(trained, key=lambda learner: learner.number() or 0)
+
+
+def prepare_broadcast(variables: Sequence[Any], root_rank: int, process_set: ProcessSet) -> None:
+    """Lets what belongs to the variables follow them, such as a loss scale. All ranks call this."""
+    learners = [each for each in trained_learners() if each.process_set is process_set]
+    for learner in learners:
+        learner.before_broadcast()
+    chosen = {each.number(): each for each in learners if each.trains_any(variables)}
+    is_root = global_process_set.rank() == root_rank
+    own = {number: each.loaded() for number, each in chosen.items() if is_root}
+    for number, loaded in broadcast_object(own, root_rank, "what is loaded", process_set).items():
+        if number in chosen and not is_root:
+            chosen[number].take_loaded(loaded)
 
 
 def _finish() -> None:
@@ -105,6 +133,9 @@ def _catch_up_within(process_set: ProcessSet, last: int) -> None:
             chosen.broadcast(last)
         elif not any(_is_gone(number, *rank) for rank in zip(met, lists, strict=True)):
             unpaired.add(number)
+            for each in learners:
+                if each.number() == number:
+                    each.note_unpaired()
     # A rank that trains those later must give them the numbers that the others did.
     _met[group] = met[own_rank] | (set().union(*met) - unpaired)
     if unpaired and own_rank == 0:

@@ -1,8 +1,15 @@
 """Checks the arguments that TensorFlow's tape and Keras's optimizer share."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from distopt.checks import check_integer
+from distopt.training.keras_models import is_layer, is_variable
+
+
+class Local(NamedTuple):
+    layers: list[Any]
+    variables: list[Any]
+    names: list[str]
 
 
 def check_groups(num_groups: Any, groups: Any) -> None:
@@ -19,6 +26,34 @@ def check_groups(num_groups: Any, groups: Any) -> None:
             f"groups must be a number of at least 0, or a list of lists of variables, not "
             f"{groups!r:.80}."
         )
+
+
+def check_attached(attach: Any) -> list[Any]:
+    things = _flatten(attach)
+    for thing in things:
+        if not (is_variable(thing) or hasattr(type(thing), "variables")):
+            raise TypeError(
+                "attach must list models, layers, optimizers or variables, not "
+                f"{type(thing).__name__}."
+            )
+    return things
+
+
+def check_local(local: Any) -> Local:
+    things = _flatten(local)
+    tests = (is_layer, is_variable, lambda thing: isinstance(thing, str))
+    for thing in things:
+        if not any(test(thing) for test in tests):
+            raise TypeError(
+                f"local must list layers, variables or their names, not {type(thing).__name__}."
+            )
+    return Local(*(list(filter(test, things)) for test in tests))
+
+
+def _flatten(things: Any) -> list[Any]:
+    if isinstance(things, list | tuple):
+        return [thing for each in things for thing in _flatten(each)]
+    return [] if things is None else [things]
 
 
 def check_layers(local_layers: Any) -> list[Any]:

@@ -1,6 +1,7 @@
 // What the TensorFlow op and the XLA handler share. distopt/_core.pyi documents the names.
 #include "bindings/graphs.h"
 
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 #include <signal.h>
@@ -13,8 +14,10 @@
 #include <mutex>
 #include <optional>
 
+#include "bindings/checks.h"
 #include "bindings/module.h"
 #include "errors.h"
+#include "hash.h"
 
 namespace nb = nanobind;
 
@@ -30,7 +33,19 @@ struct CallHeader {
   std::int32_t version, kind, op, root;
   double prescale, postscale;
   std::int32_t wire;
-  std::int16_t over_active, counts_active;
+  std::int16_t over_active;
+  std::int8_t counts_active, is_checked;
+};
+
+// As distopt/training/probes.py packs it.
+struct ProbeHeader {
+  std::int64_t check, probe;
+  std::uint64_t seed;
+  std::int32_t operands;   // that follow this header
+  std::int32_t hashed;     // the first of those, which every update compares
+  std::int32_t gradients;  // the first of the call's tensors
+  std::int16_t abstains;
+  std::int16_t answers;  // the call's last tensor becomes whether the replica needs repair
 };
 
 constexpr std::pair<std::string_view, std::optional<DType>> kWires[] = {
@@ -39,7 +54,7 @@ constexpr std::pair<std::string_view, std::optional<DType>> kWires[] = {
 nb::bytes write_call(int kind, const std::string& name, int op, double prescale, double postscale,
                      int root, const std::string& context, const std::vector<std::string>& labels,
                      const std::string& members, const std::string& wire, bool over_active,
-                     bool counts_active) {
+                     bool counts_active, bool is_checked) {
   std::string call;
   const auto put = [&](const auto& value) {
     call.append(reinterpret_cast<const char*>(&value), sizeof value);
@@ -51,7 +66,8 @@ nb::bytes write_call(int kind, const std::string& name, int op, double prescale,
   const auto known = std::ranges::find_if(kWires, [&](auto& entry) { return entry.first == wire; });
   if (known == std::end(kWires)) throw std::invalid_argument("unknown wire type");
   put(CallHeader{CallHeader::kVersion, kind, op, root, prescale, postscale,
-                 static_cast<std::int32_t>(known - kWires), over_active, counts_active});
+                 static_cast<std::int32_t>(known - kWires), over_active, counts_active,
+                 is_checked});
   put_text(members);
   put_text(name);
   put_text(context);
@@ -194,6 +210,61 @@ std::int32_t& take_answer(Request& request) {
   return *reinterpret_cast<std::int32_t*>(last.out);
 }
 
+// For each tensor its bytes, dtype and shape. Python must not keep them.
+nb::list views_of(int count, const Watched& tensor_at) {
+  using Bytes = nb::ndarray<nb::numpy, const std::uint8_t, nb::ndim<1>>;
+  static constexpr std::uint8_t kNothing = 0;
+  nb::list views;
+  for (int i = 0; i < count; ++i) {
+    const Tensor tensor = tensor_at(i);
+    Bytes bytes(tensor.in ? static_cast<const void*>(tensor.in) : &kNothing, {tensor.bytes()});
+    views.append(
+        nb::make_tuple(bytes.cast(nb::rv_policy::reference), name_of(tensor.dtype), tensor.shape));
+  }
+  return views;
+}
+
+std::shared_ptr<Engine> run_collective(const Call& call) {
+  Request& request = *call.request;
+  std::int32_t* const active = call.counts_active ? &take_answer(request) : nullptr;
+  const std::shared_ptr<Engine> engine = run_request(call);
+  if (active) *active = engine->size() - request.joined;
+  return engine;
+}
+
+std::shared_ptr<Engine> run_checked(const Call& call, const Watched& watched) {
+  Request& request = *call.request;
+  require(bool(watched));
+  const Tensor described = watched(0);
+  ProbeHeader probe;
+  require(described.bytes() == sizeof probe);
+  std::memcpy(&probe, described.in, sizeof probe);
+  const auto operand = [&](int i) { return watched(1 + i); };
+  std::int32_t unasked;
+  std::int32_t& needs_repair = probe.answers ? take_answer(request) : unasked;
+
+  Hash hash;
+  hash.add(probe.seed);
+  for (int i = 0; i < probe.hashed; ++i) {
+    const Tensor tensor = operand(i);
+    hash.add(kernels().checksum(tensor.in, tensor.bytes()));
+  }
+  request.tally = checks::tally_of(probe.check, hash.value(), probe.abstains);
+  if (checks::is_due(request.tally)) {
+    ask_python([&](const nb::module_& calls) {
+      const auto sent = [&](int i) { return request.tensors.at(i); };
+      calls.attr("sample")(probe.probe, views_of(probe.gradients, sent));
+    });
+  }
+  const std::shared_ptr<Engine> engine = run_collective(call);
+  needs_repair = checks::needs_look(request.tally, engine->size() - request.joined) &&
+                 ask_python([&](const nb::module_& calls) {
+                   const nb::list views = views_of(probe.operands, operand);
+                   return nb::cast<bool>(calls.attr("look")(probe.probe, views));
+                 });
+  return engine;
+}
+
 }  // namespace
 
 Call read_call(std::span<const std::byte> bytes) {
@@ -214,7 +285,7 @@ Call read_call(std::span<const std::byte> bytes) {
           header.wire < std::ssize(kWires));
 
   const Call call{std::make_shared<Request>(), take_text(), header.counts_active != 0,
-                  header.kind == CallHeader::kQuestion};
+                  header.kind == CallHeader::kQuestion, header.is_checked != 0};
   Request& request = *call.request;
   request.reduction = {ReduceOp(header.op), header.prescale, header.postscale};
   request.root = header.root;
@@ -228,7 +299,7 @@ Call read_call(std::span<const std::byte> bytes) {
   return call;
 }
 
-int run(const Call& call) {
+int run(const Call& call, const Watched& watched) {
   Request& request = *call.request;
   if (call.is_question) {
     take_answer(request) = ask_python([&](const nb::module_& calls) {
@@ -236,10 +307,7 @@ int run(const Call& call) {
     });
     return 0;
   }
-  std::int32_t* const active = call.counts_active ? &take_answer(request) : nullptr;
-  const std::shared_ptr<Engine> engine = run_request(call);
-  if (active) *active = engine->size() - request.joined;
-  return engine->rank();
+  return (call.is_checked ? run_checked(call, watched) : run_collective(call))->rank();
 }
 
 Failure current_failure() {
@@ -268,6 +336,7 @@ Failure current_failure() {
 namespace distopt::python {
 
 void bind_graphs(nb::module_& module) {
+  bind_checks(module);
   module.def("write_call", graphs::write_call);
   module.def("register_tensorflow_ops", graphs::register_tensorflow_ops);
   module.def("register_handler_with_tensorflow", graphs::register_handler_with_tensorflow);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -19,13 +20,18 @@ struct Call {
   std::string members;
   bool counts_active = false;
   bool is_question = false;
+  bool is_checked = false;  // it carries the replica's check
 };
 
 // Its request still lacks its tensors.
 Call read_call(std::span<const std::byte> bytes);
 
+// Gives the operands that the replica's check reads, by index. The first describes the others, of
+// which most updates need few.
+using Watched = std::function<Tensor(int)>;
+
 // Runs the call in the current world, and returns this process's position among the members.
-int run(const Call& call);
+int run(const Call& call, const Watched& watched = {});
 
 // TensorFlow and XLA number their status codes alike.
 struct Failure {

@@ -9,6 +9,7 @@
 
 namespace distopt::python {
 
+void bind_checks(nanobind::module_& module);
 void bind_descriptions(nanobind::module_& module);
 void bind_exits(nanobind::module_& module);
 void bind_fingerprints(nanobind::module_& module);

@@ -1,6 +1,7 @@
 // Two ops, registered through TensorFlow's C API, whose functions are looked up at run time.
 //
 // DistoptExchange is for allreduce and broadcast, whose results have the inputs' shapes.
+// Its input `watched` is what the replica's check reads.
 // DistoptExchangeRows is for the collectives that decide how many rows a result has.
 // Neither reads its input `order`: TensorFlow runs the users of one resource in program order.
 // The kernels are synchronous, because the C API's asynchronous ones crash in TensorFlow 2.16.
@@ -147,7 +148,7 @@ void exchange(Context* context, Status* status) {
     check(status);
     tensor.out = tf->TensorData(output.get());
   }
-  run(call);
+  run(call, [&](int i) { return input(context, count + 1 + i, status); });
 }
 
 void set_rows(Context* context, const Tensor& like, std::int64_t rows, const Rows& result,
@@ -215,11 +216,13 @@ void keep_shapes(ShapeContext* context, Status* status) {
 }
 
 void register_op(const char* name, std::initializer_list<const char*> inputs,
-                 std::initializer_list<const char*> outputs, InferShapes* shapes, Compute* kernel) {
+                 std::initializer_list<const char*> outputs, InferShapes* shapes, Compute* kernel,
+                 const char* attribute = nullptr) {
   const auto status = new_status();
   Builder* op = tf->NewOpDefinitionBuilder(name);
   tf->OpDefinitionBuilderAddAttr(op, "T: list(type) >= 0");
   tf->OpDefinitionBuilderAddAttr(op, "N: int >= 0");
+  if (attribute) tf->OpDefinitionBuilderAddAttr(op, attribute);
   for (const char* spec : inputs) tf->OpDefinitionBuilderAddInput(op, spec);
   for (const char* spec : outputs) tf->OpDefinitionBuilderAddOutput(op, spec);
   tf->OpDefinitionBuilderSetIsStateful(op, true);
@@ -244,8 +247,8 @@ void* find_in_tensorflow(const char* symbol) {
 void register_tensorflow_ops() {
   if (tf) return;
   tf = new Api;
-  register_op("DistoptExchange", {"tensors: T", "call: uint8", "order: N * resource"},
-              {"results: T"}, keep_shapes, compute<exchange>);
+  register_op("DistoptExchange", {"tensors: T", "call: uint8", "watched: W", "order: N * resource"},
+              {"results: T"}, keep_shapes, compute<exchange>, "W: list(type) >= 0 = []");
   register_op("DistoptExchangeRows",
               {"tensors: T", "call: uint8", "splits: int64", "order: N * resource"},
               {"results: T", "counts: int64"}, tf->ShapeInferenceContextSetUnknownShape,

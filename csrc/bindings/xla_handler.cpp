@@ -1,8 +1,8 @@
 // Allreduce and broadcast as a custom call of XLA's typed FFI, for JAX and TensorFlow on the CPU.
 //
-// The operands are the tensors, a token that only orders collectives, and the call. The results
-// are the tensors and the token. The structures below are the leading fields of those in XLA's C
-// API, which only ever grow at the end within a major version.
+// The operands are the tensors, a token that only orders collectives, the call, and whatever the
+// replica's check watches. The results are the tensors and the token. The structures below are the
+// leading fields of those in XLA's C API, which only ever grow at the end within a major version.
 #include "bindings/graphs.h"
 #include "errors.h"
 
@@ -119,21 +119,25 @@ DType dtype_of(int code) {
   throw std::invalid_argument("distopt cannot send XLA's element type " + std::to_string(code));
 }
 
+Tensor tensor_of(const Buffer& operand) {
+  Tensor tensor;
+  tensor.in = operand.data;
+  tensor.dtype = dtype_of(operand.dtype);
+  tensor.shape.assign(operand.dims, operand.dims + operand.rank);
+  return tensor;
+}
+
 void execute(const Frame& frame) {
   const std::int64_t count = frame.results.size - 1;
   const Buffer& bytes = *frame.operands.buffers[count + 1];
   const Call call = read_call({bytes.data, static_cast<std::size_t>(bytes.dims[0])});
   call.request->tensors.resize(count);
   for (std::int64_t i = 0; i < count; ++i) {
-    const Buffer& operand = *frame.operands.buffers[i];
-    Tensor& tensor = call.request->tensors[i];
-    tensor.in = operand.data;
+    Tensor& tensor = call.request->tensors[i] = tensor_of(*frame.operands.buffers[i]);
     tensor.out = frame.results.buffers[i]->data;
-    tensor.dtype = dtype_of(operand.dtype);
-    tensor.shape.assign(operand.dims, operand.dims + operand.rank);
     tensor.position = i;
   }
-  run(call);
+  run(call, [&](int i) { return tensor_of(*frame.operands.buffers[count + 2 + i]); });
 }
 
 XlaError* handle(Frame* frame) {

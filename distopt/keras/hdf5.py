@@ -1,12 +1,16 @@
-"""Carries an optimizer's state through Keras 3's HDF5 files."""
+"""Carries an optimizer's state through the HDF5 files of whole models."""
 
 import importlib
 import logging
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from distopt.keras.families.base import Distributed
 from distopt.log import logger
+
+_WINDOW = "distopt_window"
 
 
 def save_plain_state(original: Any) -> Callable[..., Any]:
@@ -15,8 +19,16 @@ def save_plain_state(original: Any) -> Callable[..., Any]:
     def save(group: Any, optimizer: Any) -> None:
         is_distributed = isinstance(optimizer, Distributed)
         original(group, optimizer._distopt_plain_twin() if is_distributed else optimizer)
+        if is_distributed and optimizer._distopt.window.passes():
+            group[_WINDOW] = np.frombuffer(optimizer._distopt.resuming.dump(), np.uint8)
 
     return save
+
+
+def load_window(path: str, optimizer: Any) -> None:
+    with importlib.import_module("h5py").File(path, "r") as file:
+        if _WINDOW in file and isinstance(optimizer, Distributed):
+            optimizer._distopt.resuming.load(file[_WINDOW][()].tobytes())
 
 
 def load_model(path: str, custom_objects: dict[str, Any], **options: Any) -> Any:

@@ -9,13 +9,14 @@ from distopt.keras.families import family_of
 from distopt.keras.settings import Settings
 from distopt.keras.wrapping import distribute
 from distopt.loss_scale import LossScale
-from distopt.tensorflow_arguments import check_groups, check_layers
+from distopt.tensorflow_arguments import check_attached, check_groups, check_layers, check_local
+from distopt.training.keras_models import is_layer
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 
 def DistributedOptimizer(
     optimizer: Any,
-    name: str | None = None,
+    name: Any = None,
     device_dense: str = "",
     device_sparse: str = "",
     compression: Compressor = NoCompression,
@@ -33,6 +34,8 @@ def DistributedOptimizer(
     clip: Clip | None = None,
     loss_scale: LossScale | str | float | None = None,
     broadcast: bool = True,
+    attach: Any = None,
+    local: Any = None,
 ) -> Any:
     """Makes a Keras optimizer data-parallel, and returns it. This never communicates.
 
@@ -43,7 +46,7 @@ def DistributedOptimizer(
 
     Args:
         optimizer: Of Keras 3 or tf_keras (new or legacy), or a `LossScaleOptimizer` around one.
-        name: Tells optimizers apart in error messages.
+        name: Tells optimizers apart in error messages. A model in its place is attached.
         device_dense, device_sparse, num_groups, groups: Accepted for Horovod's sake. Gradients
             always travel as one group.
         compression: How dense gradients travel, such as `Compression.fp16`.
@@ -58,9 +61,15 @@ def DistributedOptimizer(
         clip: Limits the whole batch's gradient, such as `ClipNorm(1.0)`.
         loss_scale: `"dynamic"`, a `LossScale` or a number.
         broadcast: Gives every rank the weights and optimizer state of rank 0 when training begins.
+        attach: Models, layers and variables that must be equal on all ranks too. `fit` adds its
+            model by itself.
+        local: Layers, variables or their names, of which each rank has and trains its own.
     """
     is_member(process_set)
     check_groups(num_groups, groups)
+    attached, own = check_attached(attach), check_local(local)
+    if is_layer(name):
+        name, attached = None, [name, *attached]
     unchecked: dict[str, Any] = {"name": name, "clip": clip, "loss_scale": loss_scale}
     settings = Settings(
         compression=compression,
@@ -77,7 +86,7 @@ def DistributedOptimizer(
     )
     if loss_scale is not None and isinstance(optimizer, family_of(optimizer).scaling_class):
         raise ValueError("optimizer is a LossScaleOptimizer already. Remove that, or loss_scale=.")
-    return distribute(optimizer, settings)
+    return distribute(optimizer, settings, attached, own)
 
 
 def PartialDistributedOptimizer(
@@ -101,14 +110,13 @@ def PartialDistributedOptimizer(
 
     That is a layer or a list of them, built or not. Their shapes may differ between ranks.
     """
-    layers = check_layers(local_layers)
-    wrapped = DistributedOptimizer(
+    local = [check_layers(local_layers), options.pop("local", None)]
+    return DistributedOptimizer(
         *(optimizer, name, device_dense, device_sparse, compression, sparse_as_dense),
         *(gradient_predivide_factor, op, backward_passes_per_step, average_aggregated_gradients),
         groups=groups,
         process_set=process_set,
         scale_local_gradients=scale_local_gradients,
+        local=local,
         **options,
     )
-    wrapped._distopt.variables.local_layers = layers
-    return wrapped

@@ -3,7 +3,10 @@
 A saved model holds a plain optimizer, and beside the model's own entries this record:
 
     "distopt": {"format": 1, "optimizers": {<attribute of the model>: {
-        "settings": {...}, "loss_scale": [scale, streak] or null, "local_weights": [indices]}}}
+        "settings": {...}, "loss_scale": [scale, streak] or null, "local_weights": [indices],
+        "passes": <in the open window; it may be missing>}}}
+
+The window itself lies with the optimizer's variables: see `update/resuming.py`.
 """
 
 import dataclasses
@@ -20,10 +23,10 @@ from distopt.errors import DistoptError
 from distopt.keras import hdf5
 from distopt.keras.families.base import Distributed
 from distopt.keras.library import MODULES
-from distopt.keras.models import optimizers_of
+from distopt.keras.models import optimizers_of, pipelines_of
 from distopt.keras.settings import Settings
 from distopt.keras.wrapping import distribute
-from distopt.loss_scale import check_scale
+from distopt.log import logger
 from distopt.world.process_sets import global_process_set, is_member
 
 _KEY = "distopt"
@@ -72,12 +75,32 @@ def load_model(
         for name, optimizer in _places(model):
             if name in entries or not any(key.startswith(f"{name}/") for key in entries):
                 _restore(model, optimizer, entries.get(name), settings, objects)
+        has_window = any(entry.get("passes") for entry in entries.values())
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise DistoptError(
             f"distopt's settings in {os.fspath(filepath)!r} are damaged ({error!r}). Load the "
             "file with Keras's load_model, and wrap model.optimizer yourself."
         ) from error
+    if has_window and (pipelines := pipelines_of(model)):
+        _load_windows(model, Path(filepath))
+        for pipeline in pipelines if "loss_scale" in settings else ():
+            if pipeline.own_scaler and pipeline.scaler:
+                pipeline.scaler.set(pipeline.scaler.policy.initial, 0)
     return model
+
+
+def drop_windows(original: Any) -> Callable[..., Any]:
+    """For `load_weights`, some of whose formats never reach the optimizer."""
+
+    def load_weights(self: Any, *args: Any, **kwargs: Any) -> Any:
+        before = [(pipeline.resuming, pipeline.resuming.loads) for pipeline in pipelines_of(self)]
+        result = original(self, *args, **kwargs)
+        for resuming, loads in before:
+            if resuming.loads == loads:
+                resuming.drop()
+        return result
+
+    return load_weights
 
 
 def extend_config(original: Any) -> Callable[[Any, dict[str, Any]], None]:
@@ -103,6 +126,18 @@ def extend_metadata(original: Any) -> Callable[..., dict[str, Any]]:
     return model_metadata
 
 
+def _load_windows(model: Any, path: Path) -> None:
+    """Keras has read the file into plain optimizers, which passed over them."""
+    if (path / "keras_metadata.pb").exists():
+        logger.warning("a SavedModel does not hold the open window. Flush before saving one.")
+    elif path.is_file() and not zipfile.is_zipfile(path):
+        hdf5.load_window(os.fspath(path), model.optimizer)
+    elif path.is_dir():
+        model.load_weights(os.fspath(path / "model.weights.h5"))
+    else:
+        model.load_weights(os.fspath(path))
+
+
 def _places(model: Any) -> list[tuple[str, Any]]:
     """The model's optimizers, each before the parts that it has as a `MultiOptimizer`."""
     places = []
@@ -124,6 +159,7 @@ def _record(model: Any) -> dict[str, Any]:
                 "settings": pipeline.settings.to_json(),
                 "loss_scale": scaler and [float(read(scaler.scale)), int(read(scaler.streak))],
                 "local_weights": [i for i, w in weights if pipeline.variables.is_local(w)],
+                "passes": pipeline.window.passes(),
             }
     return {_KEY: {"format": _FORMAT, "optimizers": entries}} if entries else {}
 
@@ -154,9 +190,7 @@ def _restore(
             pipeline.register_local(model.weights[index])
         if entry["loss_scale"] and pipeline.scaler and "loss_scale" not in given:
             scale, streak = entry["loss_scale"]
-            pipeline.scaler.scale.assign(check_scale("The saved loss scale", scale))
-            pipeline.scaler.streak.assign(int(streak))
-            pipeline.scaler.update_mirrors()
+            pipeline.scaler.set(scale, streak)
 
 
 def _inspect(path: Path) -> tuple[str, Any]:

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
 from distopt.collectives.arguments import Adasum
@@ -10,16 +11,19 @@ from distopt.keras.families import family_of
 from distopt.keras.families.base import Distributed, Family, Reading
 from distopt.keras.settings import Settings
 from distopt.keras.update.pipeline import Pipeline
+from distopt.tensorflow_arguments import Local
 
 
-def distribute(optimizer: Any, settings: Settings) -> Any:
+def distribute(
+    optimizer: Any, settings: Settings, attached: Sequence[Any] = (), local: Local | None = None
+) -> Any:
     """Changes nothing if it refuses. Pickles name this function and its arguments."""
     kind = family_of(optimizer)
     is_scaling = isinstance(optimizer, kind.scaling_class)
     family = kind(optimizer.inner_optimizer if is_scaling else optimizer)
     _check(family, optimizer, settings)
     importlib.import_module("distopt.keras.fit.hooks").install(kind)
-    pipeline = Pipeline(family, settings)
+    pipeline = Pipeline(family, settings, attached, local or Local([], [], []))
     _convert(family.optimizer, kind.mixin, pipeline)
     pipeline.adopt(family.known_variables())
     if is_scaling:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from distopt import adapted, graph_calls
+from distopt import adapted, graph_calls, rejoining
 from distopt.collectives.arguments import (
     ALLGATHER,
     ALLREDUCE,
@@ -25,7 +25,7 @@ from distopt.collectives.arguments import (
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.errors import DistoptError
 from distopt.tensorflow import gradients, native, slices
-from distopt.tensorflow.reduced import backend_variable
+from distopt.tensorflow.variables import backend_variable
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 
@@ -107,6 +107,8 @@ def broadcast_(
             raise TypeError(f"variables must hold only variables, not {type(target).__name__}.")
     labels = map(graph_calls.label_of, variables)
     call = graph_calls.broadcast(root_rank, name, process_set, labels=labels, context="variables")
+    if tf.executing_eagerly():
+        rejoining.prepare_broadcast(variables, root_rank, process_set)
     for target, value in zip(targets, native.exchange(call, native.dense(targets)), strict=True):
         target.assign(value)
     if tf.executing_eagerly():

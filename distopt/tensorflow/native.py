@@ -1,5 +1,6 @@
 """Calls the ops of csrc/bindings/tensorflow_ops.cpp, eagerly or in a graph, without gradients."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -13,6 +14,8 @@ from distopt.collectives.arguments import ALLGATHER, ALLTOALL, REDUCESCATTER
 from distopt.errors import DistoptError
 from distopt.graph_calls import GraphCall
 from distopt.tensorflow import errors, order, xla
+from distopt.tensorflow.variables import backend_variable, watched_by
+from distopt.training.probes import Probe
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -55,7 +58,10 @@ def exchange(call: GraphCall, tensors: list[tf.Tensor], compiled: bool = False) 
     """An allreduce or a broadcast. `compiled` is for XLA graphs that do not show it."""
     if not tf.executing_eagerly() and (compiled or xla.is_compiling()):
         return xla.exchange(call, tensors)
-    results = _run("DistoptExchange", len(tensors), tensors, call=call.encode())
+    inputs = {"call": call.encode(), "watched": watched_by(call.probe)}
+    handles, waits = _order_with(call.probe)
+    with tf.control_dependencies(waits) if waits else contextlib.nullcontext():
+        results = _run("DistoptExchange", len(tensors), tensors, handles, **inputs)
     if not tf.executing_eagerly():
         for result, tensor in zip(results, tensors, strict=True):
             result.set_shape(tensor.shape)
@@ -81,14 +87,27 @@ def exchange_rows(call: GraphCall, tensors: list[tf.Tensor], splits: Any = ()) -
     return results
 
 
-def _run(op: str, outputs: int, tensors: list[tf.Tensor], **others: Any) -> list[tf.Tensor]:
+def _order_with(probe: Probe | None) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
+    """Handles to pass, and ops to wait for, since Python reads these variables behind the graph's
+    back. To name a variable orders an op with its other uses, and costs less than to read it."""
+    if probe is None or tf.executing_eagerly():
+        return [], []
+    handles = [backend_variable(variable).handle for variable in probe.hashed + probe.others]
+    if _has_gpus():  # an op must be on the device of the variables that it names
+        return [], [tf.raw_ops.VarIsInitializedOp(resource=handle) for handle in handles]
+    return handles, []
+
+
+def _run(
+    op: str, outputs: int, tensors: list[tf.Tensor], handles: Sequence[Any] = (), **others: Any
+) -> list[tf.Tensor]:
     if _has_gpus():
         graph_calls.log_staging("TensorFlow")
     with tf.device("CPU:0"):
         if tf.executing_eagerly():
-            return _run_now(op, outputs, tensors, list(map(tf.convert_to_tensor, others.values())))
+            return _run_now(op, outputs, tensors, others)
         token = order.token()
-        handles = [] if token is None else [token]
+        handles = [] if token is None else [token, *handles]
         _, _, _, results = op_def_library._apply_op_helper(
             op, tensors=tensors, order=handles, **others
         )
@@ -96,16 +115,23 @@ def _run(op: str, outputs: int, tensors: list[tf.Tensor], **others: Any) -> list
 
 
 def _run_now(
-    op: str, outputs: int, tensors: list[tf.Tensor], others: list[tf.Tensor]
+    op: str, outputs: int, tensors: list[tf.Tensor], others: dict[str, Any]
 ) -> list[tf.Tensor]:
-    attributes = ("T", [tensor.dtype.as_datatype_enum for tensor in tensors], "N", 0)
+    attributes: tuple[Any, ...] = ("T", _types_of(tensors), "N", 0)
+    if (watched := others.pop("watched", None)) is not None:
+        attributes += ("W", _types_of(watched))
+    inputs = [*tensors, *map(tf.convert_to_tensor, others.values()), *(watched or ())]
     try:
-        results = execute.execute(op, outputs, tensors + others, attributes, context.context())
+        results = execute.execute(op, outputs, inputs, attributes, context.context())
     except tf.errors.OpError as error:
         if twin := errors.twin_of(error):
             raise twin from None
         raise
     return list(results or ())
+
+
+def _types_of(tensors: list[tf.Tensor]) -> list[int]:
+    return [tensor.dtype.as_datatype_enum for tensor in tensors]
 
 
 @functools.cache

@@ -6,7 +6,7 @@ from distopt import graph_calls, rejoining
 from distopt.checks import check_integer
 from distopt.errors import DistoptError
 from distopt.tensorflow import native, xla
-from distopt.tensorflow.reduced import backend_variable
+from distopt.tensorflow.variables import backend_variable
 
 
 def rank_op(name: str | None = None) -> tf.Tensor:

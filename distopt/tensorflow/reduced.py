@@ -14,6 +14,7 @@ from distopt import graph_calls
 from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp
 from distopt.rejoining import Learner
 from distopt.tensorflow import native
+from distopt.tensorflow.variables import backend_variable
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 _RANDOM_OPS = ("Random", "StatelessRandom", "TruncatedNormal", "StatelessTruncatedNormal")
@@ -38,11 +39,6 @@ class _Source(Learner):
         for variable in self.shared():
             call = graph_calls.broadcast(root_rank, "join", self.process_set)
             variable.assign(native.exchange(call, native.dense([variable]))[0])
-
-
-def backend_variable(source: Any) -> Any:
-    """The `tf.Variable` inside a variable of Keras 3 or an autocast one; else `source` itself."""
-    return getattr(source, "_value", getattr(source, "_variable", source))
 
 
 def remember(gradient: Any, source: Any, op: ReduceOp | None, process_set: ProcessSet) -> None:

@@ -21,9 +21,11 @@ from distopt.collectives.arguments import (
 from distopt.collectives.arrays import ArrayRequests
 from distopt.collectives.compression import Compressor, NoCompression, check_compression
 from distopt.graph_calls import GraphCall, label_of
-from distopt.tensorflow import gradients, native, slices
+from distopt.tensorflow import gradients, native, replica, slices
 from distopt.tensorflow.collectives import check_devices
-from distopt.tensorflow.reduced import backend_variable, remember
+from distopt.tensorflow.reduced import remember
+from distopt.tensorflow.variables import backend_variable
+from distopt.training.keras_models import is_named, is_variable, keep_local
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, is_member
 
@@ -43,6 +45,10 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
     travel together, so `num_groups` and `groups` change nothing. A rank outside `process_set` keeps
     its own gradients, and an average leaves out the ranks that are in `join()`.
 
+    From the second update on, `gradient` raises `MismatchError` if the ranks' variables differ, or
+    the models, optimizers and variables in `attach`. `local` lists the layers, variables or names
+    that are meant to.
+
     >>> with tf.GradientTape() as tape:
     ...     loss = compute_loss(model(x), y)
     >>> gradients = DistributedGradientTape(tape).gradient(loss, model.trainable_variables)
@@ -50,11 +56,13 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
 
     # All other attributes are shared with the wrapped tape.
     __slots__ = (
+        "_attached",
         "_call",
         "_compression",
         "_inner",
         "_local",
         "_local_layers",
+        "_local_names",
         "_scales_local",
         "_sparse_as_dense",
     )
@@ -73,6 +81,9 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         groups: Any = None,
         process_set: ProcessSet = global_process_set,
         scale_local_gradients: bool = True,
+        *,
+        attach: Any = None,
+        local: Any = None,
     ) -> None:
         if not isinstance(gradtape, tf.GradientTape):
             raise TypeError(f"gradtape must be a tf.GradientTape, not {type(gradtape).__name__}.")
@@ -89,7 +100,11 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         self._sparse_as_dense = sparse_as_dense
         self._scales_local = scale_local_gradients
         self._local: dict[int, Any] = {}
-        self._local_layers: list[Any] = []
+        self._attached = tensorflow_arguments.check_attached(attach)
+        self._local_layers, variables, self._local_names = tensorflow_arguments.check_local(local)
+        for variable in variables:
+            self.register_local_source(variable)
+        replica.observe()
 
     def register_local_source(self, source: Any) -> None:
         """Keeps the gradient of a variable or tensor on this rank.
@@ -100,6 +115,8 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         if not tf.is_tensor(source):
             raise TypeError(f"source must be a variable or a tensor, not {type(source).__name__}.")
         self._local[id(source)] = source
+        if isinstance(source, tf.Variable):
+            keep_local(source)
 
     @native.entry_point
     def gradient(
@@ -114,13 +131,20 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         """`tf.GradientTape.gradient`, reduced. Every rank calls it, with the same sources."""
         own = self._inner.gradient(target, sources, output_gradients, unconnected_gradients)
         for layer in self._local_layers:  # which may have been built since they were named
+            keep_local(layer)
             for weight in layer.trainable_weights:
                 self.register_local_source(weight)
         if not is_member(process_set := self._call.process_set):
             return own
         flat, results = tf.nest.flatten(sources), tf.nest.flatten(own)
+        for source in flat if self._local_names else ():
+            if is_variable(source) and is_named(label_of(source), self._local_names):
+                self.register_local_source(source)
         shared = [i for i, source in enumerate(flat) if not self._is_local(source)]
-        reduced, ranks = self._reduce([results[i] for i in shared], [flat[i] for i in shared])
+        local = list(filter(self._is_local, flat))
+        reduced, ranks = self._reduce(
+            [results[i] for i in shared], [flat[i] for i in shared], local
+        )
         for i, gradient in zip(shared, reduced, strict=True):
             results[i] = gradient
             remember(gradient, flat[i], self._call.op, process_set)
@@ -155,8 +179,15 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
     def _is_local(self, source: Any) -> bool:
         return id(backend_variable(source)) in self._local
 
-    def _reduce(self, own: list[Any], sources: list[Any]) -> tuple[list[Any], Any]:
-        forms = _agree(self._call, bytes(map(self._form_of, own)), sources)
+    def _reduce(
+        self, own: list[Any], sources: list[Any], local: list[Any]
+    ) -> tuple[list[Any], Any]:
+        if checked := replica.replica_of(sources, self._call.process_set):
+            checked.describe(self._attached, self._local_names, bool(local))
+        is_new = bool(checked and not checked.has_met)
+        forms, meets = _agree(self._call, bytes(map(self._form_of, own)), sources, is_new)
+        if checked and meets:
+            checked.meet(local)
         present = [i for i, form in enumerate(forms) if form != _ABSENT]
         call = dataclasses.replace(
             self._call,
@@ -165,7 +196,8 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         )
         sent = [_in_form(forms[i], own[i], backend_variable(sources[i])) for i in present]
         # Making the exchange differentiable would keep it from working in place.
-        exchange = gradients.allreduce if could_possibly_record() else native.exchange
+        exchange: Any = gradients.allreduce if could_possibly_record() else native.exchange
+        exchange = checked.exchange if checked else exchange
         results, ranks = slices.allreduce(call, sent, self._compression, exchange)
         by_position = dict(zip(present, results, strict=True))
         return [by_position.get(i) for i in range(len(own))], ranks
@@ -190,6 +222,9 @@ def PartialDistributedGradientTape(
     process_set: ProcessSet = global_process_set,
     local_layers: Any = None,
     scale_local_gradients: bool = True,
+    *,
+    attach: Any = None,
+    local: Any = None,
 ) -> DistributedGradientTape:
     """`DistributedGradientTape`, where each rank keeps the gradients of `local_layers`.
 
@@ -199,30 +234,35 @@ def PartialDistributedGradientTape(
     tape: DistributedGradientTape = DistributedGradientTape(
         *(gradtape, device_dense, device_sparse, compression, sparse_as_dense, op),
         *(gradient_predivide_factor, num_groups, groups, process_set, scale_local_gradients),
+        attach=attach,
+        local=[layers, local],
     )
-    tape._local_layers = layers
     return tape
 
 
-def _agree(call: GraphCall, own: bytes, sources: list[Any]) -> bytes:
+def _agree(call: GraphCall, own: bytes, sources: list[Any], is_new: bool) -> tuple[bytes, bool]:
     """A graph's forms are fixed, so ranks agree as they trace.
 
-    One rank may trace again by itself, as for a short last batch. It then asks nobody.
+    One rank may trace again by itself, as for a short last batch. It then asks nobody. Also
+    returns whether the ranks have just found that the sources are new to some of them.
     """
     if tf.executing_eagerly():
-        return _highest(call, own, "finding which gradients exist")
+        highest = _highest(call, own + bytes([is_new]), "finding which gradients exist")
+        return highest[:-1], bool(highest[-1])
     graph = tf.compat.v1.get_default_graph()
     which = [getattr(backend_variable(source), "_unique_id", None) for source in sources]
     key = (getattr(graph, "name", ""), *which, own)
     known = _agreed.setdefault(group_of(call.process_set), {})
-    if key not in known:
-        known[key] = _highest(
-            call,
-            own,
-            "tracing with a new set of None gradients (unless all ranks trace in the same step, "
-            "pass unconnected_gradients='zero' and sparse_as_dense=True)",
-        )
-    return known[key]
+    if key in known:
+        return known[key], False
+    highest = _highest(
+        call,
+        own + bytes([is_new]),
+        "tracing with a new set of None gradients (unless all ranks trace in the same step, "
+        "pass unconnected_gradients='zero' and sparse_as_dense=True)",
+    )
+    known[key] = highest[:-1]
+    return highest[:-1], bool(highest[-1])
 
 
 def _highest(among: GraphCall, forms: bytes, context: str) -> bytes:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from distopt.log import logger
+from distopt.tensorflow import replica
 from distopt.world import lifecycle
 
 if TYPE_CHECKING:
@@ -25,6 +26,7 @@ def init(comm: Comm | Sequence[int] | None = None, process_sets: Any = None) -> 
     was_initialized = lifecycle.is_initialized()
     lifecycle.init(comm, process_sets)
     place = lifecycle.current_place()
+    replica.observe()
     if was_initialized or place.size == 1:
         return
     cores, default = max(1, int(place.cores)), len(os.sched_getaffinity(0))

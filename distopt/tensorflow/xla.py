@@ -9,6 +9,7 @@ from distopt import _core
 from distopt.errors import DistoptError
 from distopt.graph_calls import XLA_TARGET, GraphCall
 from distopt.tensorflow import order
+from distopt.tensorflow.variables import watched_by
 
 # The dtypes that the core can send, as MLIR spells them.
 ELEMENT_TYPES = {
@@ -56,11 +57,11 @@ def exchange(call: GraphCall, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         if token is None
         else tf.raw_ops.ReadVariableOp(resource=token, dtype=tf.int32)
     )
-    operands = [*sent, tf.constant(call.encode())]
+    operands = [*sent, tf.constant(call.encode()), *watched_by(call.probe)]
     *results, token_out = xla.call_module(
         operands,
         version=_MODULE_VERSION,
-        module=_module(operands),
+        module=_module(operands, len(sent)),
         Tout=[tensor.dtype for tensor in sent],
         Sout=[tensor.shape for tensor in sent],
         platforms=["CPU"],
@@ -86,9 +87,8 @@ def _register_handler() -> bool:
     return _core.register_handler_with_tensorflow(XLA_TARGET)
 
 
-def _module(operands: list[tf.Tensor]) -> str:
-    """One custom call, in place on all operands but the last."""
-    count = len(operands) - 1
+def _module(operands: list[tf.Tensor], count: int) -> str:
+    """One custom call, in place on the first `count` operands."""
     names = [f"%a{i}" for i in range(len(operands))]
     types = list(map(_type_of, operands))
     layouts = [_row_major(operand.shape.rank) for operand in operands]
@@ -107,7 +107,7 @@ def _module(operands: list[tf.Tensor]) -> str:
             names.append(f"{names[i]}_shape")
             types.append(f"tensor<{operand.shape.rank}xi32>")
             layouts.append(_row_major(1))
-        extra = list(range(count + 1, len(names)))
+        extra = list(range(len(operands), len(names)))
         attributes = f", indices_of_shape_operands = dense<{extra}> : tensor<{count}xi64>"
         module_attributes = "attributes {jax.uses_shape_polymorphism = true}"
     shapes = "\n".join(lines)

@@ -5,6 +5,7 @@ prunes none. Compiled code reaches the core through the XLA handler, and other c
 """
 
 import atexit
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from jax._src import core, effects
+from jax._src import core, dispatch, effects
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
@@ -90,10 +91,26 @@ def as_one_step(function: Callable[..., Result], *arguments: Any) -> Result:
 
 
 def _bind(call: GraphCall, tensors: Sequence[jax.Array]) -> list[jax.Array]:
-    results = _exchange.bind(*map(jax.numpy.asarray, tensors), call=call)
+    operands = list(map(jax.numpy.asarray, tensors))
+    operands += [variable.value for variable in _watched_by(call)]
+    results = _exchange.bind(*operands, call=call)
     if not _tracing.in_step and any(isinstance(result, core.Tracer) for result in results):
         _tracing.has_shown_effect = True
     return list(results)
+
+
+def _watched_by(call: GraphCall) -> list[Any]:
+    """The variables whose values follow the tensors, and have no results."""
+    return call.probe.operands() if call.probe and call.probe.is_compiled else []
+
+
+def is_tracing() -> bool:
+    return not core.trace_state_clean()
+
+
+def forget_failure() -> None:
+    """A failed program leaves its error in the token, where it would fail all later ones."""
+    dispatch.runtime_tokens.clear()
 
 
 class _Communication(effects.Effect):  # type: ignore[misc]
@@ -134,6 +151,9 @@ def _finish_for_good() -> None:
 
 def _run_now(*tensors: jax.Array, call: GraphCall) -> list[jax.Array]:
     _finish_compiled_code()
+    if watched := _watched_by(call):  # a jaxpr that is evaluated, rather than compiled
+        *results, answer = tensors[: -len(watched)]
+        return [*_run_now(*results, call=dataclasses.replace(call, probe=None)), answer]
     if not can_compile():
         graph_calls.log_staging("JAX")
     results = call.run(ArrayRequests(), [np.asarray(tensor) for tensor in tensors])
@@ -144,7 +164,7 @@ def _run_now(*tensors: jax.Array, call: GraphCall) -> list[jax.Array]:
 
 
 def _infer(*tensors: Any, call: GraphCall) -> tuple[Any, set[_Communication]]:
-    return tensors, {_COMMUNICATION}
+    return tensors[: len(tensors) - len(_watched_by(call))], {_COMMUNICATION}
 
 
 def _lower(ctx: Any, *tensors: Any, call: GraphCall) -> Any:
@@ -153,15 +173,17 @@ def _lower(ctx: Any, *tensors: Any, call: GraphCall) -> Any:
             "distopt's collectives can be compiled for the CPU only. Call them outside jax.jit; "
             "in Keras, pass jit_compile=False to compile()."
         )
-    encoded = call.encode()
-    token = core.abstract_token
+    count, token = len(ctx.avals_out), core.abstract_token
+    encoded = [call.encode(), *([call.probe.encode(is_traced=True)] if call.probe else ())]
+    forms = [core.ShapedArray(each.shape, each.dtype) for each in encoded]
     with_token = ctx.replace(
-        avals_in=[*ctx.avals_in, token, core.ShapedArray(encoded.shape, encoded.dtype)],
+        avals_in=[*ctx.avals_in[:count], token, *forms, *ctx.avals_in[count:]],
         avals_out=[*ctx.avals_out, token],
     )
-    in_place = {i: i for i in range(len(tensors))}
+    in_place = {i: i for i in range(count)}
     rule = jax.ffi.ffi_lowering(XLA_TARGET, has_side_effect=True, operand_output_aliases=in_place)
-    operands = (*tensors, ctx.tokens_in.get(_COMMUNICATION), mlir.ir_constant(encoded))
+    described = (ctx.tokens_in.get(_COMMUNICATION), *map(mlir.ir_constant, encoded))
+    operands = (*tensors[:count], *described, *tensors[count:])
     *results, token_out = rule(with_token, *operands)
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(mlir.TokenSet({_COMMUNICATION: token_out})))
     return results

@@ -10,7 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from distopt.graph_calls import label_of
+from distopt.keras.families.saved import Saved, checkpoint_attributes
 from distopt.keras.frameworks.base import Framework, Tensor, Variable
+from distopt.tensorflow_arguments import check_attached
 
 if TYPE_CHECKING:
     from distopt.keras.update.pipeline import Pipeline
@@ -24,8 +26,10 @@ class Family(ABC):
     mixin: ClassVar[type]
     scaling_mixin: ClassVar[type]  # for a LossScaleOptimizer around it
     scaling_class: ClassVar[type]
+    saved_class: ClassVar[type[Saved]]
     hooks: ClassVar[tuple[str, ...]]  # the attributes that distopt relies on
     framework: Framework
+    has_loaded_state = True  # unless Keras has skipped it in the last file
 
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
@@ -73,6 +77,14 @@ class Family(ABC):
         """The learning rates that a callback can set."""
         rates = [getattr(part, "_learning_rate", None) for part in self.parts()]
         return [rate for rate in rates if hasattr(rate, "assign")]
+
+    def is_stateless(self) -> bool:
+        """Whether variables stand for the values that a stateless call was given."""
+        return False
+
+    def reaches(self, variable: Variable) -> bool:
+        """Whether the present call can read and change it."""
+        return True
 
     def own_window(self) -> int | None:
         return None
@@ -158,6 +170,10 @@ class Distributed:
             raise TypeError(f"var must be a variable, not {type(var).__name__}.")
         self._distopt.register_local(var)
 
+    def attach(self, *things: Any) -> None:
+        """Keeps more models, layers or variables equal on all ranks, as `attach=` does."""
+        self._distopt.attach(check_attached(things))
+
     @Reading
     def stepped(self) -> bool:
         """Whether the last pass, or `flush()`, updated the weights."""
@@ -186,6 +202,19 @@ class Distributed:
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         distribute, (twin, settings) = self.__reduce_ex__(None)
         return distribute(copy.deepcopy(twin, memo), settings)
+
+    def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:
+        own = self._distopt_plain_class._gather_saveables_for_checkpoint(self)
+        is_inner = self is self._distopt.family.optimizer
+        return {**own, **(checkpoint_attributes(self._distopt.resuming) if is_inner else {})}
+
+    @property
+    def _distopt_saved(self) -> Saved | None:
+        """Files name it after this property."""
+        pipeline = self._distopt
+        if self is not pipeline.family.optimizer or not pipeline.resuming.has_state():
+            return None
+        return pipeline.family.saved_class(pipeline.resuming, pipeline.family.has_loaded_state)
 
     def _distopt_plain_twin(self) -> Any:
         """The plain optimizer, with the very same state."""

@@ -8,14 +8,18 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
 import keras
+from keras.src.backend.common.stateless_scope import get_stateless_scope
+from keras.src.saving.keras_saveable import KerasSaveable
 
 from distopt.errors import DistoptError
 from distopt.graph_calls import label_of
 from distopt.keras.families.base import Distributed, Family, listed_slots
+from distopt.keras.families.saved import Saved
 from distopt.keras.frameworks import framework_named
 from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.update.pipeline import Update
 from distopt.keras.update.scaling import Scaler, policy_of
+from distopt.training.keras_models import is_layer
 
 if int(keras.__version__.partition(".")[0]) < 3:
     raise DistoptError(
@@ -70,14 +74,22 @@ class _Optimizer(Distributed):
         return self._distopt_family().counters()[0]
 
     def stateless_apply(
-        self, optimizer_variables: Any, grads: Any, trainable_variables: Any, *, weight: Any = None
+        self,
+        optimizer_variables: Any,
+        grads: Any,
+        trainable_variables: Any,
+        *,
+        weight: Any = None,
+        non_trainable_variables: Any = None,
     ) -> Any:
+        """Given the attached model's `non_trainable_variables`, it returns those too, last."""
         family = self._distopt_family()
         if self._distopt.is_updating or keras.backend.backend() == "tensorflow":  # which refuses
             arguments = (optimizer_variables, grads, trainable_variables)
             return family.plain_class.stateless_apply(family.optimizer, *arguments)
         add = functools.partial(self._distopt_add, grads, None, family.update_statelessly, weight)
-        return self._distopt_statelessly(add, optimizer_variables, trainable_variables)
+        values = (optimizer_variables, trainable_variables, non_trainable_variables)
+        return self._distopt_statelessly(add, *values)
 
     def stateless_flush(self, optimizer_variables: Any, trainable_variables: Any) -> Any:
         """`flush()` in the manner of `stateless_apply`, and with its results."""
@@ -96,7 +108,10 @@ class _Optimizer(Distributed):
         self._distopt_plain_twin().save_own_variables(store)
 
     def load_own_variables(self, store: Any) -> None:
-        self._distopt_plain_twin().load_own_variables(store)
+        twin = self._distopt_plain_twin()
+        self._distopt.resuming.drop()
+        twin.load_own_variables(store)
+        self._distopt.family.has_loaded_state = len(store.keys()) == len(twin.variables)
 
     def _distopt_plain_variables(self) -> list[Variable]:
         cells = set(map(id, self._distopt.cells()))
@@ -120,26 +135,35 @@ class _Optimizer(Distributed):
         self._distopt.use_scaler(self._distopt_scaler())
         self._distopt.add_pass(list(grads), variables, update, weight)
 
-    def _distopt_statelessly(self, action: Callable[[], None], state: Any, weights: Any) -> Any:
+    def _distopt_statelessly(
+        self, action: Callable[[], None], state: Any, weights: Any, others: Any = None
+    ) -> Any:
         if not self.built:
             raise ValueError("Call optimizer.build(variables) before a stateless update.")
         groups = {"trainable_variables": (self._trainable_variables, weights)}
         groups["optimizer_variables"] = (self.variables, state)
+        replica = self._distopt.replica
+        if others is not None:
+            models = filter(is_layer, replica.models.attached)
+            attached = [v for model in models for v in model.non_trainable_variables]
+            groups["non_trainable_variables"] = (attached, others)
         for name, (variables, values) in groups.items():
             if len(values) != len(variables):
+                remedy = "Read optimizer.variables after the optimizer is wrapped and built"
+                if values is others:
+                    remedy = "They are those of the models that the optimizer has in attach="
                 raise ValueError(
-                    f"{name} must have {len(variables)} entries, not {len(values)}. Read "
-                    "optimizer.variables after the optimizer is wrapped and built."
+                    f"{name} must have {len(variables)} entries, not {len(values)}. {remedy}."
                 )
 
         def run(*values: Any) -> tuple[list[Tensor], ...]:
-            mapping = [*zip(self._trainable_variables, weights, strict=True)]
-            mapping += zip(self.variables, state, strict=True)
+            mapping = list(replica.lent or ())
+            mapping += [pair for each in groups.values() for pair in zip(*each, strict=True)]
             with keras.StatelessScope(mapping) as scope:
                 action()
             return tuple(list(map(scope.get_current_value, group)) for group, _ in groups.values())
 
-        return _FRAMEWORK.as_one_step(run, weights, state)
+        return _FRAMEWORK.as_one_step(run, weights, state, others)
 
 
 class _LossScaleOptimizer(_Optimizer):
@@ -160,7 +184,13 @@ class _LossScaleOptimizer(_Optimizer):
         return Scaler(_FRAMEWORK, policy_of(self), self.dynamic_scale, self.step_counter)
 
 
+class _Saved(Saved, KerasSaveable):  # type: ignore[misc]
+    def _obj_type(self) -> str:
+        return "Loss"  # one that Keras knows, and that has no variables of its own
+
+
 class Keras3(Family):
+    saved_class = _Saved
     library = "keras"
     mixin, scaling_mixin = _Optimizer, _LossScaleOptimizer
     scaling_class = keras.optimizers.LossScaleOptimizer
@@ -230,6 +260,12 @@ class Keras3(Family):
 
     def counters(self) -> list[Variable]:
         return [part._iterations for part in self.parts()]
+
+    def is_stateless(self) -> bool:
+        return get_stateless_scope() is not None
+
+    def reaches(self, variable: Variable) -> bool:
+        return (scope := get_stateless_scope()) is None or id(variable) in scope.state_mapping
 
     def own_window(self) -> int | None:
         steps: int | None = self.optimizer.gradient_accumulation_steps

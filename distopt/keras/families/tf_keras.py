@@ -14,6 +14,7 @@ import tf_keras
 from distopt.errors import DistoptError
 from distopt.graph_calls import label_of
 from distopt.keras.families.base import Distributed, Family, Reading, listed_slots
+from distopt.keras.families.saved import Saved
 from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.frameworks.tensorflow import FRAMEWORK as _FRAMEWORK
 from distopt.keras.update.scaling import Scaler, policy_of
@@ -179,7 +180,12 @@ class _LegacyScaling(_Scaling, _LegacyOptimizer):
     pass
 
 
+class _Saved(Saved, tf_keras.losses.Loss):  # type: ignore[misc]
+    """A loss is the plainest of the classes that tf_keras saves."""
+
+
 class _TfKeras(Family):
+    saved_class = _Saved
     library = "tf_keras"
     scaling_class = tf_keras.mixed_precision.LossScaleOptimizer
     framework = _FRAMEWORK

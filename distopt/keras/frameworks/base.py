@@ -7,7 +7,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
+
 from distopt.errors import DistoptError
+from distopt.training.active import Table
 from distopt.world.process_sets import ProcessSet
 
 Tensor = Any
@@ -94,8 +97,39 @@ class Framework(ABC):
             return flags
         return (flags if hasattr(flags, "tolist") else flags.numpy()).tolist()
 
+    def inner(self, variable: Variable) -> Variable:
+        """The framework's own variable, where scripts may use that in the place of Keras's."""
+        return variable
+
     def key(self, variable: Variable) -> Hashable:
-        return id(variable)
+        return id(self.inner(variable))
+
+    def to_array(self, tensor: Tensor) -> Table:
+        """Without a copy, where that can be."""
+        return np.asarray(tensor)
+
+    def stored(self, variable: Variable) -> Table:
+        """The value that it has outside any graph or stateless scope."""
+        return self.to_array(variable._value)
+
+    def is_tracing(self) -> bool:
+        return False
+
+    def is_compiling(self) -> bool:
+        """Whether XLA will run what is being traced."""
+        return self.is_tracing()
+
+    def is_differentiating(self) -> bool:
+        """Whether a gradient may be taken of what runs now."""
+        return True
+
+    def repeat_while(self, flag: Variable, action: Action, state: Sequence[Variable]) -> None:
+        """For an action that seldom runs, clears the flag, and changes nothing outside `state`."""
+        while self.read(flag):
+            action()
+
+    def forget_failure(self) -> None:  # noqa: B027
+        """Lets compiled code run again after an error."""
 
     def peek(self, variable: Variable) -> Tensor:
         """`read` without a copy, for a value that is used before the variable changes."""

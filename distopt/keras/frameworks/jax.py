@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import keras
+from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from distopt.keras.collectives import jax as collectives
 from distopt.keras.frameworks.base import (
@@ -30,6 +31,8 @@ class Jax(Framework):
     any = staticmethod(jnp.any)
     stack = staticmethod(jnp.stack)
     where = staticmethod(jnp.where)  # type: ignore[assignment]
+    is_tracing = staticmethod(collectives.is_tracing)
+    forget_failure = staticmethod(collectives.forget_failure)
 
     def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
         return keras.Variable(jnp.full(shape, fill, dtype), trainable=False, name=name)
@@ -68,14 +71,16 @@ class Jax(Framework):
         if not self.is_traced(truth):
             return super().cond(truth, yes, no, state)
         variables = state()
-
-        def branch(action: Action, values: list[Tensor]) -> list[Tensor]:
-            with keras.StatelessScope(list(zip(variables, values, strict=True))):
-                action()
-                return [variable.value for variable in variables]
-
-        branches = (functools.partial(branch, action) for action in (yes, no))
+        branches = (functools.partial(_after, action, variables) for action in (yes, no))
         results = jax.lax.cond(truth, *branches, [variable.value for variable in variables])
+        for variable, result in zip(variables, results, strict=True):
+            variable.assign(result)
+
+    def repeat_while(self, flag: Variable, action: Action, state: Sequence[Variable]) -> None:
+        """XLA leaves a loop's state in place, where it would copy that of a branch not taken."""
+        variables = [flag, *state]
+        body = functools.partial(_after, action, variables)
+        results = jax.lax.while_loop(lambda values: values[0], body, [v.value for v in variables])
         for variable, result in zip(variables, results, strict=True):
             variable.assign(result)
 
@@ -108,6 +113,16 @@ class Jax(Framework):
         if keras.distribution.distribution() is not None:
             return "a keras.distribution is active, and distopt takes its place. Remove it"
         return None
+
+
+def _after(action: Action, variables: Sequence[Variable], values: list[Tensor]) -> list[Tensor]:
+    """What the action makes of these values. It can read whatever else the present scope has."""
+    scope = keras.StatelessScope(list(zip(variables, values, strict=True)))
+    if outer := get_stateless_scope():
+        scope.state_mapping = outer.state_mapping | scope.state_mapping
+    with scope:
+        action()
+        return [variable.value for variable in variables]
 
 
 FRAMEWORK = Jax()

@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import tensorflow as tf
+from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from distopt.errors import DistoptError
@@ -20,7 +21,8 @@ from distopt.keras.frameworks.base import (
     Variable,
     nothing,
 )
-from distopt.tensorflow.reduced import backend_variable, is_reduced
+from distopt.tensorflow.reduced import is_reduced
+from distopt.tensorflow.variables import backend_variable, repeat_while, to_array
 from distopt.tensorflow.xla import is_compiling
 from distopt.world.process_sets import ProcessSet
 
@@ -32,6 +34,9 @@ class TensorFlow(Framework):
     any = staticmethod(tf.reduce_any)
     stack = staticmethod(tf.stack)
     where = staticmethod(tf.where)
+    to_array = staticmethod(to_array)
+    is_compiling = staticmethod(is_compiling)
+    is_differentiating = staticmethod(could_possibly_record)
 
     def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
         # A tf.Variable would make a tf.function trace twice, and is refused in its later traces.
@@ -85,8 +90,14 @@ class TensorFlow(Framework):
     def is_compatible(self, shape: Any, other: Any) -> bool:
         return bool(shape.is_compatible_with(other))
 
-    def key(self, variable: Variable) -> Hashable:
-        return id(_inner(variable))
+    def inner(self, variable: Variable) -> Variable:
+        return _inner(variable)
+
+    def is_tracing(self) -> bool:
+        return not tf.executing_eagerly()
+
+    def repeat_while(self, flag: Variable, action: Action, state: Sequence[Variable]) -> None:
+        repeat_while(lambda: self.read(flag), action)
 
     def split(self, gradient: Any, dtype: str) -> tuple[Tensor, Tensor | None]:
         if isinstance(gradient, tf.IndexedSlices):

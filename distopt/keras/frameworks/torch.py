@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import ml_dtypes
 import torch
 
 from distopt import graph_calls
@@ -11,6 +12,7 @@ from distopt.collectives.arguments import ALLREDUCE, Average
 from distopt.keras.collectives import torch as collectives
 from distopt.keras.frameworks.base import Framework, Function, Tensor, Variable
 from distopt.torch.tensors import requests
+from distopt.training.active import Table
 
 
 class _Cell:
@@ -29,6 +31,7 @@ class Torch(Framework):
     any = staticmethod(torch.any)
     stack = staticmethod(torch.stack)  # type: ignore[assignment]
     where = staticmethod(torch.where)  # type: ignore[assignment]
+    is_differentiating = staticmethod(torch.is_grad_enabled)
 
     def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
         return _Cell(name, self.zeros(shape, dtype).fill_(fill))
@@ -71,6 +74,11 @@ class Torch(Framework):
 
     def is_traced(self, value: Any) -> bool:
         return False
+
+    def to_array(self, tensor: Tensor) -> Table:
+        is_bfloat16 = tensor.dtype is torch.bfloat16  # which NumPy lacks
+        values: Table = (tensor.view(torch.int16) if is_bfloat16 else tensor).numpy(force=True)
+        return values.view(ml_dtypes.bfloat16) if is_bfloat16 else values
 
     def split(self, gradient: Any, dtype: str) -> tuple[Tensor, Tensor | None]:
         values = self.tensor(gradient, dtype)

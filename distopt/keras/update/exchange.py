@@ -6,7 +6,7 @@ a missing one travels as zeros, and a vector beside the gradients says which exi
 
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,12 +19,21 @@ from distopt.keras.frameworks.base import Tensor, Truth, Variable, negated
 from distopt.keras.settings import Settings
 from distopt.keras.update.gradients import Gradient, are_finite, multiply
 from distopt.keras.update.ranks import Ranks
+from distopt.training.probes import Probe
 
 _NAME = "gradients"
 
 
 def sparse() -> Any:
     return importlib.import_module("distopt.keras.update.sparse")
+
+
+class Passenger(NamedTuple):
+    """What the replica sends along with the gradients."""
+
+    probe: Probe
+    statistics: list[Variable]  # to be averaged
+    needs_repair: Variable  # takes the verdict of a compiled check
 
 
 class Exchange:
@@ -77,6 +86,7 @@ class Exchange:
         checks_overflow: bool,
         note: str = "",
         is_weighted: bool = False,
+        passenger: Passenger | None = None,
     ) -> tuple[Tensor, Truth]:
         """Returns the ranks' mean `weight`, and whether all local variables' gradients are finite.
 
@@ -100,7 +110,7 @@ class Exchange:
         slices = [gradient for gradient in shared if gradient.rows is not None]
         needs_ranks = bool(local or slices) if settings.op is Average else "weight" in extras
         dense = [gradient for gradient in shared if gradient.rows is None]
-        totals, ranks = self._reduce(dense, extras, context, needs_ranks)
+        totals, ranks = self._reduce(dense, extras, context, needs_ranks, passenger)
         if settings.op is Average and needs_ranks:
             for gradient in slices + local if settings.scale_local_gradients else slices:
                 if gradient.values is not None:
@@ -119,6 +129,25 @@ class Exchange:
                 weight if settings.op is Average else weight / framework.tensor(ranks, "float32")
             )
         return weight, totals["overflows"] == 0 if "overflows" in totals else True
+
+    def carry(self, passenger: Passenger) -> None:
+        """For an update whose gradients do not travel, or not before it."""
+        self.average(passenger.statistics, passenger)
+
+    def average(self, statistics: Sequence[Variable], passenger: Passenger | None = None) -> None:
+        framework = self._framework
+        if statistics or passenger:
+            means = framework.collectives.allreduce(
+                [*map(framework.peek, statistics), *self._answer_for(passenger)],
+                *("the replica" if passenger else "moving statistics", Average),
+                labels=map(label_of, statistics),
+                context=self._purpose,
+                process_set=self._settings.process_set,
+                over_active=True,
+                probe=passenger and passenger.probe,
+            )
+            self._hear(passenger, means)
+            _assign(statistics, means)
 
     def all_finite(self, gradients: Sequence[Gradient]) -> Truth:
         """On every rank, for gradients that do not travel."""
@@ -161,7 +190,12 @@ class Exchange:
         return framework.stack([framework.tensor(truth, "float32") for truth in truths])
 
     def _reduce(
-        self, dense: list[Gradient], extras: dict[str, Tensor], context: str, needs_ranks: bool
+        self,
+        dense: list[Gradient],
+        extras: dict[str, Tensor],
+        context: str,
+        needs_ranks: bool,
+        passenger: Passenger | None = None,
     ) -> tuple[dict[str, Tensor], Tensor]:
         """Returns the reduced `extras`, and on request how many ranks are not in `join()`."""
         framework, settings = self._framework, self._settings
@@ -178,24 +212,46 @@ class Exchange:
             others = others if factor == 1 else [flags * factor for flags in others]
         packed = [compression.compress(gradient.values) for gradient in dense]
         counter = [framework.zeros((), "int32")] if needs_ranks else []
+        statistics = passenger.statistics if passenger else []
+        riding = statistics if settings.op is Average and not wire else []
+        others += map(framework.peek, riding)
+        if passenger:
+            passenger.probe.gradients = len(dense)
         results = framework.reduce_gradients(
-            [*(sent for sent, _ in packed), *others, *counter],
+            [*(sent for sent, _ in packed), *others, *counter, *self._answer_for(passenger)],
             [gradient.variable for gradient in dense],
             *(_NAME, settings.op, 1 / factor, factor),
-            labels=[*(label_of(gradient.variable) for gradient in dense), *extras],
+            labels=[
+                *(label_of(gradient.variable) for gradient in dense),
+                *extras,
+                *map(label_of, riding),
+            ],
             context=context,
             process_set=settings.process_set,
             wire=wire,
             over_active=True,
             counts_active=needs_ranks,
+            probe=passenger and passenger.probe,
         )
+        self._hear(passenger, results)
         for gradient, result, (_, how) in zip(dense, results, packed, strict=False):
             gradient.values = compression.decompress(result, how)
             buffer = self.buffers.get(gradient.position)
             if buffer is not None and framework.is_traced(result) and result.dtype == buffer.dtype:
                 buffer.assign(result)
         ranks = results.pop() if needs_ranks else None
-        return dict(zip(extras, results[len(dense) :], strict=True)), ranks
+        _assign(riding, results[len(dense) + len(extras) :])
+        if not riding:
+            self.average(statistics)
+        return dict(zip(extras, results[len(dense) :], strict=False)), ranks
+
+    def _answer_for(self, passenger: Passenger | None) -> list[Tensor]:
+        is_compiled = passenger and passenger.probe.is_compiled
+        return [self._framework.zeros((), "int32")] if is_compiled else []
+
+    def _hear(self, passenger: Passenger | None, results: list[Tensor]) -> None:
+        if passenger and passenger.probe.is_compiled:
+            passenger.needs_repair.assign(results.pop() > 0)
 
     def _agree_on_sparse(self, gradients: Sequence[Gradient]) -> frozenset[int]:
         """Those that are sparse on some rank and dense on none. XLA takes dense ones only."""
@@ -208,3 +264,8 @@ class Exchange:
         if 1 not in kinds or sparse().is_compiling():
             return frozenset()
         return frozenset(g.position for g, kind in zip(gradients, kinds, strict=True) if kind == 1)
+
+
+def _assign(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)

@@ -6,6 +6,7 @@ from typing import Any
 
 from distopt.graph_calls import label_of
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
+from distopt.training.keras_models import is_named, keep_local
 
 
 @dataclass
@@ -39,6 +40,7 @@ class Variables:
         self.all: list[Variable] = []
         self.dtypes: list[str] = []  # Keras takes microseconds to name each
         self.local_layers: list[Any] = []
+        self.local_names: list[str] = []
         self._framework = framework
         self._positions: dict[Hashable, int] = {}
         self._local: dict[Hashable, Variable] = {}
@@ -55,6 +57,13 @@ class Variables:
 
     def make_local(self, variable: Variable) -> None:
         self._local[self._framework.key(variable)] = variable
+        if hasattr(variable, "assign"):
+            keep_local(self._framework.inner(variable))
+
+    def add_local_layers(self, layers: Sequence[Any]) -> None:
+        self.local_layers += layers
+        for layer in layers:
+            keep_local(layer)
 
     def notice_local_layers(self) -> None:
         """Layers may get their weights long after they are named."""
@@ -63,6 +72,8 @@ class Variables:
                 self.make_local(weight)
 
     def is_local(self, variable: Variable) -> bool:
+        if self.local_names and is_named(label_of(variable), self.local_names):
+            return True
         return bool(self._local) and self._framework.key(variable) in self._local
 
     def blank_gradients(self) -> list[Gradient]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from distopt.adapted import adapted_layers
@@ -18,24 +19,45 @@ class Joining(Learner):
     def __init__(self, pipeline: Pipeline) -> None:
         super().__init__(pipeline.settings.process_set)
         self._pipeline = pipeline
-        self._model: weakref.ref[Any] | None = None
+        self.model: weakref.ref[Any] | None = None  # that `fit` trains
 
     def cover(self, model: Any) -> None:
-        """Adds the weights that the model changes by itself, such as moving statistics."""
-        self._model = weakref.ref(model)
+        self._pipeline.cover(model)
 
     def shared(self) -> list[Variable]:
         pipeline, start = self._pipeline, self._pipeline.start
-        weights = pipeline.variables.all + pipeline.variables.new_among(self._model_weights())
+        attached = [v for each in pipeline.replica.given(with_covered=False) for v in each]
+        others = pipeline.variables.new_among(self._model_weights() + attached)
+        weights = pipeline.variables.all + others
         variables = start.shared_weights(weights) + start.shared_state() + start.scales
         return variables if all(map(pipeline.framework.holds_value, variables)) else []
 
     def touched(self) -> list[Variable]:
-        return self.shared() + self._pipeline.state()
+        return self.shared() + self._pipeline.replica.observed() + self._pipeline.state()
 
     def broadcast(self, root_rank: int) -> None:
-        self._pipeline.ranks.broadcast(self.shared(), "join", root_rank=root_rank)
-        self._pipeline.exchange.catch_up(root_rank)
+        pipeline = self._pipeline
+        pipeline.ranks.broadcast(self.shared(), "join", root_rank=root_rank)
+        pipeline.exchange.catch_up(root_rank)
+        pipeline.replica.catch_up(root_rank)
+
+    def note_unpaired(self) -> None:
+        replica = self._pipeline.replica
+        replica.has_met = self.model is not None or bool(replica.check.traced)
+
+    def before_broadcast(self) -> None:
+        self._pipeline.recover()
+        self._pipeline.replica.check.make_due()
+
+    def loaded(self) -> Any:
+        return self._pipeline.resuming.loaded()
+
+    def take_loaded(self, loaded: Any) -> None:
+        self._pipeline.resuming.take_loaded(loaded)
+
+    def trains_any(self, variables: Sequence[Variable]) -> bool:
+        known = self._pipeline.variables
+        return len(known.new_among(variables)) < len(set(map(id, variables)))
 
     def finish(self) -> None:
         pipeline, framework = self._pipeline, self._pipeline.framework
@@ -44,7 +66,7 @@ class Joining(Learner):
             framework.cond(pipeline.window.has_passes(), flush, nothing, pipeline.state)
 
     def _model_weights(self) -> list[Variable]:
-        model = None if self._model is None else self._model()
+        model = None if self.model is None else self.model()
         if model is None:
             return []
         fixed = {id(weight) for layer in adapted_layers(model) for weight in layer.weights}

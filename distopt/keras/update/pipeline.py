@@ -4,44 +4,59 @@ import dataclasses
 import functools
 import math
 import numbers
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from distopt.clipping import NoClip
 from distopt.collectives.arguments import Adasum, Average, Sum
-from distopt.errors import DistoptError
+from distopt.errors import DistoptError, MismatchError
 from distopt.graph_calls import label_of
 from distopt.keras.families.base import Family
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, both, nothing
+from distopt.keras.models import pipelines_of
 from distopt.keras.settings import Settings
 from distopt.keras.update import clipping
 from distopt.keras.update.exchange import Exchange, sparse
 from distopt.keras.update.gradients import Gradient, Variables, are_finite, multiply
 from distopt.keras.update.joining import Joining
 from distopt.keras.update.ranks import Ranks
+from distopt.keras.update.replica import Replica
+from distopt.keras.update.resuming import Resuming
 from distopt.keras.update.scaling import Scaler
 from distopt.keras.update.start import Start
 from distopt.keras.update.windows import window_for
+from distopt.tensorflow_arguments import Local
 
 # The plain optimizer's own update, from gradients (or None) and their variables.
 Update = Callable[[list[Any], list[Variable]], object]
 
 
 class Pipeline:
-    def __init__(self, family: Family, settings: Settings) -> None:
+    def __init__(
+        self, family: Family, settings: Settings, attached: Sequence[Any], local: Local
+    ) -> None:
         self.family, self.settings = family, settings
         self.framework = framework = family.framework
         self.ranks = Ranks(framework, settings.process_set)
         self.variables = Variables(framework)
+        self.variables.add_local_layers(local.layers)
+        self.variables.local_names += local.names
+        for variable in local.variables:
+            self.variables.make_local(variable)
         purpose = f"{type(family.optimizer).__name__} with {settings.describe()}"
         if family.own_window():  # Keras's sums are dense
             purpose += f", and gradient_accumulation_steps={family.own_window()}"
             settings = dataclasses.replace(settings, sparse_as_dense=True)
         self.exchange = Exchange(self.ranks, settings, purpose)
         self.window = window_for(family, settings, self.exchange)
-        self.start = Start(family, self.ranks, self.variables, self.window.sums)
+        self.replica = Replica(self)
+        self.replica.attach(attached)
+        self.replica.begin_observing()
+        self.start = Start(family, self.ranks, self.variables, self.window.sums, self.replica)
         self.start.is_done = not settings.broadcast
         self.joining = Joining(self)
+        self.resuming = Resuming(self)
 
         policy = settings.loss_scale
         self.own_scaler = Scaler.create(framework, policy) if policy.skips_overflows else None
@@ -69,7 +84,7 @@ class Pipeline:
 
     def _own_state(self) -> list[Variable]:
         scaling = [self.own_scaler.scale, self.own_scaler.streak] if self.own_scaler else []
-        own = [self.start.done_in_graph, self.stepped, self.grad_norm]
+        own = [self.start.done_in_graph, self.stepped, self.grad_norm, self.replica.needs_repair]
         return [*own, *scaling, *self.window.cells()]
 
     def use_scaler(self, scaler: Scaler | None) -> None:
@@ -87,8 +102,27 @@ class Pipeline:
             if self.window.length == 1:
                 self.variables.notice_local_layers()
                 self.exchange.add_buffers(self.variables.blank_gradients()[-len(new) :])
+            self.replica.changed()
             if self.settings.broadcast:
                 self.start.reset()
+            self.resuming.take_pending()
+
+    def attach(self, things: Sequence[Any]) -> None:
+        self.replica.attach(things)
+        if self.settings.broadcast:
+            self.start.reset()
+
+    def cover(self, model: Any) -> None:
+        """All ranks call this when `fit` begins, before its step is traced."""
+        is_one_set = len({each.ranks.process_set for each in pipelines_of(model)}) == 1
+        self.replica.cover(model if is_one_set else None)
+        self.joining.model = weakref.ref(model)
+        if self.ranks.size() > 1:
+            self.resuming.agree()
+
+    def recover(self) -> MismatchError | None:
+        """After an error. If the check has failed a compiled step, returns what it raised."""
+        return self.replica.recover()
 
     def register_local(self, variable: Variable) -> None:
         if self.has_passes and not self.variables.is_local(variable):
@@ -97,6 +131,7 @@ class Pipeline:
                 "graphs that are already traced would still exchange it. Register it earlier."
             )
         self.variables.make_local(variable)
+        self.replica.changed()
 
     def add_pass(
         self,
@@ -114,20 +149,24 @@ class Pipeline:
         if self.window.length > 1 or not (is_reduced or self.ranks.size() == 1):
             self.exchange.conform(given)
         self.start.before_pass(given)
+        if self.ranks.size() > 1:
+            self.replica.begin_pass()
         if self.window.length > 1:
             self.stepped.assign(False)
         close = functools.partial(self._close, is_reduced=is_reduced)
         self.window.add(given, weight, close, self._apply, self.state)
+        self._end_pass()
 
     def flush(self, is_joining: bool = False) -> None:
         """A rank that is about to join meets the others' full windows with its partial one."""
 
         def close(gradients: list[Gradient], weight: Tensor, note: str) -> None:
-            self._close(gradients, weight, "" if is_joining else note)
+            self._close(gradients, weight, "" if is_joining else note, is_joining=is_joining)
 
         self.stepped.assign(False)
         if self.variables.all:
             self.window.flush(self.variables.blank_gradients(), close)
+            self._end_pass()
 
     def reduce(self, gradients: Sequence[Any], variables: Sequence[Variable]) -> list[Any]:
         """The exchange alone, for tf_keras's `aggregate_gradients`."""
@@ -140,9 +179,15 @@ class Pipeline:
         return [self._native(by_position[p]) for p in self.variables.positions_of(variables)]
 
     def _begin_training(self) -> None:
-        self.has_passes = True
         if self.ranks.size() > 1:
             self.joining.note_training()
+            if not (self.has_passes and self.replica.has_met):
+                self.replica.meet()
+        self.has_passes = True
+
+    def _end_pass(self) -> None:
+        if self.ranks.size() > 1:
+            self.replica.repair()
 
     def _check_weight(self, weight: Any) -> Tensor:
         if weight is None:
@@ -232,7 +277,12 @@ class Pipeline:
         return False
 
     def _close(
-        self, gradients: list[Gradient], weight: Tensor, note: str, is_reduced: bool = False
+        self,
+        gradients: list[Gradient],
+        weight: Tensor,
+        note: str,
+        is_reduced: bool = False,
+        is_joining: bool = False,
     ) -> None:
         framework, scaler = self.framework, self.scaler
         is_valid, finite = self.start.before_update(gradients, self.state), True
@@ -240,9 +290,12 @@ class Pipeline:
         if scaler and not scaler.policy.skips_overflows:
             scaler = None
         combines_updates = self.settings.op is Adasum and self.ranks.size() > 1
+        passenger = self.replica.passenger(is_joining) if self.ranks.size() > 1 else None
         if not (is_reduced or combines_updates):
-            how = (scaler is not None, note, self.window.takes_weights)
+            how = (scaler is not None, note, self.window.takes_weights, passenger)
             weight, finite = self.exchange.run(gradients, weight, *how)
+        elif passenger:
+            self.exchange.carry(passenger)
         if weight is not None:
             is_valid = both(is_valid, weight > 0)
             if self.window.divides:
@@ -313,4 +366,5 @@ class Pipeline:
         scaler = self.scaler
         scaling = [scaler.scale, scaler.streak, *scaler.mirrors] if scaler else []
         everything = [*self.variables.all, *self.family.state(), *self._own_state(), *scaling]
+        everything += filter(self.family.reaches, self.replica.averaged)
         return list({id(variable): variable for variable in everything}.values())

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
-from distopt.loss_scale import DynamicScale, ScalePolicy
+from distopt.loss_scale import DynamicScale, ScalePolicy, check_scale
 
 
 @dataclass
@@ -34,6 +34,11 @@ class Scaler:
         scale, streak = self.policy.advance(scale, streak, finite, framework.where)
         self.scale.assign(scale)
         self.streak.assign(streak)
+        self.update_mirrors()
+
+    def set(self, scale: float, streak: int) -> None:
+        self.scale.assign(check_scale("The saved loss scale", scale))
+        self.streak.assign(int(streak))
         self.update_mirrors()
 
     def update_mirrors(self) -> None:

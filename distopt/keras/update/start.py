@@ -1,5 +1,6 @@
 """Gives every rank the weights and the optimizer's state of the first, before they train."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from distopt.keras.families.base import Family
 from distopt.keras.frameworks.base import Moment, Truth, Variable, negated, nothing
 from distopt.keras.update.gradients import Gradient, Variables
 from distopt.keras.update.ranks import Ranks
+from distopt.keras.update.replica import Replica
 from distopt.log import logger
 
 
@@ -19,10 +21,11 @@ class Start:
         ranks: Ranks,
         variables: Variables,
         unshared: Callable[[], list[Variable]],
+        replica: Replica,
     ) -> None:
         self._family, self._framework = family, family.framework
         self._ranks, self._variables = ranks, variables
-        self._unshared = unshared
+        self._unshared, self._replica = unshared, replica
         self.is_done = False
         # 0 before a graph has done it; then 1, or for a moment 2 if the weights differed.
         self.done_in_graph = self._framework.cell("has_started", (), "int32")
@@ -49,17 +52,22 @@ class Start:
         return [variable for variable in self._family.state() if id(variable) not in excluded]
 
     def shared_weights(self, weights: Sequence[Variable]) -> list[Variable]:
+        carried = set(map(id, self._replica.carried()))
         return [
             weight
             for weight in weights
             if hasattr(weight, "assign")
+            and id(weight) not in carried
             and self._framework.dtype(weight) not in ("string", "variant", "resource")
+            and None not in tuple(weight.shape)
             and not self._variables.is_local(weight)
         ]
 
     def share_state(self) -> None:
         """For a caller that has broadcast the weights itself."""
-        self._ranks.broadcast(self.shared_state() + self.scales, "optimizer state")
+        attached = self._replica.given(with_covered=False)
+        variables = self.shared_state() + self.scales + attached.weights + attached.statistics
+        self._ranks.broadcast(variables, "optimizer state")
         self.is_done, self._models = True, []
 
     def before_pass(self, gradients: Sequence[Gradient]) -> None:
@@ -83,7 +91,11 @@ class Start:
         def run() -> None:
             self.done_in_graph.assign(1 + framework.tensor(self._run(), "int32"))
 
-        framework.cond(framework.read(self.done_in_graph) == 0, run, nothing, state)
+        def changed() -> list[Variable]:
+            variables = [*state(), *(v for each in self._replica.given() for v in each)]
+            return list({id(variable): variable for variable in variables}.values())
+
+        framework.cond(framework.read(self.done_in_graph) == 0, run, nothing, changed)
         differed = framework.read(self.done_in_graph) == 2
         self.done_in_graph.assign(1)
         return negated(differed)
@@ -95,9 +107,16 @@ class Start:
 
     def _run(self) -> Truth:
         ranks, trained = self._ranks, self._variables.all
-        compared = self.shared_weights(trained) + self.scales
+        weights, statistics = self._replica.given()
+        compared = self.shared_weights(trained) + weights + self.scales
         differed = ranks.broadcast(compared, "initial weights", compare=True)
+        # The first batches have moved these, and a valid update is about to average them.
+        share = functools.partial(ranks.broadcast, statistics, "initial statistics")
+        if statistics:
+            self._framework.cond(differed, share, nothing, lambda: statistics)
         others = self._variables.new_among([w for model in self._models for w in model.weights])
+        known = set(map(id, weights + statistics))
+        others = [weight for weight in others if id(weight) not in known]
         ranks.broadcast(self.shared_weights(others) + self.shared_state(), "optimizer state")
         return differed
 

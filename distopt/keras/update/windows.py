@@ -4,7 +4,7 @@ A window takes each pass's gradients. When it is full it calls `close` with thei
 weight by which to divide it. `close` then calls either `apply` or `drop`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from distopt.keras.frameworks.base import Tensor, Truth, Variable, widened
 from distopt.keras.settings import Settings
 from distopt.keras.update.exchange import Exchange, sparse
 from distopt.keras.update.gradients import Gradient, multiply
+from distopt.training.active import Table
 
 Close = Callable[[list[Gradient], Tensor, str], None]
 Apply = Callable[[list[Gradient]], None]
@@ -49,6 +50,36 @@ class Window:
     def has_passes(self) -> Truth:
         return False
 
+    def passes(self) -> int:
+        """How many it holds. Not for a graph."""
+        return 0
+
+    def set_passes(self, passes: int) -> None:
+        """Where the optimizer does not count them itself. The sums stay as they are."""
+
+    def export(self) -> dict[str, Table]:
+        """What it holds, with `sum_<position>` for each variable. Not for a graph."""
+        sums = {f"sum_{i}": self._array_of(total) for i, total in enumerate(self._all_sums())}
+        return {"passes": np.array(self.passes()), **sums}
+
+    def fits(self, arrays: Mapping[str, Table]) -> bool:
+        own = self.export()
+        names = {name for name in [*own, *arrays] if name in own or name.startswith("sum_")}
+        required = {name for name in names if not name.startswith("rows_")}
+        return required <= own.keys() & arrays.keys() and all(
+            own[name].shape == arrays[name].shape for name in names & arrays.keys()
+        )
+
+    def restore(self, arrays: Mapping[str, Table]) -> None:
+        for i, total in enumerate(self._all_sums()):
+            total.assign(self._framework.tensor(arrays[f"sum_{i}"], self._framework.dtype(total)))
+
+    def clear(self, keeps_count: bool = False) -> None:
+        """With `keeps_count`, a count of passes that the optimizer itself holds stays."""
+        framework = self._framework
+        for cell in self.cells() + self.sums():
+            cell.assign(framework.zeros(cell.shape, framework.dtype(cell)))
+
     def flush(self, blank: list[Gradient], close: Close) -> None:
         pass
 
@@ -58,6 +89,14 @@ class Window:
     def drop(self, is_counted: bool) -> None:
         if is_counted:
             self._family.count(1)
+
+    def _all_sums(self) -> list[Variable]:
+        return self.sums()
+
+    def _array_of(self, variable: Variable) -> Table:
+        framework = self._framework
+        values = framework.tensor(framework.read(variable), widened(framework.dtype(variable)))
+        return np.asarray(framework.to_array(values))
 
     def _weighted(self, gradients: list[Gradient], weight: Tensor) -> list[Gradient]:
         if weight is not None:
@@ -85,6 +124,7 @@ class Accumulation(Window):
         self._totals: list[Variable] = []
         self._seen: list[Variable] = []  # a vector for each group of variables that was added
         self._touched: dict[int, Variable] = {}  # the rows of sparse gradients
+        self._restored_rows: Mapping[str, Table] | None = None  # until those have their cells
 
     def extend(self, variables: Sequence[Variable]) -> None:
         framework = self._framework
@@ -120,17 +160,59 @@ class Accumulation(Window):
     def has_passes(self) -> Truth:
         return self._framework.read(self._passes) > 0
 
+    def passes(self) -> int:
+        return int(self._framework.read(self._passes))
+
+    def set_passes(self, passes: int) -> None:
+        self._passes.assign(passes)
+
+    def export(self) -> dict[str, Table]:
+        rows = {f"rows_{i}": self._array_of(cell) for i, cell in self._touched.items()}
+        seen = np.concatenate([np.zeros(0, np.int32), *map(self._array_of, self._seen)])
+        arrays = {"weight": self._array_of(self._weight), "seen": np.minimum(seen, 1)}
+        return super().export() | dict(self._restored_rows or {}) | rows | arrays
+
+    def restore(self, arrays: Mapping[str, Table]) -> None:
+        super().restore(arrays)
+        framework, seen = self._framework, arrays["seen"]
+        self.set_passes(int(arrays["passes"]))
+        self._weight.assign(float(arrays["weight"]))
+        for cell in self._seen:
+            cell.assign(framework.tensor(seen[: cell.shape[0]], "int32"))
+            seen = seen[cell.shape[0] :]
+        self._restored_rows = {k: v for k, v in arrays.items() if k.startswith("rows_")}
+        for position in self._touched:
+            self._restore_rows(position)
+        if self._touched:
+            self._restored_rows = None
+
+    def clear(self, keeps_count: bool = False) -> None:
+        super().clear()
+        self._restored_rows = None
+
     def flush(self, blank: list[Gradient], close: Close) -> None:
         close(*self._take(blank), "")
 
     def _wait(self) -> None:
         pass
 
+    def _all_sums(self) -> list[Variable]:
+        return self._totals
+
+    def _restore_rows(self, position: int) -> None:
+        """A window that was saved with dense gradients has touched all rows."""
+        if self._restored_rows is not None:
+            cell, rows = self._touched[position], self._restored_rows.get(f"rows_{position}")
+            is_known = rows is not None and rows.shape == tuple(cell.shape)
+            with self._framework.outside_graph():
+                cell.assign(np.asarray(rows if is_known else np.ones(cell.shape), np.int32))
+
     def _accumulate(self, gradient: Gradient) -> None:
         framework, position = self._framework, gradient.position
         total = self._totals[position]
         if position in self._exchange.sparse_positions and position not in self._touched:
             self._touched[position] = framework.cell("rows_seen", (total.shape[0],), "int32")
+            self._restore_rows(position)
         if gradient.exists:
             values = framework.tensor(gradient.values, framework.dtype(total))
             if position in self._touched:
@@ -153,8 +235,7 @@ class Accumulation(Window):
         for position, touched in self._touched.items():
             sparse().keep_touched_rows(sums[position], touched)
         weight = framework.peek(self._weight)
-        for cell in self.cells():
-            cell.assign(framework.zeros(cell.shape, framework.dtype(cell)))
+        self.clear()
         return sums, weight
 
 
@@ -215,6 +296,14 @@ class KerasAccumulation(Window):
 
     def has_passes(self) -> Truth:
         return self._passes() > 0
+
+    def passes(self) -> int:
+        return int(self._passes())
+
+    def clear(self, keeps_count: bool = False) -> None:
+        super().clear()
+        if not keeps_count:
+            self.drop(is_counted=False)
 
     def flush(self, blank: list[Gradient], close: Close) -> None:
         framework, passes = self._framework, self._passes()

@@ -1,0 +1,72 @@
+// distopt/_core.pyi documents the names.
+#include "bindings/checks.h"
+
+#include <nanobind/stl/array.h>
+
+#include <map>
+#include <mutex>
+
+#include "bindings/module.h"
+
+namespace distopt::checks {
+namespace {
+
+enum Place { kFingerprint, kSquare, kAbstains, kDue };
+
+// The sum of squares is exact in a double for 2^13 ranks. More would only look needlessly.
+constexpr int kBits = 20;
+
+std::mutex mutex;
+std::map<std::int64_t, int> updates_to_skip;  // a check without an entry is due
+
+void postpone(std::int64_t check, int updates) {
+  const std::lock_guard lock(mutex);
+  if (updates > 0) {
+    updates_to_skip[check] = updates;
+  } else {
+    updates_to_skip.erase(check);
+  }
+}
+
+bool count_update(std::int64_t check) {
+  const std::lock_guard lock(mutex);
+  const auto found = updates_to_skip.find(check);
+  if (found == updates_to_skip.end()) return true;
+  if (--found->second == 0) updates_to_skip.erase(found);
+  return false;
+}
+
+}  // namespace
+
+Tally tally_of(std::int64_t check, std::uint64_t fingerprint, bool abstains) {
+  const double part = fingerprint >> (64 - kBits);
+  Tally tally{};
+  tally[kFingerprint] = part;
+  tally[kSquare] = part * part;
+  tally[kAbstains] = abstains;
+  tally[kDue] = !abstains && count_update(check);
+  return tally;
+}
+
+bool is_due(const Tally& own) { return own[kDue] > 0; }
+
+bool needs_look(const Tally& sum, int ranks) {
+  // Numbers are all equal just when the mean of their squares is the square of their mean.
+  const double mean = sum[kFingerprint] / ranks;
+  const bool is_whole = mean == static_cast<std::int64_t>(mean);
+  const bool are_equal = is_whole && mean * mean * ranks == sum[kSquare];
+  return sum[kAbstains] == 0 && (is_due(sum) || !are_equal);
+}
+
+}  // namespace distopt::checks
+
+namespace distopt::python {
+
+void bind_checks(nanobind::module_& module) {
+  module.def("postpone_check", checks::postpone);
+  module.def("check_tally", checks::tally_of);
+  module.def("check_is_due", checks::is_due);
+  module.def("check_needs_look", checks::needs_look);
+}
+
+}  // namespace distopt::python

@@ -1,0 +1,50 @@
+"""How an optimizer's open window and loss scale get into each kind of file that Keras writes.
+
+They lie beside the optimizer's own variables, where a plain optimizer does not look.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from distopt.keras.update.resuming import Resuming
+
+_KEY = "0"
+_ATTRIBUTE = "distopt"
+
+
+class Saved:
+    """For `.keras` and `.weights.h5`. Keras saves each attribute that is of one of its classes."""
+
+    def __init__(self, resuming: Resuming, is_wanted: bool = True) -> None:
+        self._resuming, self._is_wanted = resuming, is_wanted
+
+    def save_own_variables(self, store: Any) -> None:
+        store[_KEY] = np.frombuffer(self._resuming.dump(), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        if self._is_wanted and _KEY in store.keys():  # noqa: SIM118  (a store has no `in`)
+            self._resuming.load(np.asarray(store[_KEY]).tobytes())
+
+
+def checkpoint_attributes(resuming: Resuming) -> dict[str, Any]:
+    """For `tf.train.Checkpoint`. An attribute, unlike a child, may be missing from older files."""
+    import tensorflow as tf
+    from tensorflow.python.training.saving.saveable_object import SaveableObject, SaveSpec
+
+    from distopt.tensorflow.order import is_being_saved
+
+    class Attribute(SaveableObject):  # type: ignore[misc]
+        def __init__(self, name: str = _ATTRIBUTE) -> None:
+            read = lambda: tf.constant(resuming.dump())  # noqa: E731
+            super().__init__(None, [SaveSpec(read, "", name, tf.string, "cpu:0")], name)
+
+        def restore(self, tensors: list[tf.Tensor], shapes: Any) -> None:
+            with tf.init_scope():
+                resuming.load(tensors[0].numpy())
+
+    is_possible = tf.executing_eagerly() and not is_being_saved()
+    return {_ATTRIBUTE: Attribute} if is_possible and resuming.has_state() else {}

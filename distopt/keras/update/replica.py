@@ -1,0 +1,267 @@
+"""What must be equal on all of an optimizer's ranks, and its part in each update."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from distopt.collectives.arguments import Adasum
+from distopt.errors import DistoptError, MismatchError
+from distopt.graph_calls import label_of
+from distopt.keras.frameworks.base import Tensor, Variable, nothing
+from distopt.keras.update.exchange import Passenger
+from distopt.training import keras_models, keras_observer, probes
+from distopt.training.keras_models import Contents, Listing, Models
+from distopt.training.probes import Check, Item, Probe
+
+if TYPE_CHECKING:
+    from distopt.keras.update.pipeline import Pipeline
+
+
+class Shared(NamedTuple):
+    weights: list[Variable]
+    statistics: list[Variable]
+
+
+class Replica:
+    """The trained variables, the optimizer's state, and the models around them."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._framework = pipeline, pipeline.framework
+        framework, process_set = pipeline.framework, pipeline.settings.process_set
+        self.models = Models(process_set, framework.inner, pipeline.variables.is_local)
+        self.check = Check(process_set, framework)
+        self.check.on_failure = self._fail
+        self.has_met = False
+        # Under JAX, the model's non-trainable variables and their values as a step of fit() began.
+        self.lent: list[tuple[Variable, Tensor]] | None = None
+        self.needs_repair = framework.cell("needs_repair", (), "bool")
+        self.averaged: list[Variable] = []  # by the last pass, as a flush must do too
+        self._covered: weakref.ref[Any] | None = None
+        self._listing: tuple[int, Listing] | None = None  # and the looks that came before it
+        self._observed_since = 0
+
+    def begin_observing(self) -> None:
+        if self._pipeline.ranks.size() > 1:
+            keras_models.unstarted().add(self)
+            if not self.models.has_model():
+                library = sys.modules[self._pipeline.family.library]
+                is_differentiating = self._framework.is_differentiating
+                self._observed_since = keras_observer.start(library, is_differentiating, self)
+
+    def attach(self, things: Sequence[Any]) -> None:
+        if self.check.traced:
+            raise DistoptError(
+                "Nothing can be attached once a step has been traced, because that graph would "
+                "leave it out. Attach it earlier."
+            )
+        self.models.attached += things
+        self.changed()
+
+    def cover(self, model: Any | None) -> None:
+        """The model that `fit` trains, or None if no one set of ranks may speak for it."""
+        keras_observer.stop(self)
+        self._covered = None if model is None else weakref.ref(model)
+        self.models.observed, self.has_met = [], True
+        self.changed()
+
+    def changed(self) -> None:
+        self._listing = None
+        self.check.make_due()
+
+    def meet(self) -> None:
+        """At the first pass, which all ranks make or trace together."""
+        pipeline, models = self._pipeline, self.models
+        keras_observer.stop(self)
+        if not self.has_met and not models.has_model():
+            models.observe(self._observed_since, pipeline.variables.all)
+        if names := pipeline.variables.local_names:
+            labels = [*map(label_of, pipeline.variables.all), *models.names(self._also())]
+            keras_models.check_names(names, labels)
+        # JAX may trace on one rank alone, and its step shows no observed variable anyway.
+        if not self.has_met and not self._framework.is_functional:
+            with self._framework.outside_graph():
+                models.agree(self.check.ranks)
+                pipeline.resuming.agree()
+                self._take_in_latecomers()
+        self.has_met = True
+        if self._framework.is_tracing():
+            self._note_unseen()
+
+    def catch_up(self, root_rank: int) -> None:
+        """After `join()`: the plain hyper-parameters, and the models that were observed."""
+        pipeline, parts = self._pipeline, self._pipeline.family.parts()
+        # A stateless loop holds the values of those itself.
+        observed = [] if self._framework.is_functional else self.observed()
+        own = (list(map(keras_models.plain_attributes, parts)), len(observed), self.has_met)
+        by_rank = self.check.ranks.gather_objects(own, "join")
+        settings, _, self.has_met = by_rank[root_rank]
+        for part, values, present in zip(parts, settings, own[0], strict=True):
+            for name in present.keys() & values.keys():
+                if values[name] != present[name]:
+                    setattr(part, name, values[name])
+        if observed and {count for _, count, _ in by_rank.values()} == {len(observed)}:
+            pipeline.ranks.broadcast(observed, "join", root_rank=root_rank)
+        self.changed()
+
+    def given(self, with_covered: bool = True) -> Shared:
+        """What the script has named, and a step can reach."""
+        also = self._also() if with_covered else []
+        return _shared(self._reachable(self._contents(also, with_observed=False)))
+
+    def observed(self) -> list[Variable]:
+        given = {id(variable) for each in self.given() for variable in each}
+        variables = [
+            variable for each in _shared(self._contents(self._also())) for variable in each
+        ]
+        return [v for v in variables if id(v) not in given and self.models.is_settled(v)]
+
+    def carried(self) -> list[Variable]:
+        return [v for model in self._also() for v in keras_models.carried_state(model)]
+
+    def begin_pass(self) -> None:
+        self.averaged = [] if self.lent is not None else self._listed().statistics
+
+    def passenger(self, abstains: bool) -> Passenger:
+        if not self.check.looks:
+            keras_models.unstarted().discard(self)
+        return Passenger(self._probe(abstains), self.averaged, self.needs_repair)
+
+    def _probe(self, abstains: bool) -> Probe:
+        framework, pipeline, listing = self._framework, self._pipeline, self._listed()
+        is_synced = pipeline.settings.broadcast
+        plain, scalars = keras_models.hyperparameters(pipeline.family.parts(), is_synced)
+        named = zip(("the loss scale", "its streak"), pipeline.start.scales, strict=False)
+        scalars += [probes.setting(label, variable, is_synced) for label, variable in named]
+        scalars.append(probes.setting("iterations", pipeline.family.counters()[0], is_synced))
+        is_traced = framework.is_tracing()
+        list_again = None if is_traced else self._list
+        probe = self.models.probe(self.check, plain, scalars, listing, list_again)
+        probe.abstains = abstains
+        if is_traced:
+            probe.is_compiled, probe.rescues = framework.is_compiling(), self.lent is not None
+            others = [item.variable for item in listing.items]
+            if probe.rescues:
+                others += [variable for variable, _ in self.lent or ()] + self._rescued_state()
+            elif not probe.is_compiled:  # so that an error finds the window emptied
+                others += pipeline.window.cells() + pipeline.window.sums()
+            probe.watch(others)
+        return probe
+
+    def end_lent_step(self) -> None:
+        """In the scope of the step's results, of which the optimizer has seen only its own."""
+        pipeline, framework = self._pipeline, self._framework
+        if statistics := self._list().statistics:
+            framework.cond(
+                pipeline.window.length == 1 or framework.read(pipeline.stepped),
+                lambda: pipeline.exchange.average(statistics),
+                nothing,
+                lambda: statistics,
+            )
+        self.repair()
+
+    def repair(self) -> None:
+        """XLA lets the check only read. So after the update, all take the first rank's result."""
+        framework, ranks = self._framework, self._pipeline.ranks
+        if self.lent is not None or not framework.is_compiling():
+            return
+        start = self._pipeline.start
+        variables = self.models.settled(self._listed().items) + start.scales
+
+        def run() -> None:
+            values = framework.collectives.broadcast(
+                list(map(framework.peek, variables)), ranks.first(), "repair", ranks.process_set
+            )
+            for variable, value in zip(variables, values, strict=True):
+                variable.assign(value)
+            self.needs_repair.assign(False)
+
+        framework.repeat_while(self.needs_repair, run, variables)
+
+    def recover(self) -> MismatchError | None:
+        """Cleans up after a compiled step that the check has failed, and returns its error."""
+        check, pipeline = self.check, self._pipeline
+        error, rescued, check.failure, check.rescued = check.failure, check.rescued, None, []
+        if error:
+            self._framework.forget_failure()
+            for variable, values in rescued:
+                variable.assign(values)
+            for buffer in pipeline.exchange.buffers.values() if rescued else ():
+                buffer.assign(self._framework.zeros(buffer.shape, self._framework.dtype(buffer)))
+            if all(map(self._framework.holds_value, pipeline.family.counters())):
+                pipeline.window.clear()
+        return error
+
+    def _take_in_latecomers(self) -> None:
+        """`join()` could give no optimizer state to a rank that had not built its optimizer."""
+        pipeline = self._pipeline
+        by_rank = self.check.ranks.gather_objects(pipeline.has_passes, "who has trained")
+        trained = [rank for rank, has_passes in by_rank.items() if has_passes]
+        if 0 < len(trained) < len(by_rank) == pipeline.ranks.size():
+            state = pipeline.start.shared_state() + pipeline.start.scales
+            pipeline.ranks.broadcast(state, "optimizer state", root_rank=trained[0])
+
+    def _fail(self, probe: Probe) -> None:
+        if not probe.is_compiled:
+            self.check.failure = None
+            self._pipeline.window.clear()
+            self._pipeline.stepped.assign(False)
+
+    def _also(self) -> list[Any]:
+        model = self._covered and self._covered()
+        return [] if model is None else [model]
+
+    def _contents(self, also: list[Any], with_observed: bool = True) -> Contents:
+        pipeline = self._pipeline
+        trained = pipeline.variables.all + pipeline.family.state()
+        return self.models.contents(trained, also, pipeline.settings.broadcast, with_observed)
+
+    def _reachable(self, contents: Contents) -> Contents:
+        reaches = self._pipeline.family.reaches
+        items = [item for item in contents.items if reaches(item.variable)]
+        return Contents(items, list(filter(reaches, contents.statistics)), contents.adapted)
+
+    def _listed(self) -> Listing:
+        """Eager steps keep the list from one look to the next."""
+        if self._framework.is_tracing() or self._pipeline.family.is_stateless():
+            return self._list()
+        if self._listing is None or self._listing[0] != self.check.looks:
+            self._listing = (self.check.looks, self._list())
+        return self._listing[1]
+
+    def _list(self) -> Listing:
+        pipeline, start = self._pipeline, self._pipeline.start
+        is_synced, trained = pipeline.settings.broadcast, pipeline.variables.all
+        weights = self.models.claim(trained, is_synced)
+        contents = self._reachable(self._contents(self._also()))
+        # A tape may keep variables local, and under Adasum all slots are each rank's own.
+        local = filter(self.models.is_kept_local, trained)
+        own = {id(slot) for variable in local for slot in pipeline.family.slots_of(variable)}
+        shared = [] if pipeline.settings.op is Adasum else start.shared_state()
+        state = [
+            Item(("state", i), f"the optimizer's {label_of(variable)!r}", variable, is_synced)
+            for i, variable in enumerate(v for v in shared if id(v) not in own)
+        ]
+        return keras_models.listing(weights + contents.items, state, contents.statistics)
+
+    def _rescued_state(self) -> list[Variable]:
+        window = self._pipeline.window
+        emptied = set(map(id, window.cells() + window.sums()))
+        return [variable for variable in self._pipeline.state() if id(variable) not in emptied]
+
+    def _note_unseen(self) -> None:
+        """A stateless step is not given these, so they are compared as the script has read them."""
+        framework, reaches = self._framework, self._pipeline.family.reaches
+        for item in self._contents(self._also()).items if not self.check.traced else ():
+            variable = item.variable
+            if not (reaches(variable) or variable.trainable) and framework.holds_value(variable):
+                self.check.unseen[item.key] = probes.unseen(item, framework.stored(variable))
+
+
+def _shared(contents: Contents) -> Shared:
+    """A layer would not notice new values in its adapted weights, so those are only compared."""
+    adapted = set(map(id, contents.adapted))
+    weights = [item.variable for item in contents.items if id(item.variable) not in adapted]
+    return Shared(weights, contents.statistics)

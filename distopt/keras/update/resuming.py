@@ -1,0 +1,177 @@
+"""The open window and the loss scale, which Keras's files do not hold, as bytes that they can.
+
+The bytes are an uncompressed NumPy archive: "format", "loss_scale" (the scale and its streak), and
+for an open window "rank" (its writer, or -1 if it stands for all ranks) and the window's arrays.
+"""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from distopt import _core
+from distopt.collectives.arguments import Adasum, Max, Sum
+from distopt.errors import DistoptError
+from distopt.log import logger
+from distopt.training.active import Table
+from distopt.world.queries import rank
+
+if TYPE_CHECKING:
+    from distopt.keras.update.pipeline import Pipeline
+
+Arrays = dict[str, Table]
+
+_FORMAT = 1
+_ALL_RANKS = -1
+_ONE_RANK = (
+    "this checkpoint was written by rank %d alone, %d passes into an update, so its passes stand "
+    "for every rank's in that update. To resume exactly, call optimizer.flush() before saving."
+)
+
+
+class Resuming:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self.loads = 0
+        self._is_loaded = False  # since the ranks last agreed
+        self._pending: Arrays = {}  # until the optimizer is built
+        self._shared: int | None = None  # the fingerprint of a window that stands for all ranks
+
+    def has_state(self) -> bool:
+        pipeline = self._pipeline
+        return pipeline.window.length > 1 or (pipeline.scaler or pipeline.own_scaler) is not None
+
+    def dump(self) -> bytes:
+        """This never communicates."""
+        with io.BytesIO() as file:
+            np.savez(file, format=_FORMAT, **self._arrays())  # type: ignore[arg-type]
+            return file.getvalue()
+
+    def drop(self) -> None:
+        """The window's gradients belong to weights that a file has replaced."""
+        self.loads, self._is_loaded, self._pending = self.loads + 1, True, {}
+        self._pipeline.window.clear()
+        self._pipeline.replica.changed()
+
+    def load(self, data: bytes) -> None:
+        arrays = _parse(data)
+        self.loads, self._is_loaded = self.loads + 1, True
+        self._pipeline.window.clear(keeps_count=True)
+        self._pipeline.replica.changed()
+        self._take(arrays)
+
+    def take_pending(self) -> None:
+        if self._pending:
+            with self._pipeline.framework.outside_graph():
+                self._take(self._pending)
+
+    def share_window(self) -> None:
+        """Gives all ranks the mean of their sums. The update stays the same, and any one rank can
+        now save it. All ranks call this, eagerly."""
+        pipeline, ranks = self._pipeline, self._pipeline.replica.check.ranks
+        window = pipeline.window
+        if window.length == 1 or pipeline.ranks.size() == 1 or pipeline.settings.op is Adasum:
+            return
+        passes = ranks.gather_objects(window.passes(), "the open window")
+        if not pipeline.variables.all or not any(passes.values()):
+            return
+        arrays = window.export()
+        local = {f"sum_{g.position}" for g in pipeline.variables.blank_gradients() if g.is_local}
+        for name in sorted(arrays.keys() - local - {"passes"}):
+            is_flags = arrays[name].dtype.kind == "i"
+            total = ranks.reduce(arrays[name].copy(), Max if is_flags else Sum, name)
+            arrays[name] = total if is_flags else np.asarray(total / len(passes), total.dtype)
+        window.restore(arrays)
+        self._shared = _core.fingerprint(window.export())
+
+    def agree(self) -> None:
+        """Lets all ranks go on from a file that only one has loaded. All call this."""
+        if self.has_state():
+            ranks = self._pipeline.replica.check.ranks
+            by_rank = ranks.gather_objects(self._is_loaded, "who has loaded")
+            if loaders := [each for each, is_loaded in by_rank.items() if is_loaded]:
+                source = min(by_rank if self._pipeline.settings.broadcast else loaders)
+                own = self._arrays() if ranks.own_rank == source else None
+                arrays = ranks.gather_objects(own, "what is loaded")[source]
+                if arrays is not None and ranks.own_rank != source:
+                    self.take_loaded((True, arrays))
+        self._is_loaded = False
+
+    def loaded(self) -> tuple[bool, Arrays]:
+        """What follows a broadcast of the weights: the scale, and a window that a file has set."""
+        is_loaded, self._is_loaded = self._is_loaded, False
+        return is_loaded, self._arrays() if is_loaded else self._scale()
+
+    def take_loaded(self, loaded: tuple[bool, Arrays]) -> None:
+        has_window, arrays = loaded
+        is_one_ranks = arrays.get("rank", _ALL_RANKS) != _ALL_RANKS
+        own = self._arrays() if self._is_loaded and is_one_ranks else {}
+        # Ranks that have each loaded a file of their own keep their parts of the window.
+        if has_window and own.get("passes", 0) == arrays.get("passes", -1):
+            has_window = False
+        if has_window:
+            self._pipeline.window.clear()
+        self._take(arrays if has_window else {k: v for k, v in arrays.items() if k == "loss_scale"})
+        self._is_loaded = False
+
+    def _scale(self) -> Arrays:
+        scaler, framework = self._pipeline.scaler, self._pipeline.framework
+        if not (scaler and scaler.policy.is_dynamic and framework.holds_value(scaler.scale)):
+            return {}
+        state = [float(framework.read(scaler.scale)), int(framework.read(scaler.streak))]
+        return {"loss_scale": np.array(state, np.float64)}
+
+    def _arrays(self) -> Arrays:
+        pipeline, window = self._pipeline, self._pipeline.window
+        if self._pending or not window.passes():
+            return self._scale() | self._pending
+        arrays = window.export()
+        is_whole = pipeline.ranks.size() == 1 or _core.fingerprint(arrays) == self._shared
+        return self._scale() | arrays | {"rank": np.array(_ALL_RANKS if is_whole else rank())}
+
+    def _take(self, arrays: Arrays) -> None:
+        pipeline, window, scaler = self._pipeline, self._pipeline.window, self._pipeline.scaler
+        arrays = dict(arrays)
+        if "loss_scale" in arrays and scaler:
+            scale, streak = arrays.pop("loss_scale")
+            if scaler.policy.is_dynamic:
+                scaler.set(float(scale), int(streak))
+        self._pending = {} if pipeline.variables.all else arrays
+        if self._pending or "passes" not in arrays or window.length == 1:
+            return
+        writer = int(arrays["rank"])
+        if not window.fits(arrays):
+            logger.warning("the saved window does not fit this optimizer, so it starts anew.")
+            return
+        window.restore(arrays)
+        self._shared = _core.fingerprint(window.export()) if writer == _ALL_RANKS else None
+        if writer not in (_ALL_RANKS, rank()):
+            logger.warning(_ONE_RANK, writer, int(arrays["passes"]))
+
+
+def _parse(data: bytes) -> Arrays:
+    """No array is larger than the data, since none is compressed."""
+    try:
+        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
+            if any(each.compress_type != zipfile.ZIP_STORED for each in archive.zip.infolist()):
+                raise ValueError("it is compressed")
+            arrays: Arrays = dict(archive)
+        version = int(arrays.pop("format"))
+        if version == _FORMAT and arrays.get("loss_scale", np.ones(2)).shape != (2,):
+            raise ValueError("the loss scale is not two numbers")
+        if version == _FORMAT and "passes" in arrays:
+            int(arrays["rank"]), int(arrays["passes"])
+    except (ValueError, KeyError, TypeError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+        raise DistoptError(
+            f"The saved window and loss scale are damaged ({error!r}). To do without them, load "
+            "the file before you wrap the optimizer."
+        ) from error
+    if version != _FORMAT:
+        raise DistoptError(
+            f"The window and loss scale were saved in format {version}, and this version reads "
+            f"format {_FORMAT}. Upgrade distopt, or load the file before you wrap the optimizer."
+        )
+    return arrays

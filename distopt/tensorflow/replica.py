@@ -1,0 +1,180 @@
+"""What must be equal on the ranks of a tape: its variables, and the models around them."""
+
+import dataclasses
+import sys
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager.record import could_possibly_record, stop_recording
+
+from distopt import graph_calls
+from distopt.collectives.arguments import ALLREDUCE, Average
+from distopt.graph_calls import GraphCall, label_of
+from distopt.rejoining import Learner
+from distopt.tensorflow import gradients, native, order, variables, xla
+from distopt.tensorflow.variables import backend_variable, peek, repeat_while
+from distopt.training import keras_models, keras_observer
+from distopt.training.keras_models import Listing, Models
+from distopt.training.probes import Check, Item, Probe, Variable
+from distopt.world.group import Group
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of
+
+_REPLICAS = "_distopt_replicas"
+_MOST_REPLICAS = 16  # of one variable, among those that no graph uses
+
+# By job, when the search for its models began; and the jobs in which that search is over.
+_observed_since: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
+_has_gradients: weakref.WeakSet[Group] = weakref.WeakSet()
+
+
+def observe() -> None:
+    """Until the job's first gradients. A script may wrap its tape only after the forward pass."""
+    job = group_of(global_process_set)
+    if job.place.size > 1 and job not in _has_gradients:
+        keras, tf_keras = map(sys.modules.get, ("keras", "tf_keras"))
+        is_ours = keras and keras.backend.backend() == "tensorflow"
+        for library in filter(None, (is_ours and keras, tf_keras)):
+            _observed_since.setdefault(job, keras_observer.start(library, could_possibly_record))
+
+
+def replica_of(sources: Sequence[Any], process_set: ProcessSet) -> "Replica | None":
+    """A tape lasts for one step, so the first of its variables keeps what outlasts it."""
+    trained = [source for source in sources if isinstance(backend_variable(source), tf.Variable)]
+    if not trained or process_set.size() == 1 or order.is_being_saved():
+        return None
+    known = vars(backend_variable(trained[0])).setdefault(_REPLICAS, {})
+    key = (group_of(process_set), *(id(backend_variable(variable)) for variable in trained))
+    known[key] = known.pop(key, None) or Replica(trained, process_set)
+    untraced = [each for each, replica in known.items() if not replica.check.traced]
+    for each in untraced[:-_MOST_REPLICAS]:
+        del known[each]
+    replica: Replica = known[key]
+    return replica
+
+
+class Replica(Learner):
+    """It never broadcasts by itself, since a tape cannot take back the step that it is in."""
+
+    def __init__(self, trained: list[Variable], process_set: ProcessSet) -> None:
+        super().__init__(process_set)
+        self.check = Check(process_set, variables)
+        self.has_met = False
+        self._trained = trained
+        self._names: Sequence[str] = ()
+        self._optimizers: list[Any] = []
+        self._models = Models(process_set, backend_variable, self._is_local)
+        self._listing: tuple[Any, Listing] | None = None  # and what it was made for
+
+    def describe(self, attached: list[Any], local_names: Sequence[str], has_local: bool) -> None:
+        """Takes the arguments of the present tape."""
+        self._optimizers = [each for each in attached if hasattr(each, "apply_gradients")]
+        if has_local:  # whose slots a plain optimizer does not tell from the others
+            attached = [each for each in attached if not hasattr(each, "apply_gradients")]
+        self._models.attached, self._names = attached, local_names
+
+    def meet(self, local_sources: Sequence[Any]) -> None:
+        """All ranks call this when it is new to any of them."""
+        models, job = self._models, group_of(global_process_set)
+        _has_gradients.add(job)
+        keras_observer.stop()
+        if not (self.has_met or models.has_model()) and job in _observed_since:
+            models.observe(_observed_since[job], self._trained)
+        labels = [*map(label_of, [*self._trained, *local_sources]), *models.names([])]
+        keras_models.check_names(self._names, labels)
+        models.agree(self.check.ranks)
+        self.has_met, self._listing = True, None
+
+    def exchange(self, call: GraphCall, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+        """Reduces the dense gradients, and the count of ranks that follows them."""
+        listing = self._listed()
+        if self._models.attached or self._models.observed:
+            self.note_training()
+        probe, statistics = self._probe(listing), listing.statistics
+        plain = call.plain(ALLREDUCE, "the replica", op=Average)
+        if could_possibly_record():  # the check has no gradient
+            with stop_recording():
+                self._carry(plain, [], statistics, probe, listing)
+            return gradients.allreduce(call, tensors)
+        *sent, counter = tensors
+        probe.gradients = len(sent)
+        riding = statistics if call.op is Average and not call.wire else []
+        results = self._carry(call, sent, riding, probe, listing, [counter])
+        if statistics and not riding:
+            _assign(statistics, native.exchange(plain, list(map(peek, statistics))))
+        return results
+
+    def shared(self) -> list[Any]:
+        """The tape's own variables catch up one by one, so the first only helps to pair this up."""
+        listing = self._list()
+        _, scalars = keras_models.hyperparameters(self._optimizers, False)
+        around = [item for item in listing.items if item.key[0] != "weight"]
+        others = self._models.settled(self._models.comparable(around + scalars))
+        return [self._trained[0], *others, *listing.statistics]
+
+    def broadcast(self, root_rank: int) -> None:
+        self._take_from(root_rank, "join", self.shared())
+
+    def _carry(
+        self,
+        call: GraphCall,
+        sent: list[tf.Tensor],
+        statistics: list[Variable],
+        probe: Probe,
+        listing: Listing,
+        last: Sequence[tf.Tensor] = (),
+    ) -> list[tf.Tensor]:
+        labels = (*call.labels, *map(label_of, statistics))
+        answer = [tf.constant(0)] if probe.is_compiled else []
+        tensors = [*sent, *map(peek, statistics), *last, *answer]
+        results = native.exchange(dataclasses.replace(call, labels=labels, probe=probe), tensors)
+        _assign(statistics, results[len(sent) :])
+        if probe.is_compiled:
+            needs_repair, first = results.pop() > 0, self.process_set.ranks[0]
+            repaired = self._models.settled(probe.items())
+            repeat_while(lambda: needs_repair, lambda: self._take_from(first, "repair", repaired))
+        return results[: len(sent)] + results[len(sent) + len(statistics) :]
+
+    def _take_from(self, root_rank: int, name: str, chosen: list[Variable]) -> None:
+        call = graph_calls.broadcast(root_rank, name, self.process_set)
+        _assign(chosen, native.exchange(call, list(map(peek, chosen))))
+
+    def _probe(self, listing: Listing) -> Probe:
+        plain, scalars = keras_models.hyperparameters(self._optimizers, False)
+        is_traced = not tf.executing_eagerly()
+        probe = self._models.probe(
+            self.check, plain, scalars, listing, None if is_traced else self._list
+        )
+        if is_traced:
+            probe.is_compiled = xla.is_compiling()
+            probe.watch([item.variable for item in listing.items])
+        return probe
+
+    def _listed(self) -> Listing:
+        """Eager steps keep the list from one look to the next."""
+        if not tf.executing_eagerly():
+            return self._list()
+        purpose = (self.check.looks, self._names, *map(id, self._models.attached))
+        if self._listing is None or self._listing[0] != purpose:
+            self._listing = (purpose, self._list())
+        return self._listing[1]
+
+    def _list(self) -> Listing:
+        models = self._models
+        contents = models.contents(self._trained, [], False)
+        weights = models.claim(self._trained, False)
+        is_optimizer = {
+            i for i, each in enumerate(models.attached) if hasattr(each, "apply_gradients")
+        }
+        state: list[Item] = [item for item in contents.items if item.key[1] in is_optimizer]
+        weights += [item for item in contents.items if item.key[1] not in is_optimizer]
+        return keras_models.listing(weights, state, contents.statistics)
+
+    def _is_local(self, variable: Variable) -> bool:
+        return bool(self._names) and keras_models.is_named(label_of(variable), self._names)
+
+
+def _assign(targets: Sequence[Variable], values: Sequence[tf.Tensor]) -> None:
+    for variable, value in zip(targets, values, strict=False):
+        backend_variable(variable).assign(value)

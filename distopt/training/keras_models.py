@@ -1,0 +1,315 @@
+"""What Keras's layers and optimizers add to a replica, for an optimizer and for a tape alike.
+
+It reads Keras 3 and tf_keras by the names that they share, and imports neither.
+"""
+
+import functools
+import inspect
+import math
+import numbers
+import weakref
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from distopt.graph_calls import label_of, members_of
+from distopt.training import keras_observer
+from distopt.training.active import ActiveRanks
+from distopt.training.probes import Check, Item, Probe, Variable, setting
+from distopt.training.replica import SMALL_MODEL_BYTES
+from distopt.world.group import Group
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of
+
+# In the attributes of a variable or a layer: the members of the set that trains it, or _LOCAL.
+_TRAINED_BY, _LOCAL = "_distopt_trained_by", "local"
+_AROUND = "model"  # begins the keys of what is not trained here
+_NOT_NUMBERS = ("string", "variant", "resource")
+_PLAIN = {type(None), bool, int, float, str}
+_NOT_SETTINGS = {"self", "args", "kwargs", "name", "jit_compile"}
+_CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")  # which legacy optimizers take as **kwargs
+
+_unstarted: weakref.WeakKeyDictionary[Group, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
+
+
+class Contents(NamedTuple):
+    items: list[Item]
+    statistics: list[Variable]  # of batch normalizations, which each update averages
+    adapted: list[Variable]  # among the items; their layers compute with copies of them
+
+
+class Listing(NamedTuple):
+    items: list[Item]
+    statistics: list[Variable]
+    hashed: list[Variable]  # all of a small model's items, and else none
+
+
+class Models:
+    """The models and other things around the variables that an optimizer or a tape trains."""
+
+    def __init__(
+        self,
+        process_set: ProcessSet,
+        inner: Callable[[Variable], Any],
+        is_local: Callable[[Variable], bool],
+    ) -> None:
+        """`inner` gives the framework's own variable, where Keras wraps one."""
+        self.attached: list[Any] = []
+        self.observed: list[tuple[Hashable, Any]] = []
+        self._process_set, self._inner, self._is_local = process_set, inner, is_local
+
+    def has_model(self) -> bool:
+        return any(map(is_layer, self.attached))
+
+    def claim(self, trained: Sequence[Variable], is_synced: bool) -> list[Item]:
+        """Tells the other optimizers and tapes who trains these. Returns those that none of them
+        keeps local."""
+        members, items = members_of(self._process_set), []
+        for position, variable in enumerate(trained):
+            is_local = self._is_local(variable) or self.is_kept_local(variable)
+            vars(self._inner(variable))[_TRAINED_BY] = _LOCAL if is_local else members
+            if self._is_shared(variable):
+                label = f"the weight {label_of(variable)!r}"
+                items.append(Item(("weight", position), label, variable, is_synced))
+        return items
+
+    def is_kept_local(self, variable: Variable) -> bool:
+        return vars(self._inner(variable)).get(_TRAINED_BY) == _LOCAL
+
+    def probe(
+        self,
+        check: Check,
+        plain: dict[str, Any],
+        scalars: list[Item],
+        listing: Listing,
+        list_again: Callable[[], Listing] | None,
+    ) -> Probe:
+        """A graph has only the `listing` that it was traced with."""
+
+        def items() -> list[Item]:
+            listed = self.comparable((list_again() if list_again else listing).items)
+            known = {id(item.variable) for item in scalars}
+            return scalars + [item for item in listed if id(item.variable) not in known]
+
+        return Probe(check, plain, [item.variable for item in scalars] + listing.hashed, items)
+
+    def observe(self, since: int, trained: Sequence[Variable]) -> None:
+        """Takes the models that were called with `trained`, if one of them holds any of those."""
+        places = {id(self._inner(variable)): i for i, variable in enumerate(trained)}
+        found, counts, is_training = [], Counter[Hashable](), False
+        for model, takes_part in keras_observer.models_since(since):
+            weights = [w for layer in model._flatten_layers() for w in _own_weights(layer)]
+            held = [places[key] for w in weights if (key := id(self._inner(w))) in places]
+            # Names would not do: Keras numbers them by all the layers that a rank has made.
+            kind = (type(model).__name__, min(held, default=None), len(weights))
+            is_training |= bool(held)
+            if held or (weights and takes_part):
+                counts[kind] += 1
+                found.append(((*kind, counts[kind]), model))
+        self.observed = sorted(found, key=lambda each: repr(each[0])) if is_training else []
+
+    def agree(self, ranks: ActiveRanks) -> None:
+        """Keeps the observed models that every rank has. A rank in `join()` has none."""
+        lists = ranks.gather_objects({key for key, _ in self.observed}, "the models in use")
+        is_whole = len(lists) == self._process_set.size()
+        common = set.intersection(*lists.values()) if is_whole else set()
+        self.observed = [each for each in self.observed if each[0] in common]
+
+    def contents(
+        self,
+        trained: Sequence[Variable],
+        also: Sequence[Any],
+        is_synced: bool,
+        with_observed: bool = True,
+    ) -> Contents:
+        """All but `trained`. What is attached, or in `also`, has been broadcast if `is_synced`."""
+        contents, seen = Contents([], [], []), {id(self._inner(v)) for v in trained}
+        given = [(i, thing, is_synced) for i, thing in enumerate([*self.attached, *also])]
+        observed = [(key, model, False) for key, model in self.observed if with_observed]
+        for name, thing, synced in given + observed:
+            for i, (variable, layer) in enumerate(self._variables_of(thing)):
+                if id(self._inner(variable)) in seen or not self._is_shared(variable):
+                    continue
+                seen.add(id(self._inner(variable)))
+                if _is_statistic(variable, layer):
+                    if all(map(self._is_ours, _own_weights(layer, "trainable"))):
+                        contents.statistics.append(variable)
+                    continue
+                label = f"the {'weight' if layer else 'variable'} {label_of(variable)!r}"
+                contents.items.append(Item((_AROUND, name, i), label, variable, synced))
+                if hasattr(layer, "adapt_mean"):
+                    contents.adapted.append(variable)
+        return contents
+
+    def comparable(self, items: Sequence[Item]) -> list[Item]:
+        """Without what another optimizer has claimed since these were listed, or yet may."""
+        may_claim = bool(unstarted())
+
+        def is_comparable(item: Item) -> bool:
+            is_open = may_claim and not (item.is_synced or self.is_settled(item.variable))
+            return self._is_ours(item.variable) and not is_open
+
+        return [item for item in items if item.key[0] != _AROUND or is_comparable(item)]
+
+    def settled(self, items: Sequence[Item]) -> list[Variable]:
+        """Those that may be overwritten with another rank's values."""
+        return [i.variable for i in items if i.key[0] != _AROUND or self.is_settled(i.variable)]
+
+    def is_settled(self, variable: Variable) -> bool:
+        """Whether it cannot turn out to be another optimizer's local variable."""
+        return not variable.trainable or _TRAINED_BY in vars(self._inner(variable))
+
+    def names(self, also: Sequence[Any]) -> list[str]:
+        things = [*self.attached, *also, *(model for _, model in self.observed)]
+        return [label_of(v) for thing in things for v, _ in self._variables_of(thing)]
+
+    def _variables_of(self, thing: Any) -> Iterator[tuple[Variable, Any]]:
+        """Each with its layer. Metrics and seeds are no weights, and are meant to differ."""
+        if not is_layer(thing):
+            variables = [thing] if is_variable(thing) else thing.variables
+            yield from ((v, None) for v in (variables() if callable(variables) else variables))
+            return
+        layers = list(thing._flatten_layers())
+        local = [layer for layer in layers if vars(layer).get(_TRAINED_BY) == _LOCAL]
+        skipped = {id(part) for layer in local for part in layer._flatten_layers()}
+        for layer in layers:
+            if id(layer) not in skipped:
+                own = set(map(id, _carried_by(layer)))
+                yield from ((w, layer) for w in _own_weights(layer) if id(w) not in own)
+
+    def _is_shared(self, variable: Variable) -> bool:
+        is_numeric = hasattr(variable, "assign") and _dtype_of(variable) not in _NOT_NUMBERS
+        has_shape = is_numeric and getattr(variable.shape, "is_fully_defined", lambda: True)()
+        return has_shape and not self._is_local(variable) and self._is_ours(variable)
+
+    def _is_ours(self, variable: Variable) -> bool:
+        mark = vars(self._inner(variable)).get(_TRAINED_BY)
+        return mark is None or mark == members_of(self._process_set)
+
+
+def unstarted() -> weakref.WeakSet[Any]:
+    """The present job's optimizers that have yet to give all ranks the same weights."""
+    return _unstarted.setdefault(group_of(global_process_set), weakref.WeakSet())
+
+
+def is_layer(thing: Any) -> bool:
+    return hasattr(thing, "_flatten_layers")
+
+
+def is_variable(thing: Any) -> bool:
+    return hasattr(thing, "assign") and hasattr(thing, "trainable")
+
+
+def keep_local(thing: Any) -> None:
+    """Tells all optimizers and tapes that a layer, or a framework's variable, may differ."""
+    vars(thing)[_TRAINED_BY] = _LOCAL
+
+
+def is_named(label: str, names: Iterable[str]) -> bool:
+    """Whether a name is one or more whole parts of a variable's path."""
+    path = f"/{label.removesuffix(':0')}/"
+    return any(f"/{name.removesuffix(':0')}/" in path for name in names)
+
+
+def check_names(names: Iterable[str], labels: Sequence[str]) -> None:
+    for name in names:
+        if not any(is_named(label, [name]) for label in labels):
+            raise ValueError(
+                f"local= has {name!r}, which names no layer or variable here. Their paths are "
+                f"such as {', '.join(map(repr, labels[:3]))}."
+            )
+
+
+def carried_state(model: Any) -> list[Variable]:
+    """The weights in which layers carry something from one of a rank's batches to the next."""
+    return [variable for layer in model._flatten_layers() for variable in _carried_by(layer)]
+
+
+def listing(weights: list[Item], state: list[Item], statistics: list[Variable]) -> Listing:
+    """The optimizer's `state` does not count towards the model's size."""
+    variables = [item.variable for item in weights]
+    bits = sum(math.prod(v.shape) * _bits_of(_dtype_of(v)) for v in variables)
+    hashed = variables + [item.variable for item in state] if bits <= 8 * SMALL_MODEL_BYTES else []
+    return Listing(weights + state, statistics, hashed)
+
+
+def hyperparameters(
+    optimizers: Sequence[Any], is_synced: bool
+) -> tuple[dict[str, Any], list[Item]]:
+    """The plain ones by their labels, and those that are variables."""
+    plain, items = {}, []
+    for number, optimizer in enumerate(optimizers):
+        for name, value in _arguments_of(optimizer, 2):
+            label = _label_of_setting(name, number)
+            if type(value) in _PLAIN:
+                plain[label] = value
+            elif len(value.shape) == 0:
+                items.append(setting(label, value, is_synced))
+    return plain, items
+
+
+def plain_attributes(optimizer: Any) -> dict[str, Any]:
+    """The hyper-parameters that a script can set, and that are no variables."""
+    own = vars(optimizer)
+    names = _argument_names(type(optimizer))
+    return {name: own[name] for name in names if isinstance(own.get(name), float | int)}
+
+
+def _arguments_of(thing: Any, depth: int) -> Iterator[tuple[str, Any]]:
+    """The attributes that are named after its constructor's arguments, and those of schedules."""
+    own = getattr(thing, "__dict__", {})
+    values = {name: own.get(name, own.get(f"_{name}")) for name in _argument_names(type(thing))}
+    for name, value in (values | dict(own.get("_hyper", ()))).items():
+        if type(value) in _PLAIN or is_variable(value):
+            yield name, value
+        elif isinstance(value, numbers.Real):
+            yield name, float(value)
+        elif isinstance(value, list | tuple):
+            yield name, repr([float(each) for each in value if isinstance(each, numbers.Real)])
+        elif callable(value) and depth:
+            yield name, f"a {type(value).__name__}"
+            yield from ((f"{name}.{key}", each) for key, each in _arguments_of(value, depth - 1))
+
+
+@functools.lru_cache(64)
+def _argument_names(kind: type) -> list[str]:
+    makers = [vars(base).get("__init__") for base in kind.__mro__]
+    names = [n for m in makers if inspect.isfunction(m) for n in inspect.signature(m).parameters]
+    return [name for name in dict.fromkeys([*names, *_CLIPS]) if name not in _NOT_SETTINGS]
+
+
+@functools.cache
+def _label_of_setting(name: str, number: int) -> str:
+    what = "the learning rate" if name.startswith("learning_rate") else "the hyper-parameter"
+    return f"{what} ({name})" + f" of optimizer {number}" * bool(number)
+
+
+def _own_weights(layer: Any, *kinds: str) -> list[Variable]:
+    """Not those of its sublayers. A frozen layer's stay in the list for trainable ones."""
+    own, suffix = vars(layer), "variables" if "_trainable_variables" in vars(layer) else "weights"
+    kinds = kinds or ("trainable", "non_trainable")
+    return [weight for kind in kinds for weight in own.get(f"_{kind}_{suffix}", ())]
+
+
+def _carried_by(layer: Any) -> list[Variable]:
+    if hasattr(layer, "_window_variables") and layer.built:
+        return list(layer._window_variables())
+    is_stateful = vars(layer).get("stateful") or vars(layer).get("_stateful")
+    return _own_weights(layer, "non_trainable") if is_stateful else []
+
+
+def _is_statistic(variable: Variable, layer: Any) -> bool:
+    return (
+        hasattr(layer, "moving_mean")
+        and layer.trainable
+        and not variable.trainable
+        and "float" in _dtype_of(variable)
+        and any(variable is each for each in _own_weights(layer, "non_trainable"))
+    )
+
+
+def _dtype_of(variable: Variable) -> str:
+    return str(getattr(variable.dtype, "name", variable.dtype))
+
+
+def _bits_of(dtype: str) -> int:
+    return next((bits for bits in (128, 64, 32, 16) if dtype.endswith(str(bits))), 8)
