@@ -21,5 +21,4 @@ fi
 export DISTOPT_TIMEOUT_SECONDS=${DISTOPT_TIMEOUT_SECONDS:-300}
 
 # Some versions of srun do not inherit --cpus-per-task.
-srun --mpi="$interface" --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit \
-  python examples/digits.py "$@"
+srun --mpi="$interface" --cpus-per-task="$SLURM_CPUS_PER_TASK" python examples/digits.py "$@"

@@ -87,6 +87,10 @@ def _hydra_words(environment: dict[str, str], flags: argparse.Namespace, ssh: st
     # Intel MPI and MVAPICH would bind ranks themselves, and the latter then refuses threads.
     environment.setdefault("I_MPI_PIN", "off")
     environment.setdefault("MV2_ENABLE_AFFINITY", "0")
+    if "SLURM_JOB_ID" in environment:  # Hydra then starts its proxies with srun
+        environment["SLURM_MPI_TYPE"] = "none"  # MPICH refuses to choose between two PMIs
+        if "SLURM_STEP_ID" in environment:  # srun would wait for the cores that this step holds
+            environment.setdefault("SLURM_OVERLAP", "1")
     if ssh:
         for name in ("HYDRA_LAUNCHER_EXTRA_ARGS", "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS"):
             environment[name] = f"{ssh} {environment.get(name, '')}".strip()

@@ -69,8 +69,11 @@ def find_launcher(environment: Mapping[str, str] = os.environ) -> Launcher | Non
 
 
 def needs_mpi(launcher: Launcher | None) -> bool:
-    """Not for one process that is offered no PMI, as in a Slurm step of one task."""
-    return launcher is not None and (launcher.size != 1 or _offers_pmi())
+    """Not in a scheduler's step of one task, such as a shell from which scripts are started.
+
+    Its PMI may not be the library's, and serves only the first process that connects.
+    """
+    return launcher is not None and not (launcher.size == 1 and launcher.name in ("srun", "flux"))
 
 
 def abort_announcement() -> bytes:

@@ -118,8 +118,9 @@ def test_srun_without_the_right_interface(slurm, mpi):
 
 @each_mpi
 def test_one_task_and_a_script_without_srun_are_jobs_of_one(slurm, mpi):
-    for interface in ("none", _INTERFACES[mpi]):
-        assert slurm("srun", f"--mpi={interface}", "-n1", "python", "-c", _SUM).out == "sum 1\n"
+    for interface in ("none", *_INTERFACES.values()):
+        step = ["srun", f"--mpi={interface}", "-n1", "sh", "-c", 'python -c "$0"; python -c "$0"']
+        assert slurm(*step, _SUM).out == "sum 1\n" * 2
     assert slurm("salloc", "-n2", "python", "-c", _SUM).out == "sum 1\n"
 
 
@@ -131,6 +132,30 @@ def test_mpirun_and_distoptrun_inside_a_job(slurm, mpi):
 
 
 @each_mpi
+def test_distoptrun_inside_a_step_of_one_task(slurm, mpi):
+    job = slurm("srun", "--mpi=pmix", "-n1", "-c2", *DISTOPTRUN, "-np", 2, "python", "-c", _SUM)
+    assert job.status == 0 and job.out.count("sum 2") == 2
+
+
+@each_mpi
+@pytest.mark.parametrize("ending", ["1 / 0", "os._exit(0)", "raise KeyboardInterrupt"])
+def test_rank_0_saves_after_another_has_ended(slurm, mpi, tmp_path, ending):
+    program = f"""if True:
+        import os, time, distopt
+        os.environ["DISTOPT_GRACE_SECONDS"] = "4"
+        distopt.init()
+        distopt.barrier()
+        if distopt.rank(): {ending}
+        time.sleep(1.5)
+        open("saved", "w").close()
+    """
+    job = slurm("srun", f"--mpi={_INTERFACES[mpi]}", "-n2", "python", "-c", program)
+    assert job.status != 0 and ("has vanished" in job.err) == ("_exit" in ending)
+    # Slurm's PMIx plugin kills a step as soon as it loses a task.
+    assert (tmp_path / "saved").exists() or (mpi, ending) == ("openmpi", "os._exit(0)")
+
+
+@each_mpi
 @pytest.mark.parametrize(
     ("before_init", "after_init"),
     [("1 / 0", "pass"), ("pass", "1 / 0"), ("pass", "sys.exit()"), ("pass", "os.kill(pid, 9)")],
@@ -139,15 +164,14 @@ def test_mpirun_and_distoptrun_inside_a_job(slurm, mpi):
 def test_a_failing_rank_ends_the_step(slurm, mpi, before_init, after_init):
     program = f"""if True:
         import os, sys, distopt
+        os.environ["DISTOPT_GRACE_SECONDS"] = "1"
         pid, fails = os.getpid(), os.environ["SLURM_PROCID"] == "1"
         if fails: {before_init}
         distopt.init()
         if fails: {after_init}
         distopt.barrier()
     """
-    # A rank that is killed can tell nobody, and PMI-2 does not notice.
-    flags = [f"--mpi={_INTERFACES[mpi]}", f"--kill-on-bad-exit={'kill' in after_init:d}"]
-    job = slurm("srun", *flags, "-n2", "python", "-c", program)
+    job = slurm("srun", f"--mpi={_INTERFACES[mpi]}", "-n2", "python", "-c", program)
     assert job.status != 0
     assert ("ZeroDivisionError" in job.err) == ("1 / 0" in program)
 
