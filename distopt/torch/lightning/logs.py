@@ -256,13 +256,7 @@ def _reduce(entries: list[_Entry]) -> Tensor:
     values = torch.stack([entry.value.double() for entry in entries if entry.value is not None])
     if meta.is_mean_reduction:  # each value is a sum over its samples
         return values.sum() / sum(entry.samples for entry in entries)
-    return (
-        values.max()
-        if meta.is_max_reduction
-        else values.min()
-        if meta.is_min_reduction
-        else values.sum()
-    )
+    return meta.reduce_fx(values)  # type: ignore[no-any-return]
 
 
 def _check_alike(entries: dict[int, _Entry]) -> None:
