@@ -1,5 +1,6 @@
 """Reads and checks the `DISTOPT_*` environment variables."""
 
+import difflib
 import logging
 import os
 from collections.abc import Collection, Mapping
@@ -31,6 +32,14 @@ _HOROVOD_FALLBACKS = {
     "TIMELINE_MARK_CYCLES": "HOROVOD_TIMELINE_MARK_CYCLES",
     "FUSION_THRESHOLD": "HOROVOD_FUSION_THRESHOLD",
 }
+_PREFIX = "DISTOPT_"
+_NAMES = ("TRANSPORT", "OVERLAP", "GRACE_SECONDS", *_HOROVOD_FALLBACKS)
+# What may be written for a setting, and the setting.
+_SPELLINGS = {
+    **{name.removesuffix("_SECONDS"): name for name in _NAMES},
+    **{horovods.removeprefix("HOROVOD_"): name for name, horovods in _HOROVOD_FALLBACKS.items()},
+    **{name: name for name in _NAMES},
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,7 @@ class Settings:
 
 
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
+    _refuse_misspellings(environment)
     is_unchecked = _switch(environment, "STALL_CHECK_DISABLE")
     if is_unchecked:  # Horovod's deadline is part of its check
         environment = {**environment, _HOROVOD_FALLBACKS["TIMEOUT_SECONDS"]: ""}
@@ -66,9 +76,35 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     )
 
 
+def unknown_variables(environment: Mapping[str, str] = os.environ) -> str | None:
+    """A warning of those that resemble no setting. A script or Kubernetes may have made them."""
+    names = [name for name in _others(environment) if name.startswith(_PREFIX)]
+    return (
+        f"these variables are not distopt's, and have no effect: {names!s:.500}" if names else None
+    )
+
+
+def _others(environment: Mapping[str, str]) -> list[str]:
+    known = {_PREFIX + name for name in _NAMES}
+    return sorted(name for name in environment.keys() - known if environment[name].strip())
+
+
+def _refuse_misspellings(environment: Mapping[str, str]) -> None:
+    for variable in _others(environment):
+        words = variable[:100].upper().replace("DIST_OPT", "DISTOPT").replace("-", "_")
+        prefix, _, name = words.partition("_")
+        if not prefix or not difflib.get_close_matches(prefix + "_", [_PREFIX], cutoff=0.85):
+            continue
+        if meant := difflib.get_close_matches(name, _SPELLINGS, n=1, cutoff=0.75):
+            raise DistoptError(
+                f"The variable {variable!r:.100} is not a setting. Rename it to "
+                f"{_PREFIX}{_SPELLINGS[meant[0]]}, or unset it."
+            )
+
+
 def _look_up(environment: Mapping[str, str], setting: str) -> tuple[str, str]:
     """The variable that holds a setting, and its value, which is empty if it is unset."""
-    for variable in (f"DISTOPT_{setting}", _HOROVOD_FALLBACKS.get(setting, "")):
+    for variable in (_PREFIX + setting, _HOROVOD_FALLBACKS.get(setting, "")):
         if value := environment.get(variable, "").strip():
             return variable, value
     return "", ""

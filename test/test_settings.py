@@ -4,7 +4,7 @@ import math
 import pytest
 
 from distopt import DistoptError
-from distopt.settings import Settings, read_settings
+from distopt.settings import Settings, read_settings, unknown_variables
 from distopt.world.launcher import find_launcher
 from distopt.world.topology import cpu_quota
 
@@ -53,6 +53,39 @@ def test_horovods_switches_and_timeline():
 def test_a_wrong_value_is_named(variable, value):
     with pytest.raises(DistoptError, match=f"{variable} must be .* not '{value}'"):
         read_settings({variable: value})
+
+
+def test_a_grace_of_zero_is_none_at_all():
+    assert read_settings({}).grace_seconds == 30
+    assert read_settings({"DISTOPT_GRACE_SECONDS": "0"}).grace_seconds == 0
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("DISTOPT_TIMEOUT", "TIMEOUT_SECONDS"),
+        ("DISTOPT_TIMEOUT_SECS", "TIMEOUT_SECONDS"),
+        ("DISTOPT_STALL_SHUTDOWN_TIME_SECONDS", "TIMEOUT_SECONDS"),
+        ("DISTOPT_TRANSPROT", "TRANSPORT"),
+        ("DISTOPT_LOGLEVEL", "LOG_LEVEL"),
+        ("distopt_timeline", "TIMELINE"),
+        ("DISOPT_OVERLAP", "OVERLAP"),
+        ("DISTOTP_OVERLAP", "OVERLAP"),
+        ("DIST_OPT_GRACE", "GRACE_SECONDS"),
+    ],
+)
+def test_a_misspelt_variable_is_refused(written, meant):
+    with pytest.raises(DistoptError, match=f"'{written}' .* Rename it to DISTOPT_{meant},"):
+        read_settings({written: "1"})
+    assert read_settings({written: ""}) == read_settings({})
+
+
+def test_variables_of_others_are_left_alone():
+    foreign = dict.fromkeys(["TIMEOUT", "DIST_TIMEOUT", "DISTRO_LOG_LEVEL", "_DISTOPT_PARENT"], "1")
+    kubernetes = dict.fromkeys(["DISTOPT_PORT", "DISTOPT_SERVICE_HOST"], "1")
+    assert read_settings({**foreign, **kubernetes}) == read_settings({})
+    assert unknown_variables({**foreign, "DISTOPT_OVERLAP": "on"}) is None
+    assert unknown_variables(kubernetes).endswith(str(list(kubernetes)))
 
 
 def test_a_containers_cpu_quota(tmp_path):

@@ -27,7 +27,7 @@ from distopt.cli.findings import (
 )
 from distopt.cli.library import Library, find_mpirun, identify, load_library
 from distopt.errors import DistoptError
-from distopt.settings import read_settings
+from distopt.settings import read_settings, unknown_variables
 from distopt.world import lifecycle, segment
 from distopt.world.launcher import Launcher, find_launcher, needs_mpi
 from distopt.world.topology import Place, place_alone
@@ -108,6 +108,9 @@ def _check_basics() -> tuple[list[Finding], Library | None]:
         read_settings()
     except DistoptError as error:
         findings.append(problem("Settings", str(error), "Correct the variable, or unset it."))
+    else:
+        if unknown := unknown_variables():
+            findings.append(warning("Settings", unknown, "Correct their names, or unset them."))
     try:
         library = load_library()
         findings.append(Finding("MPI", f"{library.name} ({library.path})"))

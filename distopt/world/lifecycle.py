@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from distopt import log
 from distopt.errors import DistoptError
-from distopt.settings import Settings, read_settings
+from distopt.settings import Settings, read_settings, unknown_variables
 from distopt.world import communicators, companions, exits, membership, mpi, registry, workers
 from distopt.world.group import Group
 from distopt.world.launcher import Launcher, find_launcher, needs_mpi
@@ -20,12 +20,15 @@ from distopt.world.topology import Place
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm
 
+_NOT_INITIALISED = "distopt is not initialised; call init() first."
+
+# A child cannot join its parent's job. If that job needs no MPI, `init()` gives it one of its own.
+_is_worker = workers.parents_place() is not None and needs_mpi(find_launcher())
 _world: Group | None = None
-_place: Place | None = None
+_place: Place | None = workers.parents_place() if _is_worker else None
 _members: list[int] | None = None  # as ranks of MPI.COMM_WORLD, if MPI is in use
 _given_comm: Comm | None = None
 _leaving_hooks: list[Callable[[], None]] = []
-_is_worker = False
 
 
 def init(
@@ -41,11 +44,9 @@ def init(
 
     A second call only adds the sets that are new; after `shutdown()` it joins again.
     """
-    global _world, _place, _given_comm, _is_worker
+    global _world, _place, _given_comm
     sets = registry.check_sets(process_sets)
     chosen = None if comm is None or communicators.is_communicator(comm) else _check_rank_list(comm)
-    if not _is_worker and _world is None and (inherited := workers.parents_place()):
-        _place, _is_worker = inherited, True
     if _is_worker or _world is not None:
         if not _is_worker and comm is not None and not _is_current(comm, chosen):
             raise ValueError("init() was already called with another comm; call shutdown() first.")
@@ -65,9 +66,10 @@ def init(
     except (DistoptError, ValueError):  # on all ranks, which may try again
         shutdown()
         raise
-    if launcher:
-        workers.hand_down(_place)
+    workers.hand_down(_place)
     if _place.rank == 0:
+        if warning := unknown_variables():
+            log.logger.warning("%s", warning)
         log.logger.info("%d ranks; transport: %s", _place.size, world.transport)
 
 
@@ -168,14 +170,15 @@ def is_worker() -> bool:
 
 
 def current_place() -> Place:
-    if _place is None:
-        raise ValueError("distopt is not initialised; call init() first.")
-    return _place
+    if place := _place or workers.parents_place():
+        return place
+    raise ValueError(_NOT_INITIALISED)
 
 
 def current_world() -> Group:
     if _world is None:
-        current_place()
+        if _place is None:
+            raise ValueError(_NOT_INITIALISED)
         raise DistoptError(
             "This process is a child of a rank, such as a DataLoader worker, and cannot take part "
             "in collectives. Call them from the process that the launcher started."

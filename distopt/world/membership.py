@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from distopt.world import communicators
+from distopt.world import communicators, workers
 from distopt.world.group import Group
 
 if TYPE_CHECKING:
@@ -87,8 +87,8 @@ class ProcessSet:
         return self
 
     def __reduce__(self) -> str | tuple[Any, ...]:
-        if registration_of(self):
-            return find_by_ranks, (self.ranks,)
+        if known := registration_of(self):
+            return find_by_ranks, (self.ranks, known.number)
         return ProcessSet, (self.mpi_comm if self._ranks is None else self._ranks,)
 
 
@@ -106,12 +106,19 @@ def bind(process_set: ProcessSet, registration: Registration) -> None:
     process_set._registration, process_set._ranks = registration, list(registration.ranks)
 
 
-def find_by_ranks(ranks: Iterable[int]) -> ProcessSet:
-    """Pickles name this function and its argument, so both must stay as they are."""
+def find_by_ranks(ranks: Iterable[int], number: int | None = None) -> ProcessSet:
+    """Pickles name this function and its arguments, so those must stay as they are."""
     wanted = sorted(ranks)
     for process_set in added.values():
         if process_set.ranks == wanted:
             return process_set
+    parent = workers.parents_place()
+    if parent and number is not None and number not in added and wanted[-1] < parent.size:
+        # A spawned worker has not run the lines under the `__main__` guard that added the set.
+        own_rank = wanted.index(parent.rank) if parent.rank in wanted else None
+        added[number] = ProcessSet(wanted)
+        bind(added[number], Registration(number, tuple(wanted), own_rank, (number,)))
+        return added[number]
     raise ValueError(
         f"This job has no process set of the ranks {wanted}. Call init() and add_process_set() "
         "before you load or run what was made with that set."

@@ -1,4 +1,4 @@
-"""Tells a spawned worker, which runs the script's top level again, that it is not a rank."""
+"""Tells a spawned worker its parent's place, and so that it is not a rank itself."""
 
 import dataclasses
 import json

@@ -70,9 +70,15 @@ def test_srun_without_pmi(jobs):
     assert "srun started 4 processes" in outcome.output and "--mpi=pmix" in outcome.output
 
 
-def test_a_slurm_step_of_one_task_needs_no_mpi(jobs):
-    outcome = jobs.run(_INIT, None, env={**slurm_step(1), **_NO_MPI})
+@pytest.mark.parametrize("offer", [{}, {"PMIX_RANK": "0"}, {"PMI_FD": "99", "PMI_RANK": "0"}])
+def test_a_slurm_step_of_one_task_needs_no_mpi(jobs, offer):
+    outcome = jobs.run(_INIT, None, env={**slurm_step(1), **offer, **_NO_MPI})
     assert (outcome.status, outcome.output) == (0, "size 1\n")
+
+
+def test_one_rank_warns_of_an_unknown_variable(jobs):
+    outcome = jobs.run(_INIT, env={"DISTOPT_COLOUR": "red"})
+    assert outcome.status == 0 and outcome.output.count("no effect: ['DISTOPT_COLOUR']") == 1
 
 
 def test_communicators_and_joining_again(jobs):
@@ -168,6 +174,36 @@ def test_children_never_touch_mpi(jobs):
     """
     outcome = jobs.run(program)
     assert outcome.status == 0 and outcome.output.count("is a child of a rank") == 2
+
+
+@pytest.mark.parametrize("size", [None, 2])
+def test_workers_know_their_place_though_init_is_under_the_guard(jobs, size):
+    program = """
+        import multiprocessing, distopt
+
+        def place(sets):
+            own = [(each.process_set_id, each.size(), each.included()) for each in sets]
+            return distopt.rank(), distopt.size(), distopt.local_rank(), own
+
+        def total():
+            distopt.init()
+            try:
+                return int(distopt.allreduce(5))
+            except distopt.DistoptError as error:
+                return "is a child of a rank" in str(error)
+
+        if __name__ == "__main__":
+            distopt.init()
+            sets = [distopt.global_process_set]
+            if distopt.size() > 1:
+                sets += [distopt.add_process_set([0]), distopt.add_process_set([1])][::-1]
+            method = ["spawn", "forkserver"][distopt.rank()]
+            with multiprocessing.get_context(method).Pool(1) as pool:
+                assert pool.apply(place, [sets]) == place(sets)
+                assert pool.apply(total) == (5 if distopt.size() == 1 else True)
+    """
+    outcome = jobs.run(program, size)
+    assert (outcome.status, outcome.output) == (0, "")
 
 
 def test_data_loader_workers_and_threads(jobs):
