@@ -176,7 +176,7 @@ def test_an_added_group_has_its_own_step_count_and_average():
         late.step(number)
     assert_identical(added.lists(), late.lists())
     assert_identical(run.lists(), Run().steps(range(4)).lists())
-    holders = run.optimizer._gradient_holders()
+    holders = run.optimizer._compute_params()
     assert list(map(id, holders)) == list(map(id, run.computes + added.computes))
 
 

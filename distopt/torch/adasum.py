@@ -4,6 +4,7 @@ Each rank updates by its own gradients and its own optimizer state. What that ha
 parameter is combined over the ranks, tensor by tensor, and added to where the parameter was.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,12 +12,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt.torch.compiling import untraced
-from distopt.torch.gradients.exchange import Exchange, News
-from distopt.torch.gradients.rule import Terms
-from distopt.torch.handover import hooks_set_aside
-from distopt.torch.holders import companions_of, params_of
+from distopt.torch.gradients.allreduce import Allreduce, Flags
+from distopt.torch.gradients.rule import Rule, Terms
 from distopt.torch.memory import as_real
-from distopt.torch.update import Update
+from distopt.torch.optimizer_tensors import companions_of, params_of
+from distopt.torch.update import Evaluate, Update, step_without_hooks
 
 
 def check_combinable(optimizer: Optimizer) -> None:
@@ -29,18 +29,28 @@ def check_combinable(optimizer: Optimizer) -> None:
 
 class AdasumUpdate(Update):
     def step(
-        self, optimizer: Any, plain_step: Any, closure: Any, /, *args: Any, **kwargs: Any
+        self,
+        optimizer: Any,
+        plain_step: Any,
+        evaluate: Evaluate,
+        closure: Any,
+        args: Any,
+        kwargs: Any,
     ) -> Any:
-        if not self.options.rule.is_alone:
+        if not self._rule.is_alone:
             # Hooks see the step as a whole, and never this rank's own update.
             whole = Optimizer.profile_hook_step(functools.partial(self._combined, plain_step))
             plain_step = functools.partial(whole, optimizer)
-        return super().step(optimizer, plain_step, closure, *args, **kwargs)
+        return super().step(optimizer, plain_step, evaluate, closure, args, kwargs)
+
+    @property
+    def _rule(self) -> Rule:
+        return dataclasses.replace(self._window.rule, is_local=False)
 
     @untraced
     def _combined(self, plain_step: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """If this raises, the parameters are as they were."""
-        local = set(map(id, self.window.local_params))
+        local = set(map(id, self._window.parameters.local))
         params = list({id(p): p for p in params_of(optimizer) if id(p) not in local}.values())
         weights = [as_real(param.detach()) for param in params]
         changes = [
@@ -48,8 +58,7 @@ class AdasumUpdate(Update):
             for param, weight in zip(params, weights, strict=True)
         ]
         try:
-            with hooks_set_aside(optimizer):
-                result = plain_step(*args, **kwargs)
+            result = step_without_hooks(optimizer, plain_step, *args, **kwargs)
         finally:
             # An optimizer may give a parameter new memory.
             weights = [as_real(param.detach()) for param in params]
@@ -68,7 +77,7 @@ class AdasumUpdate(Update):
         self, params: list[Tensor], weights: list[Tensor], changes: list[Tensor | None]
     ) -> None:
         """The changes travel as the gradients of `weights`."""
-        window = self.window
-        labels = [window.label(param, position) for position, param in enumerate(params)]
-        purpose = window.purpose(f"optimizer {window.number()}")
-        Exchange(self.options.rule, weights, labels, changes, purpose, Terms(), News()).run()
+        label = self._window.parameters.label
+        labels = [label(param, position) for position, param in enumerate(params)]
+        purpose = self._exchange.purpose()
+        Allreduce(self._rule, weights, labels, changes, purpose, Terms(), Flags()).run()

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from distopt.clipping import Gradients
 from distopt.torch import norms
-from distopt.torch.holders import holders_of, params_of
+from distopt.torch.optimizer_tensors import compute_params_of, params_of
 from distopt.training.active import ActiveRanks
 
 
@@ -30,16 +30,16 @@ class WholeGradients(Gradients):
 
     @functools.cached_property
     def _found(self) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """Each parameter that has a gradient, its holder, and that gradient's values."""
-        pairs = zip(params_of(self._optimizer), holders_of(self._optimizer), strict=True)
+        """Each parameter that has a gradient, its compute copy, and that gradient's values."""
+        pairs = zip(params_of(self._optimizer), compute_params_of(self._optimizer), strict=True)
         found = {
-            id(holder): (
+            id(compute): (
                 param,
-                holder,
-                _sparse_values(holder, gradient) if gradient.is_sparse else gradient,
+                compute,
+                _sparse_values(compute, gradient) if gradient.is_sparse else gradient,
             )
-            for param, holder in pairs
-            if (gradient := holder.grad) is not None
+            for param, compute in pairs
+            if (gradient := compute.grad) is not None
         }
         return list(found.values())
 
@@ -59,7 +59,7 @@ class WholeGradients(Gradients):
         return norm
 
     def are_dense_float32(self) -> bool:
-        return all(g.dtype is torch.float32 and holder.grad is g for _, holder, g in self._found)
+        return all(g.dtype is torch.float32 and compute.grad is g for _, compute, g in self._found)
 
     def scale(self, factor: Tensor | float) -> None:
         if not isinstance(factor, Tensor) or factor.is_cpu:
@@ -92,13 +92,13 @@ class WholeGradients(Gradients):
 
     def unit_norms(self) -> list[tuple[Tensor, Tensor]]:
         return [
-            (norms.row_norms(param), norms.row_norms(_dense(holder, values)) * abs(self.factor))
-            for param, holder, values in self._found
+            (norms.row_norms(param), norms.row_norms(_dense(compute, values)) * abs(self.factor))
+            for param, compute, values in self._found
         ]
 
     def scale_units(self, factors: Sequence[Tensor]) -> None:
-        for (_, holder, values), factor in zip(self._found, factors, strict=True):
-            if (sparse := _if_sparse(holder)) is not None and sparse.dim() >= 2:
+        for (_, compute, values), factor in zip(self._found, factors, strict=True):
+            if (sparse := _if_sparse(compute)) is not None and sparse.dim() >= 2:
                 by_entry = factor.reshape(-1)[sparse.indices()[0]]
                 values.mul_(by_entry.reshape(-1, *[1] * (values.dim() - 1)))
             else:
@@ -142,23 +142,23 @@ class PartlyLocalGradients(WholeGradients):
         shared, local = (
             norms.combine(norms.tensor_norms(tensors, norm_type), norm_type).double()
             for tensors in (
-                [each for _, holder, each in self._found if id(holder) not in self._local_ids],
-                [each for _, holder, each in self._found if id(holder) in self._local_ids],
+                [each for _, compute, each in self._found if id(compute) not in self._local_ids],
+                [each for _, compute, each in self._found if id(compute) in self._local_ids],
             )
         )
         by_rank = self._ranks.gather_objects(float(local), "the norm of local gradients")
         return norms.combine(shared.new_tensor([float(shared), *by_rank.values()]), norm_type)
 
 
-def _sparse_values(holder: Tensor, gradient: Tensor) -> Tensor:
+def _sparse_values(compute: Tensor, gradient: Tensor) -> Tensor:
     """Changing them changes the gradient, whose rows stay even where they are zero."""
-    holder.grad = gradient = gradient.detach().coalesce()
+    compute.grad = gradient = gradient.detach().coalesce()
     return gradient._values()
 
 
-def _if_sparse(holder: Tensor) -> Tensor | None:
-    return gradient if (gradient := holder.grad) is not None and gradient.is_sparse else None
+def _if_sparse(compute: Tensor) -> Tensor | None:
+    return gradient if (gradient := compute.grad) is not None and gradient.is_sparse else None
 
 
-def _dense(holder: Tensor, values: Tensor) -> Tensor:
-    return values if (sparse := _if_sparse(holder)) is None else sparse.to_dense()
+def _dense(compute: Tensor, values: Tensor) -> Tensor:
+    return values if (sparse := _if_sparse(compute)) is None else sparse.to_dense()

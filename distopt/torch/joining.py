@@ -1,6 +1,7 @@
 """What `join()` means for wrapped optimizers: the ranks that have stopped early catch up."""
 
 import gc
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -9,13 +10,15 @@ from distopt.collectives.objects import allgather_object, broadcast_object
 from distopt.errors import DistoptError
 from distopt.torch.compiling import untraced
 from distopt.torch.followers import broadcast_followers
-from distopt.torch.gradients import flight
-from distopt.torch.gradients.member import Member
-from distopt.torch.gradients.roster import count_numbered, live_members, numbered_in
-from distopt.torch.gradients.weights import Unit
-from distopt.torch.scaler import Scaler
+from distopt.torch.gradients import bucketed
+from distopt.torch.gradients.numbering import count_in
+from distopt.torch.gradients.weighting import Unit
+from distopt.torch.pipeline import Pipeline, all_pipelines
+from distopt.torch.unscale import Scaler
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, group_of, registered
+
+_exchanges_at_join: weakref.WeakKeyDictionary[Pipeline, int] = weakref.WeakKeyDictionary()
 
 
 @untraced
@@ -41,7 +44,7 @@ class _Progress(NamedTuple):
 def _refuse_shards() -> None:
     sets = [each for each in registered().values() if each.included() and each.size() > 1]
     groups = list(map(group_of, sets))
-    if _find(lambda m: m.waits_for_step and any(g in m.numbers for g in groups)):
+    if _find(lambda each: each.options.shard and _is_in(each, groups)):
         raise DistoptError(
             "join() cannot be used with shard=True, as every rank updates a part of the parameters "
             "in every step. Give all ranks the same number of steps, with weight=0 for those that "
@@ -57,56 +60,68 @@ def _catch_up(last: Mapping[ProcessSet, int]) -> None:
 
 def _catch_up_in(process_set: ProcessSet, root_rank: int) -> None:
     group = group_of(process_set)
-    for number in flight.count_unfinished(group):
-        flight.wait_for(process_set, number)
-    own = {number: _progress_of(optimizer) for number, optimizer in _optimizers_in(group).items()}
+    for number in bucketed.count_unfinished(group):
+        bucketed.wait_for(process_set, number)
+    own = {
+        number: _progress_of(optimizer._distopt)
+        for number, optimizer in _optimizers_in(group).items()
+    }
     latest = broadcast_object(own, root_rank, "join", process_set)
     # A copy gets its number at its first exchange, which this rank may have missed.
-    for member in _find(lambda m: m.is_unused_copy and m.rule.process_set is process_set):
-        if count_numbered(group) <= max(latest, default=-1):
-            member.number()
+    for pipeline in _find(lambda each: _is_unused_copy_in(each, process_set)):
+        if count_in(group) <= max(latest, default=-1):
+            pipeline.exchange.number()
     optimizers = _optimizers_in(group)
-    own_counts = {number: _end_stretch(each._distopt.window) for number, each in optimizers.items()}
+    own_counts = {number: _end_stretch(each._distopt) for number, each in optimizers.items()}
     by_rank = allgather_object(own_counts, "join", process_set)
     behind = []
     for number, optimizer in optimizers.items():
         counts = {each.get(number) for each in by_rank}
         if None not in counts and len(counts) > 1:
-            _take_over(optimizer, latest[number], root_rank)
+            _take_over(optimizer._distopt, latest[number], root_rank)
             behind.append(optimizer)
     if behind:
         broadcast_followers(behind, root_rank, process_set)
 
 
 def _optimizers_in(group: Group) -> dict[int, Any]:
-    """By number. A member does not keep its optimizer from the collector, so this has to."""
-    found = [(number, member.optimizer()) for number, member in sorted(numbered_in(group).items())]
-    return {number: optimizer for number, optimizer in found if optimizer is not None}
+    """By number. A pipeline does not keep its optimizer from the collector, so this has to."""
+    found = {p.exchange.number.within(group): p.parameters.optimizer() for p in all_pipelines()}
+    numbers = sorted(n for n, optimizer in found.items() if n is not None and optimizer is not None)
+    return {number: found[number] for number in numbers}
 
 
-def _progress_of(optimizer: Any) -> _Progress:
-    update = optimizer._distopt
-    return _Progress(update.window.updates, update.scaler, update.window.unit)
+def _is_in(pipeline: Pipeline, groups: list[Group]) -> bool:
+    return any(pipeline.exchange.number.within(group) is not None for group in groups)
 
 
-def _end_stretch(member: Member) -> tuple[int, int]:
+def _is_unused_copy_in(pipeline: Pipeline, process_set: ProcessSet) -> bool:
+    exchange = pipeline.exchange
+    return exchange.number.is_unused_copy and exchange.rule.process_set is process_set
+
+
+def _progress_of(pipeline: Pipeline) -> _Progress:
+    return _Progress(pipeline.window.updates, pipeline.unscale.scaler, pipeline.window.unit)
+
+
+def _end_stretch(pipeline: Pipeline) -> tuple[int, int]:
     """Returns its updates, and its exchanges since the last join, which count skipped steps too."""
-    member.overlap.forget_buckets()
-    before, member.exchanges_at_join = member.exchanges_at_join, member.exchanges
-    return member.updates, member.exchanges - before
+    exchange = pipeline.exchange
+    exchange.overlap.forget_buckets()
+    before, _exchanges_at_join[pipeline] = _exchanges_at_join.get(pipeline, 0), exchange.count
+    return pipeline.window.updates, exchange.count - before
 
 
-def _take_over(optimizer: Any, progress: _Progress, root_rank: int) -> None:
-    member: Member = optimizer._distopt.window
-    member.replica.sync(root_rank)
-    member.updates, optimizer._distopt.scaler, member.unit = progress
+def _take_over(pipeline: Pipeline, progress: _Progress, root_rank: int) -> None:
+    pipeline.replica.sync(root_rank)
+    pipeline.window.updates, pipeline.unscale.scaler, pipeline.window.unit = progress
 
 
-def _find(test: Callable[[Member], bool]) -> list[Member]:
+def _find(test: Callable[[Pipeline], bool]) -> list[Pipeline]:
     """An optimizer that the script has dropped does not count."""
-    if any(map(test, live_members())):
+    if any(map(test, all_pipelines())):
         gc.collect()
-    return list(filter(test, live_members()))
+    return list(filter(test, all_pipelines()))
 
 
 joining.before_join(_refuse_shards)

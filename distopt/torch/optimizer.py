@@ -20,9 +20,16 @@ from distopt.errors import DistoptError
 from distopt.loss_scale import LossScale
 from distopt.torch.adasum import AdasumUpdate, check_combinable
 from distopt.torch.compiling import untraced
-from distopt.torch.gradients.weights import check_loss, check_weight
+from distopt.torch.gradients.exchange import Exchange
+from distopt.torch.gradients.weighting import check_loss, check_weight
 from distopt.torch.gradients.window import State
-from distopt.torch.holders import holders_of, inner_optimizers, is_optimizer, params_of, weights_of
+from distopt.torch.optimizer_tensors import (
+    compute_params_of,
+    inner_optimizers,
+    is_optimizer,
+    params_of,
+    weights_of,
+)
 from distopt.torch.options import (
     BY_TENSOR,
     Options,
@@ -31,11 +38,12 @@ from distopt.torch.options import (
     check_options,
     check_passes,
 )
+from distopt.torch.pipeline import Pipeline
 from distopt.torch.replica.check import ReplicaCheck
 from distopt.torch.replica.local import Local
-from distopt.torch.scaler import KEY
 from distopt.torch.sharding.safety import check_shardable
 from distopt.torch.sharding.update import ShardedUpdate
+from distopt.torch.unscale import KEY
 from distopt.torch.update import Update
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
@@ -85,7 +93,7 @@ class DistributedOptimizer(Optimizer):
         local: The modules, tensors or names that may differ between ranks.
     """
 
-    _distopt: Update
+    _distopt: Pipeline
 
     def __new__(
         cls,
@@ -138,7 +146,7 @@ class DistributedOptimizer(Optimizer):
         parts.check_local(may_be_held=not shard)
         if broadcast and options.rule.is_member:
             parts.sync(process_set.ranks[0], with_caches=True)
-        return _convert(optimizer, names, options, replica, is_copy=False)
+        return _convert(optimizer, options, replica, is_copy=False)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`__new__` has returned an optimizer that is complete."""
@@ -156,7 +164,7 @@ class DistributedOptimizer(Optimizer):
     @_Readable
     def loss_scale(self) -> float:
         """What `backward()` scales the loss by at present."""
-        return self._distopt.scaler.scale
+        return self._distopt.unscale.scaler.scale
 
     @untraced
     def backward(self, loss: Tensor, weight: float | Tensor | None = None, **options: Any) -> None:
@@ -176,9 +184,7 @@ class DistributedOptimizer(Optimizer):
             raise DistoptError(
                 f"backward() takes a mean, but op is {op.name}. Use loss.backward(), or op=Average."
             )
-        scaler = self._distopt.scaler
-        scale = scaler.scale if scaler.policy.skips_overflows else None
-        self._distopt.window.backward(loss, items, scale, options)
+        self._distopt.backward(loss, items, options)
 
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Exchanges the gradients if that has not happened yet, clips them, and updates.
@@ -186,8 +192,8 @@ class DistributedOptimizer(Optimizer):
         A closure's gradients and loss are reduced each time that the optimizer calls it.
         """
         self._opt_called = True  # for schedulers
-        update = self._distopt
-        return update.step(self, update.patched_step or super().step, closure, *args, **kwargs)
+        plain_step = self._distopt.update.patched_step or super().step
+        return self._distopt.step(self, plain_step, closure, args, kwargs)
 
     # The optimizer's own step already runs the step hooks, and schedulers need not patch this one.
     step.hooked = True  # type: ignore[attr-defined]
@@ -212,7 +218,7 @@ class DistributedOptimizer(Optimizer):
         Call it before you read or edit gradients after `optimizer.backward()`, or after fewer than
         `backward_passes_per_step` passes.
         """
-        self._distopt.synchronize(in_step=False)
+        self._distopt.synchronize()
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -235,9 +241,9 @@ class DistributedOptimizer(Optimizer):
 
     def set_backward_passes_per_step(self, passes: int) -> None:
         """Passes that the present window has made count towards the new number."""
-        update, passes = self._distopt, check_passes(passes)
-        update.options = dataclasses.replace(update.options, passes_per_step=passes)
-        update.window.set_passes_per_step(passes)
+        pipeline, passes = self._distopt, check_passes(passes)
+        pipeline.options = dataclasses.replace(pipeline.options, passes_per_step=passes)
+        pipeline.window.set_passes_per_step(passes)
 
     def skip_synchronize(self) -> contextlib.AbstractContextManager[None]:
         """Accepted for Horovod's sake: `step()` never repeats an exchange anyway."""
@@ -246,7 +252,7 @@ class DistributedOptimizer(Optimizer):
     @untraced
     def zero_grad(self, *args: Any, **kwargs: Any) -> None:
         super().zero_grad(*args, **kwargs)
-        self._distopt.window.refresh()
+        self._distopt.parameters.refresh()
         self._distopt.window.clear()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
@@ -261,45 +267,43 @@ class DistributedOptimizer(Optimizer):
         except Exception:
             self.param_groups.pop()
             raise
-        self._distopt.window.refresh()
+        self._distopt.parameters.refresh()
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's own, with one more entry if there is a loss scale.
 
         With `shard=True` all ranks call this, and each gets the whole state.
         """
-        update = self._distopt
-        with update.whole_state(self):
-            return {**super().state_dict(), **update.scaler.save(update.window.unit.agreed)}
+        with self._distopt.update.whole_state(self):
+            return {**super().state_dict(), **self._distopt.unscale.save(self._distopt.window)}
 
     def gather_averages(self) -> None:
         """With `shard=True`, makes `FusedAdamSWA`'s averages whole. All ranks call it."""
-        self._distopt.gather_averages()
+        self._distopt.update.gather_averages()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Never communicates. Load on every rank, or call `broadcast_optimizer_state` next.
 
         If it raises, the optimizer is as it was.
         """
-        unit = self._distopt.window.unit
-        scaler, saved_unit = self._distopt.scaler.load(state_dict, unit.wanted)
-        self._distopt.check_load(self, state_dict)
+        pipeline = self._distopt
+        load_scale = pipeline.unscale.prepare_load(state_dict, pipeline.window)
+        pipeline.update.check_load(self, state_dict)
         with _undone_on_error(self):
             super().load_state_dict({key: value for key, value in state_dict.items() if key != KEY})
-        self._distopt.after_load()
-        self._distopt.scaler = scaler
-        if KEY in state_dict:
-            unit.wanted = unit.agreed = saved_unit
+        pipeline.update.after_load()
+        pipeline.replica.reset()
+        load_scale()
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle stays distributed. Making one never communicates."""
-        if not self._distopt.is_whole:
+        if not self._distopt.update.is_whole:
             raise DistoptError(
                 "This rank has only a part of the optimizer's state, so a copy or pickle would "
                 "lose the rest. Call state_dict() on all ranks, and save that."
             )
-        names = self._distopt.window.names
-        held = [*params_of(self), *holders_of(self)]
+        names = self._distopt.parameters.names
+        held = [*params_of(self), *compute_params_of(self)]
         parts = self._distopt.replica.parts
         local, local_ids = parts.local, parts.held.local_ids
         extras = {
@@ -310,9 +314,9 @@ class DistributedOptimizer(Optimizer):
             ],
             "arguments": self._distopt.options.as_arguments(),
             "names": [(names[id(tensor)], tensor) for tensor in held if id(tensor) in names],
-            **self._distopt.scaler.save(self._distopt.window.unit.agreed),
+            **self._distopt.unscale.save(self._distopt.window),
         }
-        return restore, (self._distopt.plain_class, self.__getstate__(), extras)
+        return restore, (self._distopt.update.plain_class, self.__getstate__(), extras)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -339,23 +343,21 @@ def restore(
     names = {id(tensor): name for name, tensor in extras["names"]}
     options, local = check_options(**extras["arguments"]), Local(extras.get("local"))
     replica = ReplicaCheck(plain, None, names, local, options.rule)
-    optimizer = _convert(plain, names, options, replica, is_copy=True)
-    update, unit = optimizer._distopt, optimizer._distopt.window.unit
-    update.scaler, unit.agreed = update.scaler.load(extras, unit.agreed)
-    unit.wanted = unit.agreed
+    optimizer = _convert(plain, options, replica, is_copy=True)
+    optimizer._distopt.unscale.prepare_load(extras, optimizer._distopt.window)()
     return optimizer
 
 
 def _convert(
-    optimizer: Any, names: dict[int, str], options: Options, replica: ReplicaCheck, is_copy: bool
+    optimizer: Any, options: Options, replica: ReplicaCheck, is_copy: bool
 ) -> DistributedOptimizer:
-    kind: type[Update] = Update
+    make_update: Callable[[Exchange], Update] = functools.partial(Update, optimizer)
     if options.rule.is_member and options.shard:
-        kind = ShardedUpdate
+        make_update = functools.partial(ShardedUpdate, optimizer, replica)
     elif options.rule.is_member and options.rule.op is Adasum:
-        kind = AdasumUpdate
+        make_update = functools.partial(AdasumUpdate, optimizer)
     distributed_class = _distributed_class(optimizer.__class__)
-    optimizer._distopt = kind(optimizer, names, options, replica, is_copy)
+    optimizer._distopt = Pipeline(optimizer, options, replica, make_update, is_copy)
     optimizer.__class__ = distributed_class
     for hooks in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
         if not hasattr(optimizer, hooks):  # wrappers often leave out Optimizer.__init__

@@ -15,7 +15,7 @@ from distopt.collectives.compression import check_compression
 from distopt.loss_scale import ScalePolicy, check_loss_scale
 from distopt.torch.gradients.buckets import Grouping
 from distopt.torch.gradients.rule import Rule
-from distopt.torch.holders import holders_of, params_of
+from distopt.torch.optimizer_tensors import compute_params_of, params_of
 from distopt.torch.replica.check import Model
 from distopt.torch.replica.modules import uncompiled
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
@@ -130,7 +130,7 @@ def check_model(given: Any) -> Model:
 
 
 def check_names(model: Model, optimizer: Optimizer) -> dict[int, str]:
-    """The names of the optimizer's parameters and of their gradients' holders, by `id`."""
+    """The names of the optimizer's parameters and of their compute copies, by `id`."""
     names = {
         id(param): name
         for group in optimizer.param_groups
@@ -139,11 +139,11 @@ def check_names(model: Model, optimizer: Optimizer) -> dict[int, str]:
     if model is not None:
         named = uncompiled(model).named_parameters() if isinstance(model, nn.Module) else model
         names = {id(param): name for name, param in named}
-    pairs = zip(params_of(optimizer), holders_of(optimizer), strict=True)
-    for position, (param, holder) in enumerate(pairs):
-        name = names.get(id(holder), names.get(id(param)))
+    pairs = zip(params_of(optimizer), compute_params_of(optimizer), strict=True)
+    for position, (param, compute) in enumerate(pairs):
+        name = names.get(id(compute), names.get(id(param)))
         if name is not None:
-            names[id(holder)] = names[id(param)] = name
+            names[id(compute)] = names[id(param)] = name
         elif isinstance(model, list):
             raise ValueError(
                 f"named_parameters lacks the optimizer's parameter {position}, of shape "

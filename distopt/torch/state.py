@@ -23,8 +23,8 @@ from distopt.collectives.objects import broadcast_object
 from distopt.errors import DistoptError
 from distopt.torch.compiling import untraced
 from distopt.torch.distributed import Transfer, any_carried, runner_of
-from distopt.torch.holders import inner_optimizers, is_optimizer, params_of
 from distopt.torch.memory import axis_order, dense_on_device, export, readable
+from distopt.torch.optimizer_tensors import inner_optimizers, is_optimizer, params_of
 from distopt.torch.tensors import check_tensor, has_plain_values, write_back
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
 
@@ -106,12 +106,12 @@ def broadcast_optimizer_state(
     if not is_optimizer(optimizer):
         raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
     root_in(process_set, root_rank)
-    if (update := getattr(optimizer, "_distopt", None)) is None:
+    if (pipeline := getattr(optimizer, "_distopt", None)) is None:
         broadcast_state_of(optimizer, root_rank, process_set)
         return
-    parts = update.replica.parts
+    parts = pipeline.replica.parts
     broadcast_state_of(optimizer, root_rank, process_set, parts.held.local_ids, parts.local.names)
-    if process_set is update.options.rule.process_set:
+    if process_set is pipeline.options.rule.process_set:
         parts.sync_attached(parts.attached, root_rank)
 
 
@@ -132,8 +132,8 @@ def broadcast_state_of(
             broadcast_state_of(each, root_rank, process_set, local_ids, local_keys)
         _broadcast_wrapper(optimizer, inner, root_rank, process_set, local_ids, local_keys)
         return
-    if update := getattr(optimizer, "_distopt", None):
-        update.before_broadcast(optimizer, root)
+    if pipeline := getattr(optimizer, "_distopt", None):
+        pipeline.update.before_broadcast(optimizer, root)
     is_root = place.rank == root
     own = optimizer.state_dict() if is_root else None
     state = broadcast_state(own, root_rank, process_set, _slots(optimizer, local_ids))
@@ -345,7 +345,8 @@ def _load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
         entries.clear()
         entries.update(loaded_entries)
     # A class with its own way to load has already linked what it shares to the new objects.
-    plain_class = getattr(getattr(optimizer, "_distopt", None), "plain_class", type(optimizer))
+    pipeline = getattr(optimizer, "_distopt", None)
+    plain_class = pipeline.update.plain_class if pipeline else type(optimizer)
     if plain_class.load_state_dict is Optimizer.load_state_dict:
         optimizer.param_groups, optimizer.state = groups, entries
 

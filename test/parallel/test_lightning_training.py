@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import distopt.torch as dist
-from distopt.torch.gradients.window import Window
+from distopt.torch.gradients.exchange import Exchange
 
 
 def load():
@@ -17,8 +17,8 @@ def load():
 
 
 def counting_exchanges():
-    finish = Window.finish_exchange
-    return mock.patch.object(Window, "finish_exchange", autospec=True, side_effect=finish)
+    finish = Exchange.finish
+    return mock.patch.object(Exchange, "finish", autospec=True, side_effect=finish)
 
 
 @pytest.mark.ranks(3, 2, 1)

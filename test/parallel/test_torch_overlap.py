@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import distopt.torch as dist
-from distopt.torch.gradients import flight
-from distopt.torch.gradients.exchange import Exchange
+from distopt.torch.gradients import bucketed
+from distopt.torch.gradients.allreduce import Allreduce
 from distopt.world.lifecycle import current_world
 from twins import Twins, assert_same_on_all_ranks, batch, layers, mlp, overlapped
 
@@ -21,7 +21,7 @@ everywhere = pytest.mark.ranks(2, 3, transports=["auto", "torch"])
 
 
 def under_way():
-    return sum(flight.count_unfinished(current_world()).values())
+    return sum(bucketed.count_unfinished(current_world()).values())
 
 
 def sent_before(param):
@@ -34,19 +34,19 @@ def sent_before(param):
 @contextlib.contextmanager
 def sent_afterwards():
     """Collects the labels of the gradients that go through the ordinary exchange."""
-    labels, original = [], Exchange.try_directly
+    labels, original = [], Allreduce.try_directly
 
     def spy(self, *args):
         labels.extend(n for n, g in zip(self.labels, self.gradients, strict=True) if g is not None)
         return original(self, *args)
 
-    with mock.patch.object(Exchange, "try_directly", spy):
+    with mock.patch.object(Allreduce, "try_directly", spy):
         yield labels
 
 
 def buckets_of(twins):
     names = {param: name for name, param in twins.model.named_parameters()}
-    buckets = twins.optimizer._distopt.window.overlap.buckets
+    buckets = twins.optimizer._distopt.exchange.overlap.buckets
     return [sorted(names[param] for param in bucket.params) for bucket in buckets]
 
 

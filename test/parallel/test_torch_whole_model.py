@@ -187,12 +187,11 @@ def test_other_modules_count_where_the_gradients_depend_on_them():
 @pytest.mark.ranks(2)
 def test_observing_leaves_no_hook_and_keeps_nothing_alive():
     gc.collect()
-    hooks = len(nn.modules.module._global_forward_pre_hooks)
     model, teacher = mlp(), mlp(1).requires_grad_(False)
     optimizer = dist.DistributedOptimizer(adamw(model.parameters()))
     teacher(batch(0))
     train(model, optimizer, 1)
-    assert len(nn.modules.module._global_forward_pre_hooks) == hooks
+    assert not nn.modules.module._global_forward_pre_hooks
     assert not model[0].weight._backward_hooks
     if dist.rank() == 0:
         reference, teacher = weakref.ref(teacher), None

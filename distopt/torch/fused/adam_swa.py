@@ -22,7 +22,7 @@ from distopt.torch.fused.settings import (
     check_scalar,
     settings_of,
 )
-from distopt.torch.holders import note_writes
+from distopt.torch.optimizer_tensors import note_writes
 
 Tensors = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
 
@@ -198,7 +198,7 @@ class FusedAdamSWA(Optimizer):
         for group in (self.defaults, *self.param_groups):
             group["swa_decay_rate"] = check_decay_rate(rate)
 
-    def _gradient_holders(self) -> list[Tensor]:
+    def _compute_params(self) -> list[Tensor]:
         """The tensor that carries the gradient, for each parameter of `param_groups` in turn."""
         return [weights.compute for weights in self._all_weights()]
 

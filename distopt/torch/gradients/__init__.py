@@ -1,7 +1,6 @@
-"""The way of a gradient, from `backward()` to the moment at which every rank has the same.
+"""The first two stages of a gradient's way, which `distopt.torch.pipeline` joins to the others.
 
-`passes` notices backward passes, and tells each optimizer's `member` of the `roster`. That is a
-`window`, which counts them and knows what state the gradients are in. `schedule` decides with the
-other ranks which optimizers exchange now, and `exchange` does it by the optimizer's `rule`. With
-`overlap`, a `flight` of `buckets` takes most of the gradients ahead.
+`hooks` notice the backward passes over an optimizer's `parameters`, and its `window` counts them.
+Its `exchange` then makes an `allreduce` of the gradients, once `schedule` has agreed with the other
+ranks on which optimizers are due. With `overlap`, `buckets` take most of the gradients ahead.
 """

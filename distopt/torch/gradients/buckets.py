@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distopt.collectives.arguments import Max
-from distopt.torch.gradients.exchange import gradient_dtype
+from distopt.torch.gradients.allreduce import gradient_dtype
 from distopt.torch.gradients.rule import Rule
 
 # The first bucket has to fill and the last to travel while nothing else happens, so a model gets

@@ -1,233 +1,166 @@
-"""Reduces one optimizer's gradients over the ranks, in place.
+"""The second stage: makes the gradients of one optimizer's window the same on every rank."""
 
-The direct way is one request over the gradients as they lie, and works when every rank has the
-same ones in the same layout. Otherwise that request is declined with nothing written, and the
-careful way first finds out what the ranks have.
-"""
+from __future__ import annotations
 
-import operator
-import zlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable
+from typing import NamedTuple
 
-import numpy as np
-import torch
-from torch import Tensor
+from distopt.collectives.arguments import Average
+from distopt.errors import DistoptError
+from distopt.torch.gradients.allreduce import Allreduce, Flags, Route
+from distopt.torch.gradients.numbering import Number
+from distopt.torch.gradients.overlap import Overlap
+from distopt.torch.gradients.parameters import Parameters
+from distopt.torch.gradients.rule import Terms
+from distopt.torch.gradients.snapshot import Identities
+from distopt.torch.gradients.weighting import Source
+from distopt.torch.gradients.window import State, Window
+from distopt.world.group import Group
+from distopt.world.lifecycle import is_initialized
 
-from distopt import _core
-from distopt.collectives.arguments import Max
-from distopt.collectives.compression import NoCompression
-from distopt.torch.gradients.rule import NAME, Rule, Terms
-from distopt.torch.gradients.sparse import Rows, find_rows
-from distopt.torch.memory import axis_order, dense_on_device, readable
-from distopt.torch.tensors import check_tensor
-
-_OBSTACLES = (operator.attrgetter("requires_grad"), Tensor.is_neg, Tensor.is_conj)
-_ANY = np.iinfo(np.int64).min  # in a table, gives way to what another rank says
+_live: weakref.WeakValueDictionary[Parameters, Exchange] = weakref.WeakValueDictionary()
 
 
-class News(NamedTuple):
-    """What a rank tells the others along with an exchange. Afterwards, how many have."""
+class Demand(NamedTuple):
+    """What `step()` asks of an exchange."""
 
-    in_step: float = 0
-    before_step: float = 0
-    wants_new_buckets: float = 0
-
-
-@dataclass(frozen=True)
-class Route:
-    """A sharded optimizer's way to carry out the direct request, in place of an allreduce."""
-
-    name: str
-    attach: Callable[[_core.Request, Sequence[Tensor | None]], None]  # may raise NeedsCopy
-    overwrites: bool  # whether parts of the gradients become reduced
+    keeps_scale: bool = False  # to leave the loss scale in the gradients
+    route: Route | None = None
+    condition: str = ""  # what else the ranks are to agree on, or the route is not taken
 
 
-@dataclass
+class Outcome(NamedTuple):
+    kept_scale: float = 1.0
+    route: Route | None = None
+    met_condition: bool = False
+
+
 class Exchange:
-    rule: Rule
-    params: list[Tensor]
-    labels: list[str]
-    gradients: list[Tensor | None]  # None where there is none, or where it is not to be sent
-    purpose: str  # ranks must agree on it
-    terms: Terms
-    news: News
-    route: Route | None = None  # reset to None unless it was taken
-    total_weight: float = 0.0  # afterwards
-    was_direct: bool = False  # so that `gradients` are still the parameters' own
+    def __init__(
+        self,
+        window: Window,
+        overlap: Overlap,
+        number: Number,
+        settings: str,
+        on_end: Callable[[Window, Flags], None],
+    ) -> None:
+        """Ranks must agree on `settings`."""
+        self.window, self.overlap, self.number, self.rule = window, overlap, number, window.rule
+        self.demand, self.outcome = Demand(), Outcome()
+        self.count = 0  # of those that have left the gradients whole
+        self._settings, self._on_end = settings, on_end
+        self._last_kind: tuple[Source | None, bool] = None, False  # and whether it kept the scale
+        self._used: Identities | None = None  # the last update's gradients, if others share any
+        self._counts_seen: weakref.WeakKeyDictionary[Exchange, int] = weakref.WeakKeyDictionary()
+        _live[window.parameters] = self
 
-    def start(self) -> None:
-        """Sends what can be sent before it is known what the other ranks are about to do."""
+    def begin_pass(self, weight: float) -> None:
+        """Lets buckets leave during a pass that is likely to be the window's last."""
+        # A pass of another kind than the last exchange's is seldom meant for this optimizer.
+        source, keeps_scale = self._last_kind
+        terms = None
+        if self.window.is_in_last_pass() and source == self.window.source and is_initialized():
+            self.overlap.prepare(self.number())
+            terms = self._terms(keeps_scale, weight)
+        self.overlap.begin_pass(terms)
 
-    def try_directly(self, plan: str = "") -> bool:
-        """All ranks get the same answer. They must also agree on `plan` for it to be True."""
-        rule = self.rule
-        route, self.route = None if rule.wire else self.route, None
-        if rule.is_alone:
-            self._run_alone()
-            return True
-        is_carried = rule.is_carried(self.params)
-        try:
-            is_direct = self._is_direct()
-            request = self._request(self.gradients, is_carried) if is_direct else None
-        except (_core.NeedsCopy, BufferError, RuntimeError):
-            request = None
-        if request and route:
-            plan += f", {route.name}"
-            try:
-                route.attach(request, self.gradients)
-            except _core.NeedsCopy:
-                request = None
-        attempt = request or self._request([], False)
-        attempt.context = f"{self.purpose}{plan}{'' if request else ', with copies'}"
-        attempt.tentative = True
-        rule.runner_of(attempt).run(attempt)
-        if request is None or request.declined:
-            return False
-        self.read_tally(request)
-        self.route, self.was_direct = route, True
-        return True
-
-    def run_carefully(self) -> None:
-        """A rank that lacks a gradient which others have counts as zero."""
-        own = [self._detached(position) for position in range(len(self.params))]
-        found = self._survey(own)
-        sparse = {i: (self.params[i], own[i], dims) for i, (_, dims) in found.items() if dims}
-        rows = find_rows(self.rule, sparse, self.purpose)
-        dense: list[Any] = [None] * len(own)
-        for position in found:
-            dense[position] = _as_dense(self.params[position], own[position], rows.get(position))
-        _separate(dense)
-
-        compressor, is_carried = self.rule.compressor, self.rule.is_carried(self.params)
-        sent: list[Tensor | None] = [None] * len(own)
-        contexts = {}
-        for position, (keep_layout, _) in found.items():
-            small, contexts[position] = compressor.compress(dense[position])
-            sent[position] = dense_on_device(small) if is_carried else readable(small, keep_layout)
-        _separate(sent)
-
-        request = self._request(sent, is_carried)
-        request.context, request.labels = self.purpose, self.labels
-        self.rule.runner_of(request).run(request)
-        self.read_tally(request)
-
-        for position in found:
-            result = compressor.decompress(sent[position], contexts[position])
-            if position in rows:
-                self.params[position].grad = rows[position].gradient(result)
-            else:
-                self._store(position, dense[position], result)
-
-    def run(self) -> None:
-        """For an exchange that all ranks are known to be making."""
-        if not self.try_directly():
-            self.run_carefully()
-
-    def write_tally(self, request: _core.Request) -> None:
-        request.tally = (self.terms.weight, *self.news)
-
-    def read_tally(self, request: _core.Request) -> None:
-        self.total_weight, *news = request.tally
-        self.news = News(*news)
-
-    def _run_alone(self) -> None:
-        """Leaves the gradients on their device."""
-        self.total_weight, multiplier = self.terms
-        if multiplier is None or (divisor := multiplier * self.total_weight) in (0, 1):
-            return
-        scaled = [None if g is None or g.is_sparse else g for g in self.gradients]
-        _separate(scaled)
-        for param, given, gradient in zip(self.params, self.gradients, scaled, strict=True):
-            if given is None:
-                continue
-            if gradient is given and not given.requires_grad and axis_order(given) is not None:
-                given.div_(divisor)
-            else:
-                with torch.enable_grad():
-                    param.grad = (given if gradient is None else gradient) / divisor
-
-    def _is_direct(self) -> bool:
-        if self.rule.compressor is not NoCompression:
-            return False
-        present = [gradient for gradient in self.gradients if gradient is not None]
-        return not any(any(map(test, present)) for test in _OBSTACLES)
-
-    def _request(self, tensors: Sequence[Tensor | None], is_carried: bool) -> _core.Request:
-        request = self.rule.request(tensors, NAME, self.terms, is_carried)
-        self.write_tally(request)
-        return request
-
-    def _detached(self, position: int) -> Tensor | None:
-        if (gradient := self.gradients[position]) is None:
+    def prepare(self, in_step: bool, is_required: bool) -> Allreduce | None:
+        """What is left to send. None if that is nothing, unless the other ranks require it."""
+        window, parameters = self.window, self.window.parameters
+        if (gradients := window.unreduced_gradients(is_required)) is None:
             return None
-        if gradient.is_sparse:
-            return gradient.detach().coalesce()
-        # Under create_graph=True the graph may have saved the gradient, so a copy is reduced.
-        check_tensor(gradient, f"The gradient of {self.labels[position]!r}")
-        return gradient.detach().clone() if gradient.requires_grad else gradient
+        is_late = window.state is State.REDUCED and not is_required
+        purpose = self.purpose() + ", for gradients that were assigned after backward()" * is_late
+        terms = self._terms(self.demand.keeps_scale) if window.state is State.LOCAL else Terms()
+        tensors = parameters.exchanged, parameters.labels, gradients
+        allreduce = Allreduce(self.rule, *tensors, purpose, terms, Flags(in_step, not in_step))
+        if self.overlap.is_on and not is_late:
+            self.overlap.prepare(self.number())
+            return self.overlap.adapt(allreduce)
+        return allreduce
 
-    def _survey(self, own: list[Tensor | None]) -> dict[int, tuple[bool, int]]:
-        """For each gradient that some rank has: is its layout the same on all, and is it sparse?
-
-        As in one process, it is sparse only if it is so on all ranks that have it.
-        """
-        table = []
-        for param, gradient in zip(self.params, own, strict=True):
-            like = param if gradient is None else gradient
-            order = () if torch.nn.parameter.is_lazy(like) or like.is_sparse else axis_order(like)
-            layout = zlib.crc32(bytes(order or ()))
-            dims = gradient.sparse_dim() if gradient is not None and gradient.is_sparse else 0
-            table.append((layout, -layout, *((_ANY, _ANY) if gradient is None else (dims, -dims))))
-        greatest = self.rule.ranks.reduce(np.array(table, np.int64), Max, self.purpose).tolist()
-        return {
-            position: (highest == -lowest, most if most == -fewest else 0)
-            for position, (highest, lowest, most, fewest) in enumerate(greatest)
-            if most != _ANY
-        }
-
-    def _store(self, position: int, dense: Tensor, result: Tensor) -> None:
-        param, given = self.params[position], self.gradients[position]
-        if given is not None and given.requires_grad and not given.is_sparse:
-            # Keeps the local graph. The next exchange averages what flows back through it.
-            with torch.enable_grad():
-                dense = given.clone()
-        elif result is not dense and (axis_order(dense) is None or dense._base is not None):
-            dense = torch.empty_like(param, dtype=dense.dtype, requires_grad=False)
-        if result is not dense:
-            dense.detach().copy_(result)
-        if dense is not given:
-            param.grad = dense
-
-
-def gradient_dtype(param: Tensor) -> torch.dtype:
-    return getattr(param, "grad_dtype", None) or param.dtype
-
-
-def overlapping(tensors: Sequence[Tensor | None]) -> Iterator[tuple[int, int]]:
-    """Pairs of dense tensors that share memory. Without the second of each, none does."""
-    spans = [(t.data_ptr(), t.nbytes, i) for i, t in enumerate(tensors) if t is not None]
-    end = holder = 0
-    for start, length, position in sorted(spans):
-        if start < end:
-            yield holder, position
+    def finish(self, allreduce: Allreduce, in_step: bool, met_condition: bool) -> None:
+        window, keeps_scale = self.window, self.demand.keeps_scale
+        self.overlap.after_exchange(allreduce)
+        self.follow_overlap()
+        self._last_kind = window.source, keeps_scale
+        kept_scale, multiplier = 1.0, allreduce.terms.multiplier
+        if multiplier is not None:
+            window.total_weight, kept_scale = allreduce.total_weight, self._scale_kept(keeps_scale)
+        self.outcome = Outcome(kept_scale, allreduce.route, met_condition)
+        if allreduce.route:
+            window.note_scattered(allreduce.route.overwrites)
         else:
-            end, holder = start + length, position
+            self.count += 1
+            others_have_stepped = bool(allreduce.flags.in_step) and not in_step
+            window.note_reduced(
+                allreduce.gradients if allreduce.was_direct else None, others_have_stepped
+            )
+        if window.parameters.local and self.rule.op is Average:
+            window.divide_local(allreduce.total_weight * (multiplier or 1))
+        self._on_end(window, allreduce.flags)
+
+    def purpose(self) -> str:
+        update = f"update {self.window.updates + 1} of optimizer {self.number()}"
+        count = len(self.window.parameters.exchanged)
+        return f"{update}, which has {count} parameters{self._settings}"
+
+    def follow_overlap(self) -> None:
+        if self.overlap.is_on:
+            self.window.hooks.report_gradients()
+
+    def owners_due(self) -> list[Exchange]:
+        """Those of other optimizers, which have yet to reduce gradients that this one will use."""
+        due = []
+        for owner in self._owners():
+            if owner.rule != self.rule and not self.rule.is_member:
+                continue
+            if owner.rule != self.rule:
+                raise DistoptError(
+                    "This optimizer shares parameters with one that was wrapped later, with "
+                    "another op, compression, predivide factor or process set, but a parameter has "
+                    "only one gradient. Wrap both alike, or delete the one that is no longer used."
+                )
+            # The owner may have stepped already, with gradients that this optimizer has yet to use.
+            window, seen = owner.window, self._counts_seen.get(owner, 0)
+            is_new = window.state is not State.FRESH or owner.count == seen
+            if is_new or (owner._used and owner._used.replaced(window.gradients())):
+                due.append(owner)
+        return due
+
+    def end_update(self) -> None:
+        own = self.window.parameters
+        if len(_live) > 1:
+            if any(own in each.owners for each in _live):
+                self._used = Identities(self.window.gradients())
+            self._counts_seen.update((owner, owner.count) for owner in self._owners())
+
+    def follow_parameters(self) -> None:
+        self._used = None
+        for owner in self._owners():
+            self._counts_seen.setdefault(owner, owner.count)
+
+    def _owners(self) -> list[Exchange]:
+        owners = self.window.parameters.owners
+        return [_live[each] for each in owners if each in _live] if owners else []
+
+    def _terms(self, keeps_scale: bool, weight_to_come: float = 0.0) -> Terms:
+        if (weighting := self.window.weighting) is None:
+            return Terms()
+        weight = self.window.own_weight() + weight_to_come
+        return Terms(weight, weighting.multiplier / self._scale_kept(keeps_scale))
+
+    def _scale_kept(self, keeps_scale: bool) -> float:
+        weighting = self.window.weighting
+        return (weighting.scale or 1.0) if weighting and keeps_scale else 1.0
 
 
-def _as_dense(param: Tensor, gradient: Tensor | None, rows: Rows | None) -> Tensor:
-    dtype = gradient_dtype(param) if gradient is None else gradient.dtype
-    if rows:
-        return rows.block(gradient, dtype)
-    if gradient is None:
-        return torch.zeros_like(param, dtype=dtype, requires_grad=False)
-    return gradient.to_dense() if gradient.is_sparse else gradient
+def all_exchanges() -> list[Exchange]:
+    """Those of each wrapped optimizer, oldest first."""
+    return list(_live.values())
 
 
-def _separate(tensors: list[Tensor | None]) -> None:
-    """Autograd can give two parameters the same memory, which would be reduced twice."""
-    for _, position in overlapping(tensors):
-        tensor = tensors[position]
-        assert tensor is not None
-        tensors[position] = tensor.clone()
+def numbered_in(group: Group) -> dict[int, Exchange]:
+    numbered = ((each.number.within(group), each) for each in all_exchanges())
+    return {number: each for number, each in numbered if number is not None}

@@ -1,6 +1,6 @@
 """Sends an optimizer's buckets during backward, and learns from each pass when that is safe.
 
-What a rank learns decides only when it sends. `flight` sees to it that a wrong guess costs time
+What a rank learns decides only when it sends. `bucketed` sees to it that a wrong guess costs time
 and nothing else.
 """
 
@@ -17,9 +17,9 @@ from distopt.collectives.compression import NoCompression
 from distopt.errors import DistoptError
 from distopt.settings import read_settings
 from distopt.torch.distributed import Producers
+from distopt.torch.gradients.allreduce import Allreduce, gradient_dtype
+from distopt.torch.gradients.bucketed import BucketedAllreduce, BucketRequests
 from distopt.torch.gradients.buckets import Bucket, Grouping, agree_on_buckets
-from distopt.torch.gradients.exchange import Exchange, gradient_dtype
-from distopt.torch.gradients.flight import BucketedExchange, Flight
 from distopt.torch.gradients.rule import Rule, Terms
 from distopt.world.group import Group
 
@@ -39,7 +39,7 @@ class Overlap:
         self._group: Group | None = None  # that has agreed on the buckets
         self._order: list[int] = []  # like all that follow, of parameters by `id`
         self._ends: list[int] = []  # of the buckets in that order
-        self._flight: Flight | None = None
+        self._requests: BucketRequests | None = None
         self._terms: Terms | None = None  # set during a pass that may send
         self._ready = 0
         self._producers = Producers()
@@ -71,7 +71,7 @@ class Overlap:
         with self._lock:
             arrivals, (older, newer) = self._arrivals, self._earlier
             arrivals[id(param)] = arrivals.pop(id(param), 0) + 1
-            if self._terms is None or (flight := self._flight) is None:
+            if self._terms is None or (sent := self._requests) is None:
                 return
             self._producers.note(param)
             while self._ready < len(self._order):
@@ -81,45 +81,49 @@ class Overlap:
                     break
                 self._ready += 1
             try:
-                while len(flight.requests) < bisect.bisect_right(self._ends, self._ready):
+                while len(sent.requests) < bisect.bisect_right(self._ends, self._ready):
                     self._producers.join()
-                    flight.send_next(self._terms)
+                    sent.send_next(self._terms)
             except DistoptError:
                 # The others may have left. That matters only if an exchange follows, which says so.
                 self._terms = None
 
-    def prepare_flight(self, number: int) -> None:
-        """One that has begun goes on, even if its pass has failed or was thrown away."""
+    def prepare(self, number: int) -> None:
+        """Requests that have begun go on, even if their pass has failed or was thrown away."""
         if self.buckets and self._group is not self._rule.group:
             self.forget_buckets()
-        if self.buckets and self._flight is None:
-            self._flight = Flight(self._rule, number, self.buckets, self._is_watched)
+        if self.buckets and self._requests is None:
+            self._requests = BucketRequests(self._rule, number, self.buckets, self._is_watched)
 
-    def adapt(self, exchange: Exchange) -> Exchange:
-        """Makes an exchange conclude the flight, if there is one."""
+    def adapt(self, allreduce: Allreduce) -> Allreduce:
+        """Makes it conclude the requests for the buckets, if there are any."""
         self.begin_pass(None)
-        if self._survey(exchange.params) != self._planned_for:
-            exchange.news = exchange.news._replace(wants_new_buckets=1)
-        return BucketedExchange(**vars(exchange), flight=self._flight) if self._flight else exchange
+        if self._survey(allreduce.params) != self._planned_for:
+            allreduce.flags = allreduce.flags._replace(wants_new_buckets=1)
+        return (
+            BucketedAllreduce(**vars(allreduce), sent=self._requests)
+            if self._requests
+            else allreduce
+        )
 
-    def after_exchange(self, exchange: Exchange) -> None:
+    def after_exchange(self, allreduce: Allreduce) -> None:
         """All ranks call this."""
         self._exchanges += 1
-        if isinstance(exchange, BucketedExchange):
-            self._flight = None
+        if isinstance(allreduce, BucketedAllreduce):
+            self._requests = None
             barred = {key: count for key, count in self._strikes.items() if count >= _STRIKES}
-            changed = map(id, exchange.flight.changed)
+            changed = map(id, allreduce.sent.changed)
             self._strikes = {**barred, **{key: self._strikes.get(key, 0) + 1 for key in changed}}
             # Edits through `.data` must stay in sight until their gradient has lost its place.
-            self._is_watched = bool(exchange.flight.changed)
-        if exchange.news.wants_new_buckets:
-            self._plan(exchange.params)
-        self.consider(exchange.params)
+            self._is_watched = bool(allreduce.sent.changed)
+        if allreduce.flags.wants_new_buckets:
+            self._plan(allreduce.params)
+        self.consider(allreduce.params)
 
     def forget_buckets(self) -> None:
         """All ranks call this, and none of the buckets is under way."""
         self._use([])
-        self._flight, self._planned_for = None, {}
+        self._requests, self._planned_for = None, {}
 
     def _learn(self) -> None:
         if arrivals := self._arrivals:

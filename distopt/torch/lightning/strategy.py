@@ -22,12 +22,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import distopt.torch as dist
 from distopt.collectives.calls import require_same
-from distopt.torch.holders import params_of
 from distopt.torch.lightning import collectives, metrics
 from distopt.torch.lightning.environment import Environment, fit_devices
 from distopt.torch.lightning.layers import synchronized_batch_norms
 from distopt.torch.lightning.loaders import check_same_updates, without_padding
 from distopt.torch.lightning.logs import logs_by_key
+from distopt.torch.optimizer_tensors import params_of
 from distopt.torch.replica.local import Local
 from distopt.torch.state import broadcast_tensors
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
 from distopt.collectives.arguments import Adasum
 from distopt.errors import MismatchError
-from distopt.torch.gradients.exchange import News
+from distopt.torch.gradients.allreduce import Flags
 from distopt.torch.gradients.rule import Rule
-from distopt.torch.holders import holders_of
+from distopt.torch.gradients.window import Window
+from distopt.torch.optimizer_tensors import compute_params_of
 from distopt.torch.replica.local import STATE, Local
 from distopt.torch.replica.modules import holding
 from distopt.torch.replica.observer import Observer
@@ -27,9 +27,6 @@ from distopt.training.active import ActiveRanks
 from distopt.training.comparison import mismatch
 from distopt.training.replica import Replica
 from distopt.world.group import Group
-
-if TYPE_CHECKING:
-    from distopt.torch.gradients.member import Member
 
 _SETTINGS = ("group", "attached")  # how their keys begin
 _CAUSES_FOR_SETTINGS = (
@@ -72,6 +69,7 @@ class ReplicaCheck:
         self.parts = Parts(optimizer, names, local, rule.process_set)
         if model is not None:
             self.parts.add_model(model if isinstance(model, nn.Module) else holding(model))
+        self.number: Callable[[], int] = int  # the optimizer's, once it has one
         self._optimizer, self._rule = weakref.ref(optimizer), rule
         self._ranks = ActiveRanks(rule.process_set, "the check of the replica")
         self._replica = Replica(self._ranks, TorchTensors(), NOT_HYPER_PARAMETERS | local.names)
@@ -85,8 +83,9 @@ class ReplicaCheck:
         self._held: list[Tensor] = []
         self._groups = 0
         self._is_whole = True  # whether the present check covers everything
-        self._riding: _Fingerprints | None = None
+        self._begun: _Fingerprints | None = None
         self._is_done = False  # for the update that follows the last exchange
+        self._is_ahead = False
         self._is_overdue = False  # an exchange has not been followed by a check
         # Under Adasum, each rank has an optimizer of its own.
         self._shares_gradients = rule.op is not Adasum
@@ -123,64 +122,72 @@ class ReplicaCheck:
         self.parts.held.shares_state, self.parts.held.partial_ids = is_whole and is_shared, partial
         self.reset()
 
-    def note_pass(self, window: Member, is_last: bool) -> None:
-        """Before the window counts it. `is_last` if the exchange follows at once."""
+    def note_pass(self, window: Window) -> None:
+        """Before the window counts it."""
         if window.rule.is_alone:
             return
+        is_last = window.is_in_last_pass() and not window.weighting
         if self._data.updates_left:
             self._data.note_pass(window.gradients())
         if (self._weights.is_watching or not is_last) and window.may_read():
-            self._weights.note_pass(window.params, window.counts_passes, not window.passes)
+            self._weights.note_pass(
+                window.parameters.exchanged, window.counts_passes, not window.passes
+            )
 
-    def is_moved_on_purpose(self, window: Member) -> bool:
+    def is_moved_on_purpose(self, window: Window) -> bool:
         """As by SAM's first step after a pass inside `no_sync()`."""
-        return self._weights.is_moved_on_purpose(window.params)
+        return self._weights.is_moved_on_purpose(window.parameters.exchanged)
 
-    def after_exchange(self, window: Member, news: News) -> None:
+    def after_exchange(self, window: Window, flags: Flags) -> None:
         if window.rule.is_alone:
             return
         self._weights.note_exchange()
         # Where only some ranks are in step() already, the others may have more to do before.
-        is_now = bool(news.in_step and news.before_step)
+        is_now = bool(flags.in_step and flags.before_step)
         # Some loops, such as SAM's, never call step().
-        if is_now or (news.before_step and self._is_overdue):
+        if is_now or (flags.before_step and self._is_overdue):
             self._check(window, abstains=self._weights.moved_on_purpose and not is_now)
-        self._is_done, self._is_overdue = is_now, not news.in_step
+        self._is_done, self._is_overdue = is_now, not flags.in_step
 
-    def before_update(self, window: Member, abstains: bool = False) -> None:
+    def begin(self, window: Window) -> str:
+        """For an exchange that may be the update too: what the ranks must agree on for that."""
+        if self._rule.is_alone or self._is_ahead:
+            return ""
+        self._begun = self._fingerprints(window, abstains=False)
+        return self._describe(self._begun)
+
+    def end(self) -> None:
+        self._begun, self._is_ahead = None, False
+
+    def check_ahead(self, window: Window) -> None:
+        """Makes this update's check now, before its exchange."""
+        self.before_update(window)
+        self._is_ahead = True
+
+    def before_update(
+        self, window: Window, is_agreed: bool = False, abstains: bool = False
+    ) -> None:
         """All ranks call this. If any `abstains`, nothing is compared."""
         is_done, self._is_done, self._is_overdue = self._is_done, False, False
-        if not (is_done or self._rule.is_alone):
+        if is_agreed:
+            self._pass(window)
+        elif not (is_done or self._is_ahead or self._rule.is_alone):
             self._check(window, abstains)
 
-    def within_update(self, window: Member) -> None:
+    def within_update(self, window: Window) -> None:
         """After a further call of a closure. Under Adasum, ranks differ in how many they make."""
         self._is_overdue = False
         if not window.rule.is_alone:
             self._statistics.merge(window.own_weight())
 
-    @contextlib.contextmanager
-    def riding(self, window: Member) -> Iterator[None]:
-        """In place of `before_update`, around an exchange that may be the update too."""
-        if self._rule.is_alone:
-            yield
-            return
-        self._riding = self._fingerprints(window, abstains=False)
-        window.rider, window.rider_has_arrived = self._describe(self._riding), False
-        try:
-            yield
-            (self._pass if window.rider_has_arrived else self.before_update)(window)
-        finally:
-            window.rider, self._riding = "", None
-
-    def _fingerprints(self, window: Member, abstains: bool) -> _Fingerprints:
+    def _fingerprints(self, window: Window, abstains: bool) -> _Fingerprints:
         self._prepare(window)
         self._is_whole = self._replica.turn < 0
         is_sampled = window.waits_for_step and window.may_read()
         return _Fingerprints(
-            2 * window.number() + abstains,
+            2 * self.number() + abstains,
             self._replica.fingerprint(),
-            first_bytes_of(window.params) if is_sampled else None,
+            first_bytes_of(window.parameters.exchanged) if is_sampled else None,
             self._weights.moved_to,
             self._data.fingerprint,
         )
@@ -190,8 +197,8 @@ class ReplicaCheck:
         rank = f" of rank {self._ranks.own_rank}" if self._data.updates_left else ""
         return f", with the replica {tuple(own)}{rank}"
 
-    def _check(self, window: Member, abstains: bool) -> None:
-        own = self._riding or self._fingerprints(window, abstains)
+    def _check(self, window: Window, abstains: bool) -> None:
+        own = self._begun or self._fingerprints(window, abstains)
         self._weights.forget()
         if self._ranks.are_alike(self._describe(own)):
             if not abstains:
@@ -219,17 +226,17 @@ class ReplicaCheck:
             raise
         self._merge(window)
 
-    def _pass(self, window: Member) -> None:
+    def _pass(self, window: Window) -> None:
         self._replica.advance()
         self._merge(window)
 
-    def _merge(self, window: Member) -> None:
+    def _merge(self, window: Window) -> None:
         self._weights.forget()
         self._statistics.merge(window.own_weight())
         if self._is_whole:
             self._statistics.note_agreement(self.parts.slots.values())
 
-    def _settle(self, window: Member) -> None:
+    def _settle(self, window: Window) -> None:
         """Raises unless what differs is rounding or running statistics."""
         if self.parts.forget_dropped_modules():
             self.reset()
@@ -245,18 +252,18 @@ class ReplicaCheck:
     def _agree(self) -> bool:
         return self._ranks.agree([self._replica.fingerprint()], "once more")[0]
 
-    def _prepare(self, window: Member) -> None:
+    def _prepare(self, window: Window) -> None:
         """Follows what has changed since the last check."""
         if self._observer:
             self._take_observed()
         groups = len(cast(Any, self._optimizer()).param_groups)
         if (group := self._rule.group) is not self._group:
             self._restart()
-        elif window.held is not self._held or groups != self._groups:
+        elif window.parameters.held is not self._held or groups != self._groups:
             self.reset()
         elif self._replica.turn == 1:  # the parts have just been listed
             self._statistics.follow(self.parts.slots)
-        self._group, self._held, self._groups = group, window.held, groups
+        self._group, self._held, self._groups = group, window.parameters.held, groups
 
     def _restart(self) -> None:
         self._statistics.forget()
@@ -267,8 +274,8 @@ class ReplicaCheck:
     def _take_observed(self) -> None:
         if self._observer is None:
             return
-        if (roots := self._observer.new_roots(holders_of(self._optimizer()))) is not None:
+        if (roots := self._observer.new_roots(compute_params_of(self._optimizer()))) is not None:
             self.parts.observed = roots
             self.reset()
-        if not self._observer.stop.alive:
+        if self._observer.has_stopped:
             self._observer = None

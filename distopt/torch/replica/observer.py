@@ -15,7 +15,8 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from distopt.torch.compiling import untraced
-from distopt.torch.gradients.roster import live_members
+from distopt.torch.gradients.hooks import remove_all
+from distopt.torch.gradients.parameters import all_parameters
 from distopt.torch.replica.modules import Root, uncompiled
 from distopt.torch.replica.tensors import fingerprint_now
 
@@ -30,10 +31,19 @@ class Observer:
         self._has_news, self._updates = False, 0
         self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._passes: defaultdict[int, set[int]] = defaultdict(set)  # the modules that each reached
-        # PyTorch says that a global hook then runs twice, which does this one no harm.
-        warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
-        self._handles = [register_module_forward_pre_hook(_hook_of(weakref.ref(self)))]
-        self.stop = weakref.finalize(self, _remove_all, self._handles)
+        self._handles: list[RemovableHandle] = []
+        self._remove_hooks = weakref.finalize(self, remove_all, self._handles)
+        _observers.add(self)
+        if not _global_hook:
+            # PyTorch says that a global hook then runs twice, which does this one no harm.
+            warnings.filterwarnings(
+                "ignore", r"Using `torch.compile\(module\)` when there are glob"
+            )
+            _global_hook.append(register_module_forward_pre_hook(_make_hook()))
+
+    @property
+    def has_stopped(self) -> bool:
+        return self not in _observers
 
     def new_roots(self, params: Sequence[Tensor]) -> list[Root] | None:
         """All roots, if some are new. Call it at each update; it stops once it has them all."""
@@ -45,7 +55,9 @@ class Observer:
             is_complete = all(id(param) in seen for param in params if param.requires_grad)
         self._has_news = False
         if is_complete or self._updates >= _MOST_UPDATES:
-            self.stop()
+            self._remove_hooks()
+            _observers.discard(self)
+            _remove_unused_hook()
         return roots
 
     def _find(self, positions: Mapping[int, int]) -> Iterator[Root]:
@@ -54,7 +66,7 @@ class Observer:
         One that is trained by other backward passes, such as a rank's own probe, is no such. One
         that another wrapped optimizer trains is that one's to check.
         """
-        wrapped = {id(tensor) for member in live_members() for tensor in member.held}
+        wrapped = {id(tensor) for each in all_parameters() for tensor in each.held}
         modules = [module for each in self._roots if (module := each()) is not None]
         inner = {id(each) for module in modules for each in module.modules() if each is not module}
         firsts = {
@@ -63,14 +75,14 @@ class Observer:
             )
             for module in modules
         }
-        holders = {key for key, first in firsts.items() if first is not None}
-        reached = holders.union(*(each for each in self._passes.values() if each & holders))
+        computes = {key for key, first in firsts.items() if first is not None}
+        reached = computes.union(*(each for each in self._passes.values() if each & computes))
         counts: Counter[Any] = Counter()
         for module in modules:
             params = list(module.parameters())
             is_frozen = params and not any(param.requires_grad for param in params)
             is_free = (id(module) in reached or is_frozen) and wrapped.isdisjoint(map(id, params))
-            if id(module) not in inner and (id(module) in holders or is_free):
+            if id(module) not in inner and (id(module) in computes or is_free):
                 name = type(module).__name__
                 counts[kind := (name, firsts[id(module)], len(params))] += 1
                 yield Root((kind, counts[kind]), f" of a {name}", weakref.ref(module))
@@ -93,14 +105,31 @@ class Observer:
                 self._handles.append(param.register_hook(hook))
 
 
-def _hook_of(observer: weakref.ref[Observer]) -> Callable[[nn.Module, Any], None]:
-    def note(module: nn.Module) -> None:
-        if (alive := observer()) is not None:
-            alive.note(module)
+_observers: weakref.WeakSet[Observer] = weakref.WeakSet()
+_global_hook: list[RemovableHandle] = []
 
+
+def _make_hook() -> Callable[[nn.Module, Any], None]:
     # The compiler then calls it as it traces, and keeps it out of the graph.
-    untraceable = torch.compiler.assume_constant_result(note)
-    return lambda module, _: untraceable(module)
+    note = torch.compiler.assume_constant_result(_note)
+
+    def hook(module: nn.Module, _: Any) -> None:
+        note(module)
+        if not torch.compiler.is_compiling():
+            _remove_unused_hook()
+
+    return hook
+
+
+def _note(module: nn.Module) -> None:
+    for observer in list(_observers):
+        observer.note(module)
+
+
+def _remove_unused_hook() -> None:
+    """Never left to the garbage collector, which may run while the compiler relies on the hook."""
+    if not _observers:
+        remove_all(_global_hook)
 
 
 def _note_pass(passes: defaultdict[int, set[int]], module_id: int) -> Any:
@@ -109,8 +138,3 @@ def _note_pass(passes: defaultdict[int, set[int]], module_id: int) -> Any:
         passes[torch._C._current_graph_task_id()].add(module_id)
 
     return unserializable_hook(hook)
-
-
-def _remove_all(handles: list[RemovableHandle]) -> None:
-    for handle in handles:
-        handle.remove()

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from distopt.collectives.arguments import check_name
-from distopt.torch.holders import inner_optimizers, params_of, weights_of
+from distopt.torch.optimizer_tensors import inner_optimizers, params_of, weights_of
 from distopt.torch.state import broadcast_state_of, broadcast_tensors
 from distopt.torch.tensors import has_plain_values
 from distopt.training.replica import Entry

@@ -8,8 +8,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from distopt.torch.gradients.roster import live_members
-from distopt.torch.holders import holders_of, weights_of
+from distopt.torch.gradients.parameters import all_parameters
+from distopt.torch.optimizer_tensors import compute_params_of, weights_of
 from distopt.torch.replica.attached import Attached
 from distopt.torch.replica.local import Local
 from distopt.torch.replica.modules import Root, Slot, broadcast_slots, holding, uncompiled
@@ -32,7 +32,7 @@ class Parts:
         self.slots: dict[Hashable, Slot] = {}  # as last listed
         self.unchecked: set[Hashable] = set()  # the keys of slots that are kept equal otherwise
         self.checks_attached = True
-        self._optimizer, self._names, self._process_set = weakref.ref(optimizer), names, process_set
+        self._optimizer, self.names, self._process_set = weakref.ref(optimizer), names, process_set
         self._given: list[nn.Module] = []  # kept alive, unlike those that were observed
         self._entries: list[Entry] = []
         self._local_slots: set[Hashable] = set()  # a module may replace the tensor that was given
@@ -58,23 +58,21 @@ class Parts:
                 "With shard=True every rank updates a part of each parameter, so the optimizer "
                 "cannot hold local ones. Give those a plain optimizer of their own."
             )
-        if ids and ids.issuperset(map(id, holders_of(optimizer))):
+        if ids and ids.issuperset(map(id, compute_params_of(optimizer))):
             raise ValueError("All of the optimizer's parameters are local: leave it unwrapped.")
         if self.local.names:
             slots = (slot for root in self._roots(self.attached) for slot in root.slots(set(), ()))
             states = (each.state() for each in self.attached if isinstance(each, Attached))
             keys = (key for state in (*optimizer.param_groups, *states) for key in state)
-            self.local.check_names([*self._names.values(), *(slot.path for slot in slots)], keys)
+            self.local.check_names([*self.names.values(), *(slot.path for slot in slots)], keys)
 
     def find_local_parameters(self) -> set[int]:
-        """The `id`s of those that the optimizer holds, and of the holders of their gradients."""
+        """The `id`s of those that the optimizer holds, and of their compute copies."""
         optimizer = self._optimizer()
-        held = [*weights_of(optimizer), *holders_of(optimizer)]
+        held = [*weights_of(optimizer), *compute_params_of(optimizer)]
         given = set(map(id, self.local.tensors()))
         self.held.local_ids = {
-            key
-            for key in map(id, held)
-            if key in given or self.local.has_name(self._names.get(key))
+            key for key in map(id, held) if key in given or self.local.has_name(self.names.get(key))
         }
         return self.held.local_ids
 
@@ -129,9 +127,9 @@ class Parts:
     def _list(self, roots: Iterable[Root]) -> list[Slot]:
         """The tensors that the optimizer does not hold, nor one of another process set."""
         apart = self.held.local_ids.union(map(id, self.local.tensors()))
-        for member in live_members():
-            is_in_set = member.rule.process_set is self._process_set
-            apart.update(map(id, member.local_params if is_in_set else member.held))
+        for other in all_parameters():
+            is_in_set = other.rule.process_set is self._process_set
+            apart.update(map(id, other.local if is_in_set else other.held))
         seen = set(map(id, weights_of(self._optimizer())))
         slots = [slot for root in roots for slot in root.slots(seen, apart)]
         for slot in slots:

@@ -11,7 +11,7 @@ from torch import Tensor
 from distopt.collectives.arguments import Sum
 from distopt.torch import norms
 from distopt.torch.clipping import WholeGradients
-from distopt.torch.holders import holders_of
+from distopt.torch.optimizer_tensors import compute_params_of
 from distopt.torch.sharding.layout import Layout
 from distopt.torch.tensors import requests
 
@@ -22,7 +22,7 @@ class ShardedGradients(WholeGradients):
     def __init__(self, optimizer: Any, factor: float, layout: Layout) -> None:
         super().__init__(optimizer, factor)
         self._layout = layout
-        gradients = [holder.grad for holder in holders_of(optimizer)]
+        gradients = [compute.grad for compute in compute_params_of(optimizer)]
         self._positions = [i for i, gradient in enumerate(gradients) if gradient is not None]
 
     @functools.cached_property

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from distopt import _core
 from distopt.torch.gradients.snapshot import Gradients
-from distopt.torch.holders import params_of
+from distopt.torch.optimizer_tensors import params_of
 from distopt.torch.sharding.kernels import copies_and_averages
 from distopt.world.process_sets import ProcessSet, group_of
 

@@ -13,7 +13,7 @@ from distopt.collectives.objects import allgather_object
 from distopt.errors import DistoptError
 from distopt.torch.distributed import Transfer
 from distopt.torch.gradients.snapshot import Gradients
-from distopt.torch.holders import holders_of
+from distopt.torch.optimizer_tensors import compute_params_of
 from distopt.torch.sharding.layout import Layout, State, Step
 from distopt.torch.state import broadcast_state, broadcast_tensors
 from distopt.world.process_sets import ProcessSet
@@ -22,7 +22,7 @@ from distopt.world.process_sets import ProcessSet
 class Owners(Layout):
     def __init__(self, optimizer: Any, process_set: ProcessSet) -> None:
         super().__init__(optimizer, process_set)
-        self._owners = _balance(self.params, holders_of(optimizer), self.size)
+        self._owners = _balance(self.params, compute_params_of(optimizer), self.size)
         for param, owner in zip(self.params, self._owners, strict=True):
             if owner != self.rank:
                 optimizer.state.pop(param, None)
@@ -48,7 +48,7 @@ class Owners(Layout):
         if failure := self._agree_on(None):
             raise DistoptError(failure)
         # Some optimizers move a parameter that has no gradient, but none moves a frozen one.
-        is_live = [h.requires_grad or h.grad is not None for h in holders_of(optimizer)]
+        is_live = [h.requires_grad or h.grad is not None for h in compute_params_of(optimizer)]
         written = [(param, copy) for param, (copy, _) in zip(self.params, self.extras, strict=True)]
         self._share([pair if live else () for pair, live in zip(written, is_live, strict=True)])
         return result
@@ -101,11 +101,11 @@ def holding_only(optimizer: Any, ids: set[int]) -> Iterator[None]:
             group["params"] = params
 
 
-def _balance(params: list[Tensor], holders: list[Tensor], size: int) -> list[int]:
+def _balance(params: list[Tensor], computes: list[Tensor], size: int) -> list[int]:
     """Largest first, to the rank with the least. Frozen ones have no state yet, and come last."""
     owners, loads = [0] * len(params), [(0, rank) for rank in range(size)]
     order = sorted(
-        range(len(params)), key=lambda i: (not holders[i].requires_grad, -params[i].nbytes)
+        range(len(params)), key=lambda i: (not computes[i].requires_grad, -params[i].nbytes)
     )
     by_address: dict[int, int] = {}  # parameters that are tied through .data stay together
     for position in order:

@@ -18,8 +18,8 @@ from distopt.collectives.arguments import ALLREDUCE
 from distopt.torch.distributed import any_carried
 from distopt.torch.fused.companions import DTYPES
 from distopt.torch.gradients.snapshot import Gradients
-from distopt.torch.holders import note_writes, params_of
 from distopt.torch.memory import HAS_EXCHANGE_API, axis_order, export, is_plain
+from distopt.torch.optimizer_tensors import note_writes, params_of
 from distopt.torch.sharding.kernels import Kernel, copies_and_averages
 from distopt.torch.sharding.layout import Layout, State
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
@@ -149,8 +149,8 @@ class Parts(Layout):
     def update(self, optimizer: Any, factor: float) -> tuple[Plan, _core.Request]:
         """Prepares one for gradients of which at least this rank's parts are reduced already."""
         gradients = [
-            None if (gradient := holder.grad) is None else _laid_out_like(gradient, param)
-            for holder, param in zip(self._holders(), self.params, strict=True)
+            None if (gradient := compute.grad) is None else _laid_out_like(gradient, param)
+            for compute, param in zip(self._computes(), self.params, strict=True)
         ]
         try:
             request = _core.Request(ALLREDUCE, export(gradients), None, "sharded update")
@@ -188,14 +188,14 @@ class Parts(Layout):
                 self._gather(whole)
                 average.detach().copy_(whole)
 
-    def _holders(self) -> list[Tensor]:
+    def _computes(self) -> list[Tensor]:
         pairs = zip(self.params, self._copies, strict=True)
         return [param if copy is None else copy for param, copy in pairs]
 
     def _changed(self, plan: Plan) -> list[Tensor]:
         if len(plan.positions) == len(self.params):
             return self._written
-        return _picked(self.params, plan.positions) + _picked(self._holders(), plan.positions)
+        return _picked(self.params, plan.positions) + _picked(self._computes(), plan.positions)
 
     def _present_forms(self) -> bytes | None:
         try:

@@ -10,9 +10,14 @@ from torch.optim import LBFGS
 
 from distopt import _core
 from distopt.torch.fused import FusedAdamSWA
-from distopt.torch.handover import hooks_set_aside
-from distopt.torch.holders import holders_of, inner_optimizers, params_of, weights_of
+from distopt.torch.optimizer_tensors import (
+    compute_params_of,
+    inner_optimizers,
+    params_of,
+    weights_of,
+)
 from distopt.torch.sharding.owners import holding_only
+from distopt.torch.update import is_step_patched, step_without_hooks
 
 _TRIAL_STEPS = 6
 _TRIAL_LENGTH = 8  # of each axis of a stand-in
@@ -38,14 +43,9 @@ def check_shardable(optimizer: Any, is_vouched: bool) -> None:
         )
 
 
-def is_step_patched(step: Any) -> bool:
-    """For the `step` of an instance. A scheduler's patch only notes the call."""
-    return step is not None and not hasattr(step, "_wrapped_by_lr_sched")
-
-
 def _doubt_about(optimizer: Any) -> str | None:
     kind = type(optimizer)
-    if is_step_patched(vars(optimizer).get("step")):
+    if is_step_patched(optimizer):
         return "its step was replaced"
     if _is_known(kind):
         return None
@@ -54,7 +54,7 @@ def _doubt_about(optimizer: Any) -> str | None:
         if name not in known and not name.startswith("_") and _needs_no_arguments(kind, name):
             return f"its method {method.__name__}() may change weights or state outside step()"
     try:
-        with torch.random.fork_rng(devices=[]), hooks_set_aside(optimizer):
+        with torch.random.fork_rng(devices=[]):
             return None if _passes_trial(optimizer) else "its update of a tensor depends on others"
     except Exception as error:
         return f"a trial on small tensors raised {error!r}"
@@ -80,16 +80,16 @@ def _passes_trial(optimizer: Any) -> bool:
     whole, *halves = copies = [_small_copy(optimizer) for _ in range(3)]
     random = torch.Generator().manual_seed(0)
     for step in range(_TRIAL_STEPS):
-        for alike in zip(*map(holders_of, copies), strict=True):
+        for alike in zip(*map(compute_params_of, copies), strict=True):
             # Large at times, so that a clip sets in, and with a mean, so that step sizes grow.
             gradient = (1 + torch.randn(alike[0].shape, generator=random)) * 10.0 ** (step % 3)
-            for holder in alike:
-                holder.grad = gradient.to(holder, copy=True) if holder.requires_grad else None
-        whole.step()
+            for compute in alike:
+                compute.grad = gradient.to(compute, copy=True) if compute.requires_grad else None
+        step_without_hooks(whole, whole.step)
         for parity, half in enumerate(halves):
             own = params_of(half)[parity::2]
             with holding_only(half, set(map(id, own))):
-                half.step()
+                step_without_hooks(half, half.step)
             wanted = params_of(whole)[parity::2]
             if _core.fingerprint([own, _common(half)]) != _core.fingerprint(
                 [wanted, _common(whole)]
@@ -111,7 +111,11 @@ def _small_copy(optimizer: Any) -> Any:
         else:
             small[id(entry)] = {}
     clone = small[id(optimizer)] = object.__new__(type(optimizer))
-    attributes = {name: value for name, value in vars(optimizer).items() if name != "step"}
+    attributes = {
+        name: value
+        for name, value in vars(optimizer).items()
+        if name != "step" and not name.endswith("_hooks")
+    }
     vars(clone).update(copy.deepcopy(attributes, small))
     return clone
 

@@ -3,34 +3,32 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from distopt import _core
-from distopt.clipping import NoClip
 from distopt.collectives.calls import require_same
 from distopt.collectives.objects import allgather_object
 from distopt.errors import DistoptError, MismatchError
-from distopt.torch import handover
 from distopt.torch.clipping import WholeGradients
 from distopt.torch.compiling import untraced
 from distopt.torch.fused.settings import check_scalar
-from distopt.torch.gradients.exchange import Route
+from distopt.torch.gradients.allreduce import Route
+from distopt.torch.gradients.exchange import Demand, Exchange, Outcome
 from distopt.torch.gradients.snapshot import Gradients
-from distopt.torch.holders import holders_of, params_of
 from distopt.torch.memory import axis_order
-from distopt.torch.options import Options
+from distopt.torch.optimizer_tensors import compute_params_of, params_of
 from distopt.torch.replica.check import ReplicaCheck
 from distopt.torch.sharding.gradients import ShardedGradients
 from distopt.torch.sharding.kernels import kernel_for
 from distopt.torch.sharding.layout import Layout
 from distopt.torch.sharding.owners import Owners
 from distopt.torch.sharding.parts import Parts, Plan, can_cut, check_shapes
-from distopt.torch.sharding.safety import is_step_patched
-from distopt.torch.update import Skipped, Update
+from distopt.torch.update import Evaluate, Update, step_without_hooks, with_closure
 from distopt.world.process_sets import group_of
 
 _HALF_DONE = (
@@ -39,53 +37,129 @@ _HALF_DONE = (
 )
 
 
+@dataclass
+class _Step:
+    """What one step has come to so far."""
+
+    factor: float  # the script's own, on the gradients
+    gradients: WholeGradients | None = None
+    plan: Plan | None = None  # of an update that goes with the exchange
+    request: _core.Request | None = None
+    is_applied: bool = False
+
+
 class ShardedUpdate(Update):
     """The state is whole until the first step, and again from a load until the next step."""
 
-    def __init__(
-        self,
-        optimizer: Any,
-        names: dict[int, str],
-        options: Options,
-        replica: ReplicaCheck,
-        is_copy: bool,
-    ) -> None:
-        super().__init__(optimizer, names, options, replica, is_copy)
-        self.window.waits_for_step = True
-        self._process_set = options.rule.process_set
+    def __init__(self, optimizer: Any, replica: ReplicaCheck, exchange: Exchange) -> None:
+        super().__init__(optimizer, exchange)
+        self._window.waits_for_step = True
+        self._replica, self._process_set = replica, exchange.rule.process_set
         self._layout: Layout | None = None
         self._is_half_done = False
-        self._is_checked = False  # the replica, in this step
-        self._in_one_pass: _core.Request | None = None
-        self._loss: Any = None  # the closure's, during a step
+        self._step = _Step(1.0)
+
+    @untraced
+    def step(
+        self,
+        optimizer: Any,
+        plain_step: Any,
+        evaluate: Evaluate,
+        closure: Any,
+        args: Any,
+        kwargs: Any,
+    ) -> Any:
+        self._refuse_if_half_done()
+        # The exchange may be the update too, so hooks go around both.
+        run = Optimizer.profile_hook_step(functools.partial(self._run, plain_step, evaluate))
+        try:
+            return run(optimizer, *with_closure(closure, args), **kwargs)
+        finally:
+            self._step = _Step(1.0)
+
+    def _run(
+        self,
+        plain_step: Any,
+        evaluate: Evaluate,
+        optimizer: Any,
+        /,
+        closure: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        has_kernel = kernel_for(self.plain_class) and not self.patched_step
+        step = self._step = _Step(_factor_in(*args, **kwargs) if has_kernel else 1.0)
+        with torch.enable_grad():
+            loss = evaluate()
+        layout, result = self._layout, None
+        assert step.gradients
+        if isinstance(layout, Owners):
+            args = with_closure(None if callable(closure) else closure, args)
+            own_step = functools.partial(step_without_hooks, optimizer, plain_step, *args, **kwargs)
+            with self._changing_parameters():
+                result = layout.update(optimizer, own_step)
+        elif isinstance(layout, Parts):
+            if step.plan is None:
+                step.plan, request = layout.update(optimizer, step.factor * step.gradients.factor)
+                with self._changing_parameters():
+                    group_of(self._process_set).engine.run(request)
+            layout.commit(optimizer, step.plan)
+        step.is_applied = True
+        return loss if callable(closure) else result
+
+    def demand(self, optimizer: Any, is_inspected: bool) -> Demand:
+        """Where the ranks' gradients differ in form, the exchange reduces them whole instead."""
+        layout, step = self._arrange(optimizer), self._step
+
+        def in_one_pass(request: _core.Request, gradients: Gradients) -> None:
+            assert isinstance(layout, Parts)
+            step.plan = layout.plan(optimizer, gradients, step.factor)
+            layout.attach(step.plan, request, reduces=True)
+            step.request = request
+
+        if is_inspected or isinstance(layout, Owners):
+            route = Route("reduced to their owners", layout.reduce_only, overwrites=True)
+        else:
+            route = Route("reduced and updated", in_one_pass, overwrites=False)
+        demand = super().demand(optimizer, is_inspected)
+        owns_all = len(self._window.parameters.exchanged) == len(layout.params)
+        return demand._replace(route=route) if owns_all else demand
+
+    def exchange(self, synchronize: Callable[[Demand], Outcome], demand: Demand) -> Outcome:
+        try:
+            outcome = synchronize(demand)
+        except BaseException as error:
+            was_running = (request := self._step.request) is not None and not request.declined
+            self._is_half_done = was_running and not isinstance(error, MismatchError)
+            raise
+        if outcome.route is None:
+            self._step.plan = None
+        return outcome
+
+    @contextlib.contextmanager
+    def gradients(self, optimizer: Any, outcome: Outcome) -> Iterator[WholeGradients]:
+        step, window, updates = self._step, self._window, self._window.updates
+        if not (self._layout and outcome.route and outcome.route.overwrites):
+            with super().gradients(optimizer, outcome) as step.gradients:
+                yield step.gradients
+            return
+        step.gradients = parts = ShardedGradients(optimizer, 1 / outcome.kept_scale, self._layout)
+        try:
+            yield parts
+        finally:
+            window.leave_parts(parts.leftover())
+            if not step.is_applied and window.updates == updates:
+                window.fail_pass()
+
+    def applying(
+        self, optimizer: Any, gradients: WholeGradients
+    ) -> contextlib.AbstractContextManager[None]:
+        is_in_core = isinstance(self._layout, Parts)  # whose kernel takes the factor
+        return contextlib.nullcontext() if is_in_core else super().applying(optimizer, gradients)
 
     @property
     def is_whole(self) -> bool:
         return self._layout is None
-
-    @untraced
-    def step(
-        self, optimizer: Any, plain_step: Any, closure: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        self._refuse_if_half_done()
-        self.begin()
-        if has_closure := callable(closure):
-            with torch.enable_grad():
-                self._loss, closure = closure(), None
-        args = (closure, *args) if closure is not None or args else ()
-        try:
-            layout = self._arrange(optimizer)
-            if isinstance(layout, Parts):
-                run = functools.partial(self._step_in_core, layout)
-            else:
-                run = functools.partial(self._step_by_owners, layout, plain_step)
-            # Hooks see the step as a whole: all the groups before it, and all updates after it.
-            result = Optimizer.profile_hook_step(run)(optimizer, *args, **kwargs)
-            return self._loss if has_closure else result
-        except Skipped:
-            return self._loss
-        finally:
-            self._loss = None
 
     @contextlib.contextmanager
     def whole_state(self, optimizer: Any) -> Iterator[None]:
@@ -115,7 +189,7 @@ class ShardedUpdate(Update):
 
     def after_load(self) -> None:
         self._layout, self._is_half_done = None, False
-        self.replica.share_state(True)
+        self._replica.share_state(True)
 
     def before_broadcast(self, optimizer: Any, root: int) -> None:
         ranks = self._process_set.ranks
@@ -132,75 +206,6 @@ class ShardedUpdate(Update):
             optimizer.state.clear()
             self.after_load()
 
-    def _step_in_core(
-        self, layout: Parts, optimizer: Any, closure: None = None, grad_clip_scale: Any = None
-    ) -> None:
-        factor = (
-            1.0 if grad_clip_scale is None else check_scalar("grad_clip_scale", grad_clip_scale)
-        )
-        window, plans = self.window, list[Plan]()
-
-        def in_one_pass(request: _core.Request, gradients: Gradients) -> None:
-            plans.append(layout.plan(optimizer, gradients, float(factor)))
-            layout.attach(plans[0], request, reduces=True)
-            self._in_one_pass = request
-
-        must_look_first = self.options.clip != NoClip() or self._may_overflow()
-        if must_look_first:
-            route = _route_to_owners(layout)
-        else:
-            route = Route("reduced and updated", in_one_pass, overwrites=False)
-        with self._reduced(optimizer, layout, route) as gradients:
-            if not self._is_fit(gradients):
-                raise Skipped(None)
-            if must_look_first or not window.took_route:
-                plan, request = layout.update(optimizer, float(factor) * gradients.factor)
-                with self._changing_parameters():
-                    group_of(self._process_set).engine.run(request)
-            else:
-                [plan] = plans
-            layout.commit(optimizer, plan)
-            self.finish()
-
-    def _step_by_owners(
-        self, layout: Any, plain_step: Any, optimizer: Any, /, *args: Any, **kwargs: Any
-    ) -> Any:
-        with self._reduced(optimizer, layout, _route_to_owners(layout)) as gradients:
-            if not self._is_fit(gradients):
-                raise Skipped(None)
-            applied = handover.factor_applied(optimizer, self.plain_class, gradients)
-            with handover.hooks_set_aside(optimizer), applied, self._changing_parameters():
-                result = layout.update(optimizer, lambda: plain_step(*args, **kwargs))
-            self.finish()
-            return result
-
-    @contextlib.contextmanager
-    def _reduced(self, optimizer: Any, layout: Layout, route: Route) -> Iterator[WholeGradients]:
-        """Where the ranks' gradients differ in form, the exchange reduces them whole instead."""
-        window = self.window
-        window.route = route if len(window.params) == len(layout.params) else None
-        window.took_route = False
-        with contextlib.nullcontext() if self._is_checked else self.replica.riding(window):
-            try:
-                gradients = self._exchange(optimizer)
-            except BaseException as error:
-                was_running = self._in_one_pass is not None and not self._in_one_pass.declined
-                self._is_half_done = was_running and not isinstance(error, MismatchError)
-                raise
-            finally:
-                window.route = self._in_one_pass = None
-        if window.took_route and route.overwrites:
-            gradients = ShardedGradients(optimizer, gradients.factor, layout)
-        updates = window.updates
-        try:
-            self._loss = self._reduce(self._loss)
-            yield gradients
-        finally:
-            if isinstance(gradients, ShardedGradients):
-                window.leave_parts(gradients.leftover(), is_over=window.updates > updates)
-            else:
-                gradients.settle()
-
     @contextlib.contextmanager
     def _changing_parameters(self) -> Iterator[None]:
         self._is_half_done = True
@@ -208,12 +213,11 @@ class ShardedUpdate(Update):
         self._is_half_done = False
 
     def _arrange(self, optimizer: Any) -> Layout:
-        self._is_checked = False
         if self._layout and self._layout.fits(optimizer):
             return self._layout
         self._meet("the first sharded step after a load or change, which all ranks must make")
         self._make_whole(optimizer)
-        kernel = None if is_step_patched(self.patched_step) else kernel_for(self.plain_class)
+        kernel = None if self.patched_step else kernel_for(self.plain_class)
         is_fit = kernel is not None and can_cut(optimizer, kernel)
         forms = [(p.shape, p.dtype, h.requires_grad) for p, h in _pairs(optimizer)]
         own = (repr(forms), is_fit and repr(list(map(axis_order, params_of(optimizer)))))
@@ -224,21 +228,20 @@ class ShardedUpdate(Update):
                 f"The optimizer's parameters on rank {other[0]} differ from those on rank "
                 f"{ranks[0]}, in shape, dtype or requires_grad. Build the same model on every rank."
             )
-        self.replica.before_update(self.window)  # while the state is whole
-        self._is_checked = True
+        self._replica.check_ahead(self._window)  # while the state is whole
         if kernel and is_fit and all(each == own for each in by_rank):
             self._layout = Parts(optimizer, self._process_set, kernel)
         else:
             self._layout = Owners(optimizer, self._process_set)
         averages = (id(average) for _, average in self._layout.extras if average is not None)
-        self.replica.share_state(False, frozenset(averages))
+        self._replica.share_state(False, frozenset(averages))
         return self._layout
 
     def _make_whole(self, optimizer: Any) -> None:
         with self.whole_state(optimizer):
             whole = optimizer.state
         optimizer.state, self._layout = whole, None
-        self.replica.share_state(True)
+        self._replica.share_state(True)
 
     def _meet(self, purpose: str) -> None:
         require_same(purpose, "", self._process_set)
@@ -249,8 +252,11 @@ class ShardedUpdate(Update):
 
 
 def _pairs(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    return zip(params_of(optimizer), holders_of(optimizer), strict=True)
+    return zip(params_of(optimizer), compute_params_of(optimizer), strict=True)
 
 
-def _route_to_owners(layout: Layout) -> Route:
-    return Route("reduced to their owners", layout.reduce_only, overwrites=True)
+def _factor_in(grad_clip_scale: Any = None) -> float:
+    """The one further argument of a step that the core has a kernel for."""
+    if grad_clip_scale is None:
+        return 1.0
+    return float(check_scalar("grad_clip_scale", grad_clip_scale))

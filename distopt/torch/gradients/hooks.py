@@ -94,16 +94,27 @@ class Hooks:
     `on_end` gets all listeners whose parameters received a gradient in a pass.
     """
 
-    def __init__(
-        self, listener: Listener, on_end: Callable[[list[Any]], None], params: list[Tensor]
-    ) -> None:
-        self._listener = weakref.ref(listener)
-        self._on_end = on_end
-        self._params = [param for param in params if _can_have_gradient(param)]
+    def __init__(self, listener: Listener, on_end: Callable[[list[Any]], None]) -> None:
+        self._listener, self._on_end = weakref.ref(listener), on_end
+        self._params: list[Tensor] = []
         self._handles: list[RemovableHandle] = []
         self._announces = self._reports = False
+        weakref.finalize(self, remove_all, self._handles)
+
+    def move_to(self, params: list[Tensor]) -> None:
+        remove_all(self._handles)
+        self._params = [param for param in params if _can_have_gradient(param)]
         self._register(_register_post_hook, self._make_hook(True))
-        self.remove = weakref.finalize(self, _remove_all, self._handles)
+        announced, reported, self._announces, self._reports = (
+            self._announces,
+            self._reports,
+            False,
+            False,
+        )
+        if announced:
+            self.announce_passes()
+        if reported:
+            self.report_gradients()
 
     def announce_passes(self) -> None:
         """Calls `before_pass` from now on. It takes a second hook on every parameter."""
@@ -175,6 +186,6 @@ def _can_have_gradient(param: Tensor) -> bool:
     return is_real and (param.is_floating_point() or param.is_complex())
 
 
-def _remove_all(handles: list[RemovableHandle]) -> None:
-    for handle in handles:
-        handle.remove()
+def remove_all(handles: list[RemovableHandle]) -> None:
+    while handles:
+        handles.pop().remove()

@@ -11,15 +11,14 @@ from typing import Any
 
 import torch
 from torch.optim import SGD, Adam, AdamW
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from distopt.torch.clipping import WholeGradients
-from distopt.torch.holders import holders_of
+from distopt.torch.optimizer_tensors import compute_params_of
 
 
 def wants_scaled_gradients(optimizer: Any) -> bool:
     return hasattr(optimizer, "_gradient_factor") and any(
-        holder.dtype is torch.float16 for holder in holders_of(optimizer)
+        compute.dtype is torch.float16 for compute in compute_params_of(optimizer)
     )
 
 
@@ -34,7 +33,6 @@ def factor_applied(optimizer: Any, plain_class: type, gradients: WholeGradients)
             yield
         finally:
             optimizer._gradient_factor = 1.0
-            gradients.settle()
     elif _divides_by_grad_scale(optimizer, plain_class) and gradients.are_dense_float32():
         optimizer.grad_scale = torch.tensor(gradients.divisor, dtype=torch.float32, device="cpu")
         try:
@@ -45,21 +43,6 @@ def factor_applied(optimizer: Any, plain_class: type, gradients: WholeGradients)
     else:
         gradients.settle()
         yield
-
-
-@contextlib.contextmanager
-def hooks_set_aside(optimizer: Any) -> Iterator[None]:
-    """For the optimizer's own step, where it is only a part of the step that hooks are to see."""
-    tables = [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
-    tables += _global_optimizer_pre_hooks, _global_optimizer_post_hooks
-    kept = [dict(table) for table in tables]
-    for table in tables:
-        table.clear()
-    try:
-        yield
-    finally:
-        for table, hooks in zip(tables, kept, strict=True):
-            table.update(hooks)
 
 
 def _divides_by_grad_scale(optimizer: Any, plain_class: type) -> bool:

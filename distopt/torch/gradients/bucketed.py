@@ -1,4 +1,4 @@
-"""One journey of an optimizer's buckets, which may begin while backward still runs.
+"""An allreduce in buckets, which may begin while backward still runs.
 
 What travels is a copy, so nothing can race with autograd or the script, and sending it commits to
 nothing. When the exchange is due, the ranks find out which gradients are still what was sent.
@@ -22,8 +22,8 @@ from torch import Tensor
 from distopt import _core
 from distopt.collectives.arguments import ALLREDUCE, Max
 from distopt.torch import distributed
+from distopt.torch.gradients.allreduce import Allreduce, Flags, overlapping
 from distopt.torch.gradients.buckets import Bucket
-from distopt.torch.gradients.exchange import Exchange, News, overlapping
 from distopt.torch.gradients.rule import NAME, Rule, Terms
 from distopt.torch.gradients.snapshot import are_equal, is_on_host
 from distopt.torch.memory import axis_order
@@ -47,7 +47,7 @@ class _Sent(NamedTuple):
     total: Tensor | None  # shows an edit through `.data`, which leaves the version alone
 
 
-class Flight:
+class BucketRequests:
     def __init__(self, rule: Rule, number: int, buckets: list[Bucket], is_watched: bool) -> None:
         """Unless `is_watched`, no value is read from a device, as the host would have to wait."""
         self.buckets = buckets
@@ -101,7 +101,7 @@ class Flight:
         return words
 
     @torch.no_grad()
-    def land(self, words: Sequence[int], ranks: int) -> tuple[set[int], bool]:
+    def store_results(self, words: Sequence[int], ranks: int) -> tuple[set[int], bool]:
         """Stores the good results. Returns whose gradients are done, and whether all are."""
         wait_for(self._rule.process_set, self._number)
         done, remaining = set(), iter(words)
@@ -124,11 +124,11 @@ class Flight:
 
 
 @dataclasses.dataclass(kw_only=True)
-class BucketedExchange(Exchange):
-    flight: Flight
+class BucketedAllreduce(Allreduce):
+    sent: BucketRequests
 
     def start(self) -> None:
-        self.flight.send_rest(self.terms)
+        self.sent.send_rest(self.terms)
 
     def try_directly(self, plan: str = "") -> bool:
         return self._conclude(plan, is_tentative=True)
@@ -139,8 +139,8 @@ class BucketedExchange(Exchange):
     def _conclude(self, plan: str, is_tentative: bool) -> bool:
         self.start()
         gradients = dict(zip(map(id, self.params), self.gradients, strict=True))
-        words = self.flight.inspect(gradients, self.terms)
-        placed = set(map(id, _params_of(self.flight.buckets)))
+        words = self.sent.inspect(gradients, self.terms)
+        placed = set(map(id, _params_of(self.sent.buckets)))
         has_others = any(each is not None and key not in placed for key, each in gradients.items())
         table: Table = np.array([has_others, *words], np.uint8)
         request = _core.Request(ALLREDUCE, [table], None, NAME, Max)
@@ -151,11 +151,13 @@ class BucketedExchange(Exchange):
         if request.declined:
             return False
         self.read_tally(request)
-        done, are_all = self.flight.land(table[1:].tolist(), group.place.size - request.joined)
+        done, are_all = self.sent.store_results(
+            table[1:].tolist(), group.place.size - request.joined
+        )
         if table[0] or not are_all:
             rest = [None if key in done else each for key, each in gradients.items()]
             purpose = f"{self.purpose}, outside the buckets"
-            Exchange(self.rule, self.params, self.labels, rest, purpose, self.terms, News()).run()
+            Allreduce(self.rule, self.params, self.labels, rest, purpose, self.terms, Flags()).run()
         return True
 
 

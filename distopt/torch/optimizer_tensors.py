@@ -1,7 +1,7 @@
 """Where an optimizer's gradients are.
 
 An optimizer with master weights, such as `FusedAdamSWA`, takes them from other tensors than those
-in its parameter groups. It says so with the methods `_gradient_holders` and `_companions`.
+in its parameter groups. It says so with the methods `_compute_params` and `_companions`.
 """
 
 from typing import Any
@@ -27,9 +27,9 @@ def params_of(optimizer: Any) -> list[Tensor]:
     return params
 
 
-def holders_of(optimizer: Any) -> list[Tensor]:
+def compute_params_of(optimizer: Any) -> list[Tensor]:
     """For each parameter, the tensor whose `grad` it is updated with."""
-    find = getattr(optimizer, "_gradient_holders", None)
+    find = getattr(optimizer, "_compute_params", None)
     return list(find()) if find else params_of(optimizer)
 
 

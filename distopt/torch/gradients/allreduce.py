@@ -1,0 +1,248 @@
+"""Reduces one optimizer's gradients over the ranks, in place.
+
+The direct way is one request over the gradients as they lie, and works when every rank has the
+same ones in the same layout. Otherwise that request is declined with nothing written, and the
+careful way first finds out what the ranks have.
+"""
+
+import numbers
+import operator
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from distopt import _core
+from distopt.collectives.arguments import ALLREDUCE, Max
+from distopt.collectives.compression import NoCompression
+from distopt.torch.gradients.rule import NAME, Rule, Terms
+from distopt.torch.gradients.sparse import Rows, find_rows
+from distopt.torch.memory import axis_order, dense_on_device, export, readable, row_major_copy
+from distopt.torch.tensors import check_tensor
+
+_OBSTACLES = (operator.attrgetter("requires_grad"), Tensor.is_neg, Tensor.is_conj)
+_ANY = np.iinfo(np.int64).min  # in a table, gives way to what another rank says
+
+
+class Flags(NamedTuple):
+    """What a rank tells the others along with an exchange. Afterwards, how many have."""
+
+    in_step: float = 0
+    before_step: float = 0
+    wants_new_buckets: float = 0
+
+
+@dataclass(frozen=True)
+class Route:
+    """A sharded optimizer's way to carry out the direct request, in place of an allreduce."""
+
+    name: str
+    attach: Callable[[_core.Request, Sequence[Tensor | None]], None]  # may raise NeedsCopy
+    overwrites: bool  # whether parts of the gradients become reduced
+
+
+@dataclass
+class Allreduce:
+    rule: Rule
+    params: list[Tensor]
+    labels: list[str]
+    gradients: list[Tensor | None]  # None where there is none, or where it is not to be sent
+    purpose: str  # ranks must agree on it
+    terms: Terms
+    flags: Flags
+    route: Route | None = None  # reset to None unless it was taken
+    total_weight: float = 0.0  # afterwards
+    was_direct: bool = False  # so that `gradients` are still the parameters' own
+
+    def start(self) -> None:
+        """Sends what can be sent before it is known what the other ranks are about to do."""
+
+    def try_directly(self, plan: str = "") -> bool:
+        """All ranks get the same answer. They must also agree on `plan` for it to be True."""
+        rule = self.rule
+        route, self.route = None if rule.wire else self.route, None
+        if rule.is_alone:
+            self._run_alone()
+            return True
+        is_carried = rule.is_carried(self.params)
+        try:
+            is_direct = self._is_direct()
+            request = self._request(self.gradients, is_carried) if is_direct else None
+        except (_core.NeedsCopy, BufferError, RuntimeError):
+            request = None
+        if request and route:
+            plan += f", {route.name}"
+            try:
+                route.attach(request, self.gradients)
+            except _core.NeedsCopy:
+                request = None
+        attempt = request or self._request([], False)
+        attempt.context = f"{self.purpose}{plan}{'' if request else ', with copies'}"
+        attempt.tentative = True
+        rule.runner_of(attempt).run(attempt)
+        if request is None or request.declined:
+            return False
+        self.read_tally(request)
+        self.route, self.was_direct = route, True
+        return True
+
+    def run_carefully(self) -> None:
+        """A rank that lacks a gradient which others have counts as zero."""
+        own = [self._detached(position) for position in range(len(self.params))]
+        found = self._survey(own)
+        sparse = {i: (self.params[i], own[i], dims) for i, (_, dims) in found.items() if dims}
+        rows = find_rows(self.rule, sparse, self.purpose)
+        dense: list[Any] = [None] * len(own)
+        for position in found:
+            dense[position] = _as_dense(self.params[position], own[position], rows.get(position))
+        _separate(dense)
+
+        compressor, is_carried = self.rule.compressor, self.rule.is_carried(self.params)
+        sent: list[Tensor | None] = [None] * len(own)
+        contexts = {}
+        for position, (keep_layout, _) in found.items():
+            small, contexts[position] = compressor.compress(dense[position])
+            sent[position] = dense_on_device(small) if is_carried else readable(small, keep_layout)
+        _separate(sent)
+
+        request = self._request(sent, is_carried)
+        request.context, request.labels = self.purpose, self.labels
+        self.rule.runner_of(request).run(request)
+        self.read_tally(request)
+
+        for position in found:
+            result = compressor.decompress(sent[position], contexts[position])
+            if position in rows:
+                self.params[position].grad = rows[position].gradient(result)
+            else:
+                self._store(position, dense[position], result)
+
+    def run(self) -> None:
+        """For an exchange that all ranks are known to be making."""
+        if not self.try_directly():
+            self.run_carefully()
+
+    def write_tally(self, request: _core.Request) -> None:
+        request.tally = (self.terms.weight, *self.flags)
+
+    def read_tally(self, request: _core.Request) -> None:
+        self.total_weight, *flags = request.tally
+        self.flags = Flags(*flags)
+
+    def _run_alone(self) -> None:
+        """Leaves the gradients on their device."""
+        self.total_weight, multiplier = self.terms
+        if multiplier is None or (divisor := multiplier * self.total_weight) in (0, 1):
+            return
+        scaled = [None if g is None or g.is_sparse else g for g in self.gradients]
+        _separate(scaled)
+        for param, given, gradient in zip(self.params, self.gradients, scaled, strict=True):
+            if given is None:
+                continue
+            if gradient is given and not given.requires_grad and axis_order(given) is not None:
+                given.div_(divisor)
+            else:
+                with torch.enable_grad():
+                    param.grad = (given if gradient is None else gradient) / divisor
+
+    def _is_direct(self) -> bool:
+        if self.rule.compressor is not NoCompression:
+            return False
+        present = [gradient for gradient in self.gradients if gradient is not None]
+        return not any(any(map(test, present)) for test in _OBSTACLES)
+
+    def _request(self, tensors: Sequence[Tensor | None], is_carried: bool) -> _core.Request:
+        request = self.rule.request(tensors, NAME, self.terms, is_carried)
+        self.write_tally(request)
+        return request
+
+    def _detached(self, position: int) -> Tensor | None:
+        if (gradient := self.gradients[position]) is None:
+            return None
+        if gradient.is_sparse:
+            return gradient.detach().coalesce()
+        # Under create_graph=True the graph may have saved the gradient, so a copy is reduced.
+        check_tensor(gradient, f"The gradient of {self.labels[position]!r}")
+        return gradient.detach().clone() if gradient.requires_grad else gradient
+
+    def _survey(self, own: list[Tensor | None]) -> dict[int, tuple[bool, int]]:
+        """For each gradient that some rank has: is its layout the same on all, and is it sparse?
+
+        As in one process, it is sparse only if it is so on all ranks that have it.
+        """
+        table = []
+        for param, gradient in zip(self.params, own, strict=True):
+            like = param if gradient is None else gradient
+            order = () if torch.nn.parameter.is_lazy(like) or like.is_sparse else axis_order(like)
+            layout = zlib.crc32(bytes(order or ()))
+            dims = gradient.sparse_dim() if gradient is not None and gradient.is_sparse else 0
+            table.append((layout, -layout, *((_ANY, _ANY) if gradient is None else (dims, -dims))))
+        greatest = self.rule.ranks.reduce(np.array(table, np.int64), Max, self.purpose).tolist()
+        return {
+            position: (highest == -lowest, most if most == -fewest else 0)
+            for position, (highest, lowest, most, fewest) in enumerate(greatest)
+            if most != _ANY
+        }
+
+    def _store(self, position: int, dense: Tensor, result: Tensor) -> None:
+        param, given = self.params[position], self.gradients[position]
+        if given is not None and given.requires_grad and not given.is_sparse:
+            # Keeps the local graph. The next exchange averages what flows back through it.
+            with torch.enable_grad():
+                dense = given.clone()
+        elif result is not dense and (axis_order(dense) is None or dense._base is not None):
+            dense = torch.empty_like(param, dtype=dense.dtype, requires_grad=False)
+        if result is not dense:
+            dense.detach().copy_(result)
+        if dense is not given:
+            param.grad = dense
+
+
+def reduce_loss(rule: Rule, loss: Any, weight: float | None) -> Any:
+    """A line search branches on the loss, so all must see the one that fits the gradient."""
+    if not isinstance(loss, Tensor | numbers.Real) or rule.is_alone:
+        return loss
+    given = loss if isinstance(loss, Tensor) else torch.tensor(float(loss), dtype=torch.float64)
+    total, factor = row_major_copy(given).double(), 1 if weight is None else weight
+    total = total * factor if factor else torch.zeros_like(total)
+    request = _core.Request(ALLREDUCE, export([total]), None, "loss", rule.op)
+    request.tally, request.weighted = (factor, 0, 0, 0), weight is not None
+    request.over_active = True
+    rule.group.engine.run(request)
+    return total.to(given) if given is loss else total.item()
+
+
+def gradient_dtype(param: Tensor) -> torch.dtype:
+    return getattr(param, "grad_dtype", None) or param.dtype
+
+
+def overlapping(tensors: Sequence[Tensor | None]) -> Iterator[tuple[int, int]]:
+    """Pairs of dense tensors that share memory. Without the second of each, none does."""
+    spans = [(t.data_ptr(), t.nbytes, i) for i, t in enumerate(tensors) if t is not None]
+    end = holder = 0
+    for start, length, position in sorted(spans):
+        if start < end:
+            yield holder, position
+        else:
+            end, holder = start + length, position
+
+
+def _as_dense(param: Tensor, gradient: Tensor | None, rows: Rows | None) -> Tensor:
+    dtype = gradient_dtype(param) if gradient is None else gradient.dtype
+    if rows:
+        return rows.block(gradient, dtype)
+    if gradient is None:
+        return torch.zeros_like(param, dtype=dtype, requires_grad=False)
+    return gradient.to_dense() if gradient.is_sparse else gradient
+
+
+def _separate(tensors: list[Tensor | None]) -> None:
+    """Autograd can give two parameters the same memory, which would be reduced twice."""
+    for _, position in overlapping(tensors):
+        tensor = tensors[position]
+        assert tensor is not None
+        tensors[position] = tensor.clone()

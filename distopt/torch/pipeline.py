@@ -1,0 +1,274 @@
+"""The way of a gradient: window, exchange, check, unscale, clip, update.
+
+It reads from top to bottom. Overlap and sparse gradients vary the exchange, and sharding and
+Adasum the update.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from distopt.clipping import NoClip
+from distopt.collectives.arguments import Adasum
+from distopt.errors import DistoptError
+from distopt.torch.clipping import WholeGradients
+from distopt.torch.compiling import untraced
+from distopt.torch.gradients.allreduce import reduce_loss
+from distopt.torch.gradients.exchange import Demand, Exchange, Outcome
+from distopt.torch.gradients.hooks import Hooks
+from distopt.torch.gradients.numbering import Number
+from distopt.torch.gradients.overlap import Overlap
+from distopt.torch.gradients.parameters import Parameters
+from distopt.torch.gradients.schedule import run_exchanges
+from distopt.torch.gradients.weighting import Weighting, run_pass
+from distopt.torch.gradients.window import Window
+from distopt.torch.options import Options
+from distopt.torch.replica.check import ReplicaCheck
+from distopt.torch.unscale import Unscale
+from distopt.torch.update import Update
+from distopt.world.lifecycle import is_initialized
+
+
+class _WeightedPass(NamedTuple):
+    weighting: Weighting
+    weight: float
+    reached: list[Pipeline]
+
+
+class _Skipped(Exception):
+    """Leaves the optimizer's own `step`, also from within its closure."""
+
+    def __init__(self, loss: Any) -> None:
+        self.loss = loss
+
+
+_live: weakref.WeakKeyDictionary[Pipeline, None] = weakref.WeakKeyDictionary()  # oldest first
+_weighted_pass: _WeightedPass | None = None  # during `Pipeline.backward`
+
+
+class Pipeline:
+    """All that distopt keeps in an optimizer. Nothing in it keeps the optimizer alive."""
+
+    def __init__(
+        self,
+        optimizer: Any,
+        options: Options,
+        replica: ReplicaCheck,
+        make_update: Callable[[Exchange], Update],
+        is_copy: bool,
+    ) -> None:
+        rule = dataclasses.replace(options.rule, is_local=options.rule.op is Adasum)
+        parts, hooks = replica.parts, Hooks(self, _end_plain_pass)
+        overlap = Overlap(rule, options.grouping, is_possible=not options.shard)
+        self.options, self.replica = options, replica
+        self.parameters = Parameters(optimizer, parts.names, rule, parts.find_local_parameters)
+        self.window = Window(self.parameters, hooks, options.passes_per_step)
+        replica.number = number = Number(rule, is_copy)
+        self.exchange = Exchange(
+            self.window, overlap, number, options.describe_update(), replica.after_exchange
+        )
+        self.unscale = Unscale(options.loss_scale)
+        self.update = make_update(self.exchange)
+        self.stepped = False
+        self.grad_norm: Tensor | None = None
+        self._evaluations = 0
+        self._until_updated = contextlib.ExitStack()
+        _live[self] = None
+        self.parameters.on_change = weakref.WeakMethod(self._follow_parameters)
+        self.parameters.refresh()
+        if not is_copy:
+            overlap.consider(self.parameters.exchanged)
+            self.exchange.follow_overlap()
+
+    def _follow_parameters(self, former: list[Tensor]) -> None:
+        self.window.follow_parameters(former)
+        self.exchange.follow_parameters()
+
+    # Window. Autograd's hooks call the first three, and `_end_plain_pass`.
+
+    def before_pass(self) -> None:
+        if _weighted_pass is None:
+            self.window.before_pass()
+        elif self not in _weighted_pass.reached:
+            self.window.before_pass()
+            self.window.adopt(_weighted_pass.weighting)
+            _weighted_pass.reached.append(self)
+
+    def on_first_gradient(self) -> None:
+        if _weighted_pass is None:
+            self.window.begin_plain_pass()
+        if self.exchange.overlap.is_on:
+            self.exchange.begin_pass(_weighted_pass.weight if _weighted_pass else 0.0)
+
+    @untraced
+    def on_gradient(self, param: Tensor, is_final: bool) -> None:
+        self.exchange.overlap.on_gradient(param, is_final)
+
+    def backward(self, loss: Tensor, weight: float, options: dict[str, Any]) -> None:
+        """A weighted pass. It counts for every optimizer whose parameters it reaches."""
+        global _weighted_pass
+        windows = [each.window for each in _live]
+        for window in windows:
+            window.parameters.refresh()
+            if window is not self.window:
+                window.expect_foreign_pass()
+        source = self.window.rule.process_set.process_set_id, self.exchange.number()
+        is_first = self.window.begin_weighted_pass(loss, weight, source, self.unscale.scale)
+        for window in windows:
+            if is_first and (window is self.window or window.weighting is None):
+                window.weight_by_source.pop(source, None)
+        weighting = self.window.weighting
+        assert weighting
+        _weighted_pass = _WeightedPass(weighting, weight, reached := [self])
+        try:
+            run_pass(loss, weight * weighting.multiplier, options)
+        except BaseException:
+            for each in reached:
+                each.window.fail_pass()
+            raise
+        finally:
+            _weighted_pass = None
+        for window in windows:
+            window.weight_by_source[source] += weight
+        for each in reached:
+            each.end_pass()
+
+    def end_pass(self) -> bool:
+        """Returns whether the exchange is due."""
+        self.replica.note_pass(self.window)
+        return self.window.end_pass()
+
+    # Exchange, unless the window's last pass has made it.
+
+    @untraced
+    def synchronize(self, demand: Demand | None = None) -> Outcome:
+        """Only `step()` has a `demand`."""
+        exchange, in_step = self.exchange, demand is not None
+        if (unhooked := self.parameters.refresh()) and in_step:
+            self.window.check_unhooked(unhooked)
+        exchange.demand, exchange.outcome = demand or Demand(), Outcome()
+        try:
+            run_exchanges([exchange, *exchange.owners_due()], in_step)
+        finally:
+            exchange.demand = Demand()
+        self.unscale.check_passes(self.window)
+        return exchange.outcome
+
+    # Check, unscale, clip and update.
+
+    def step(self, optimizer: Any, plain_step: Any, closure: Any, args: Any, kwargs: Any) -> Any:
+        """The update calls `_evaluate` once, or lets the optimizer call it as its closure."""
+        self._begin_step()
+        evaluate = functools.partial(self._evaluate, optimizer, closure)
+        try:
+            result = self.update.step(optimizer, plain_step, evaluate, closure, args, kwargs)
+        except _Skipped as skipped:
+            return skipped.loss
+        finally:
+            self._release()
+        self._end_step()
+        return result
+
+    def _evaluate(self, optimizer: Any, closure: Any) -> Any:
+        """Makes the gradients ready for the update. Returns the loss of the whole batch."""
+        if not callable(closure):
+            return self._prepare(optimizer, None, False)
+        is_moved = self._before_closure()
+        return self._prepare(optimizer, closure(), is_moved)
+
+    @untraced
+    def _prepare(self, optimizer: Any, loss: Any, is_moved: bool) -> Any:
+        window, clip = self.window, self.options.clip
+        self._evaluations += 1
+        is_inspected = clip != NoClip() or self.unscale.may_overflow(window)
+        demand = self.update.demand(optimizer, is_inspected)
+        condition = self.replica.begin(window) if demand.route else ""
+        try:
+            outcome = self.update.exchange(self.synchronize, demand._replace(condition=condition))
+            if self._evaluations == 1:
+                self.replica.before_update(
+                    window, bool(condition and outcome.met_condition), is_moved
+                )
+            else:
+                self.replica.within_update(window)
+        finally:
+            self.replica.end()
+        gradients = self._until_updated.enter_context(self.update.gradients(optimizer, outcome))
+        loss = reduce_loss(window.rule, loss, window.own_weight() if window.weighting else None)
+        with torch.no_grad():
+            if window.total_weight == 0 or self._overflows(gradients):
+                self._skip(loss)
+            clip.apply(gradients)
+        self.grad_norm = gradients.first_norm
+        self._until_updated.enter_context(self.update.applying(optimizer, gradients))
+        return loss
+
+    def _overflows(self, gradients: WholeGradients) -> bool:
+        if not self.unscale.may_overflow(self.window) or gradients.are_finite():
+            return False
+        self.grad_norm = gradients.norm()
+        return True
+
+    def _skip(self, loss: Any) -> None:
+        overflowed = self.window.weighting if self.window.total_weight else None
+        self._end_window()
+        if overflowed:
+            sources = (each.unscale for each in reversed(list(_live)) if each._made(overflowed))
+            self.unscale.after_overflow(overflowed, next(sources, None))
+        if self._evaluations == 1:
+            raise _Skipped(loss)
+        raise DistoptError(
+            f"Call {self._evaluations} of the closure overflowed or had no weight, and the "
+            "optimizer may have moved the parameters already, so the step cannot be skipped. "
+            "Reload a checkpoint, and use this optimizer with float32 or bfloat16."
+        )
+
+    def _made(self, weighting: Weighting) -> bool:
+        own = self.window.rule.process_set.process_set_id, self.exchange.number.within()
+        return own == weighting.source
+
+    @untraced
+    def _begin_step(self) -> None:
+        self.stepped, self.grad_norm, self._evaluations = False, None, 0
+
+    @untraced
+    def _before_closure(self) -> bool:
+        """Returns whether the optimizer has moved each rank's weights apart on purpose."""
+        self._release()
+        return self.replica.is_moved_on_purpose(self.window)
+
+    @untraced
+    def _release(self) -> None:
+        self._until_updated.close()
+
+    @untraced
+    def _end_step(self) -> None:
+        self.stepped = True
+        self.unscale.after_update()
+        self._end_window()
+
+    def _end_window(self) -> None:
+        self.window.end_update()
+        self.exchange.end_update()
+
+
+def all_pipelines() -> list[Pipeline]:
+    return list(_live)
+
+
+def _end_plain_pass(touched: list[Pipeline]) -> None:
+    if _weighted_pass:
+        return
+    for each in touched:
+        each.parameters.refresh()
+    due = [each.exchange for each in touched if each.end_pass()]
+    if is_initialized():
+        run_exchanges(due, in_step=False)
