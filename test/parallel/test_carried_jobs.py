@@ -156,7 +156,7 @@ def test_faults_in_mid_transfer_end_in_errors(jobs):
             "channel._GRACE_SECONDS = 0.1\n"
             "gpus.Ordering.is_done = lambda _: False\n"
             "channel.Channel._carry = lambda _, transfer: transfer.gpus.append('a GPU')",
-            "allreduce 'loss'.*Aborting the job, whose GPU still waits",
+            "allreduce 'loss'.*GPU still waits",
         ),
     ],
     ids=["killed", "stuck-on-the-gpu"],

@@ -19,12 +19,11 @@ from torch import Tensor
 from distopt import _core
 from distopt.collectives import arguments
 from distopt.errors import DistoptError
-from distopt.log import logger
 from distopt.torch.distributed import host, moves, reductions
 from distopt.torch.distributed.gpus import Streams
 from distopt.torch.distributed.link import Link, connect
 from distopt.torch.distributed.transfer import Transfer
-from distopt.world import companions, mpi
+from distopt.world import companions, exits
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, group_of
 
@@ -114,7 +113,7 @@ class Channel:
         except (DistoptError, ValueError):
             raise
         except BaseException:
-            _core.give_up(self._engine, "a wait for a collective was interrupted")
+            _core.give_up(self._engine, "a wait for a collective was interrupted", interrupted=True)
             raise
 
     def _await_launch(self, transfer: Transfer) -> None:
@@ -217,8 +216,7 @@ class Channel:
             if time.monotonic() < self._abort_at:
                 return
             # To abort NCCL alone would let the script go on with whatever the tensors hold.
-            logger.error("%s Aborting the job, whose GPU still waits for that collective.", error)
-            mpi.abort(1)
+            exits.fail(f"{error} This rank's GPU still waits for that collective.")
 
 
 _channels: dict[Group, Channel] = {}
