@@ -33,10 +33,15 @@ std::string json_text(std::string_view text) {
 TraceFile::TraceFile(std::string path, const std::string& first_event)
     : path_(std::move(path)),
       // Opening a pipe would otherwise wait for a reader.
-      descriptor_(
-          open(path_.c_str(), O_WRONLY | O_CREAT | O_TRUNC | O_CLOEXEC | O_NONBLOCK, 0666)) {
+      descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0666)) {
   if (descriptor_ < 0) fail(errno);
   try {
+    // Unlike flock, this lock is not inherited by a data loader's workers.
+    if (lockf(descriptor_, F_TLOCK, 0) && (errno == EAGAIN || errno == EACCES)) {
+      throw Error("The timeline cannot be written to " + json_text(path_) +
+                  ", which another job is writing. Give each job a path of its own.");
+    }
+    if (ftruncate(descriptor_, 0) && errno != EINVAL) fail(errno);  // a device has no length
     append("[\n" + first_event);
   } catch (const Error&) {
     close(descriptor_);

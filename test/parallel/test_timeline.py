@@ -102,6 +102,25 @@ def test_events_that_wait_for_rank_0_are_limited_and_counted(tmp_path):
 
 
 @pytest.mark.ranks(2)
+def test_two_jobs_cannot_write_one_file(tmp_path):
+    from mpi4py import MPI
+
+    both, rank, path = current_world().comm.Dup(), distopt.rank(), tmp_path / "trace.json"
+    distopt.shutdown()
+    distopt.init(MPI.COMM_SELF)
+    if rank == 0:
+        distopt.start_timeline(path)
+        distopt.barrier()
+    both.Barrier()
+    if rank == 1:
+        with pytest.raises(DistoptError, match="another job is writing"):
+            distopt.start_timeline(path)
+    both.Barrier()
+    assert len(spans(path, name="NEGOTIATE_BARRIER")) == 1
+    both.Free()
+
+
+@pytest.mark.ranks(2)
 def test_a_path_that_cannot_be_written(tmp_path):
     for wrong, error in [(None, TypeError), ("", ValueError), ("a\0b", ValueError)]:
         with pytest.raises(error, match="file_path"):
