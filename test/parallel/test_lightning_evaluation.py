@@ -44,6 +44,10 @@ def test_loaders_of_every_kind_lose_their_padding():
         def validation_step(self, batch, batch_idx, dataloader_idx):
             self.log("sum", batch.sum().float(), sync_dist=True, reduce_fx="sum", batch_size=1)
 
+    class Backwards(torch.utils.data.BatchSampler):
+        def __iter__(self):
+            return (batch[::-1] for batch in list(super().__iter__())[::-1])
+
     numbers = torch.arange(1, 8)
     own_sampler = torch.utils.data.DistributedSampler(numbers, 2, dist.rank())
     loaders = [
@@ -51,9 +55,10 @@ def test_loaders_of_every_kind_lose_their_padding():
         DataLoader(numbers, 2, sampler=[6, 0, 3]),
         DataLoader(numbers, 3, sampler=own_sampler),
         DataLoader(numbers, 2, num_workers=1),
+        *(DataLoader(numbers, batch_sampler=Backwards(own_sampler, n, False)) for n in (2, 3)),
     ]
     results = evaluate("validate", Counts, models.DistoptStrategy(), loaders)
-    assert [total for result in results for total in result.values()] == [28, 12, 28, 28]
+    assert [total for result in results for total in result.values()] == [28, 12, 28, 28, 28, 28]
     assert sum(map(len, loaders[2])) == 4, "the script's own loader is left as it was"
 
 
@@ -136,13 +141,14 @@ def test_checkpoints_and_early_stopping_decide_as_one_process(tmp_path):
 
 
 @pytest.mark.ranks(2)
-def test_ranks_decide_alike_on_a_metric_that_is_not_synchronised(tmp_path):
+def test_a_monitored_value_covers_all_ranks_without_sync_dist(tmp_path):
     models = load()
 
     class Disagrees(models.Regression):
         def validation_step(self, batch):
             # It improves on rank 0, and worsens faster on rank 1.
             self.log("own", self.current_epoch * [-1.0, 3.0][self.global_rank], batch_size=1)
+            self.log("unwatched", float(self.global_rank), batch_size=1)
 
         def val_dataloader(self):
             return DataLoader(range(2))
@@ -166,7 +172,8 @@ def test_ranks_decide_alike_on_a_metric_that_is_not_synchronised(tmp_path):
             enable_checkpointing=True,
             max_epochs=9,
         )
-    assert "sync_dist=True" in cache.warn.call_args.args[0]
+    assert "'unwatched', ..., sync_dist=True" in cache.warn.call_args.args[0]
+    assert module.trainer.callback_metrics == {"own": 3, "unwatched": dist.rank()}
     assert module.trainer.current_epoch == 4
     assert module.trainer.optimizers[0].param_groups[0]["lr"] == 0.01
     assert callbacks[1].best_model_path == str(tmp_path / "epoch=0-step=5.ckpt")
@@ -180,6 +187,44 @@ def test_metrics_are_local_again_after_a_run():
     if dist.rank() == 0:
         module.error.update(torch.ones(2), torch.zeros(2))
         assert module.error.compute() == 1
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("method", ["fit", "validate", "test"])
+def test_a_metric_that_is_computed_after_the_run_covers_all_ranks(method):
+    models = load()
+    kinds = models.torchmetrics
+
+    class Keeps(models.Regression):
+        def __init__(self):
+            super().__init__()
+            self.error = kinds.MeanAbsoluteError()
+            squares = {"mse": kinds.MeanSquaredError(), "root": kinds.MeanSquaredError(False)}
+            self.both = kinds.MetricCollection(squares)
+            self.too_few = kinds.R2Score()
+
+        def validation_step(self, batch, batch_idx):
+            self.error.update(self(batch[0]), batch[1])
+            self.both.update(self(batch[0]), batch[1])
+            if batch_idx == self.global_rank == 0:
+                self.too_few.update(torch.ones(1), torch.ones(1))
+
+        test_step = validation_step
+
+        def val_dataloader(self):
+            return DataLoader(models.data(13), 3)
+
+        test_dataloader = val_dataloader
+
+    def results(strategy):
+        module = models.build(Keeps, None if strategy else 0)
+        getattr(models.trainer(strategy, max_epochs=1, num_sanity_val_steps=0), method)(module)
+        if dist.rank() == 0:
+            with pytest.raises(ValueError, match="two samples"):
+                module.too_few.compute()
+            return module.error.compute(), module.both.compute()
+
+    torch.testing.assert_close(results(models.DistoptStrategy()), results(None))
 
 
 @pytest.mark.ranks(3)

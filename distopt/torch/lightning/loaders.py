@@ -42,10 +42,7 @@ def without_padding(loader: object) -> object:
     if sampler.total_size <= length:
         return loader
     if length < sampler.num_replicas:
-        _warn_of_repeats(sampler, "Lightning needs a batch on every rank")
-        return loader
-    if batches is not None and type(batches) is not BatchSampler:
-        _warn_of_repeats(sampler, "the loader has a batch sampler of its own")
+        _warn_of_repeats(sampler)
         return loader
     if len(range(sampler.rank, length, sampler.num_replicas)) == len(sampler):
         return loader
@@ -55,7 +52,8 @@ def without_padding(loader: object) -> object:
     if batches is None:
         vars(loader).update(sampler=_WithoutLast(sampler), _iterator=None)
     else:
-        vars(loader).update(batch_sampler=_BatchesWithoutLast(batches), _iterator=None)
+        kind = _BatchesWithoutLast if type(batches) is BatchSampler else _AnyBatchesWithoutLast
+        vars(loader).update(batch_sampler=kind(batches), _iterator=None)
     return loader
 
 
@@ -92,12 +90,31 @@ class _BatchesWithoutLast:
         return min(len(self._padded), self._samples)
 
 
-def _warn_of_repeats(sampler: Any, reason: str) -> None:
+class _AnyBatchesWithoutLast:
+    """For a batch sampler of the script's own, which may reorder the samples."""
+
+    def __init__(self, batches: Any) -> None:
+        self.sampler, self._padded = batches.sampler, batches
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        *_, repeated = self.sampler
+        for batch in self._padded:
+            indices = list(batch)
+            if repeated in indices:
+                indices.remove(repeated)
+                repeated = None
+            if indices:
+                yield indices
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+
+def _warn_of_repeats(sampler: Any) -> None:
     if sampler.rank == 0:
         logger.warning(
-            "Evaluation repeats some of its %d samples to fill %d ranks, because %s. For exact "
-            "metrics, use a number of ranks that divides the samples.",
+            "Evaluation repeats some of its %d samples to fill %d ranks, because Lightning needs a "
+            "batch on every rank. For exact metrics, use no more ranks than samples.",
             len(sampler.dataset),
             sampler.num_replicas,
-            reason,
         )

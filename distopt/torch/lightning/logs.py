@@ -2,7 +2,8 @@
 
 Lightning reduces each value without its key, whenever somebody first reads it. Here a step's value
 is reduced under its own name, and an epoch's values are gathered with their keys, so that each
-covers the ranks that have logged it.
+covers the ranks that have logged it. So is an epoch's value that a callback or a scheduler
+monitors, since a decision must rest on all the data.
 """
 
 import collections
@@ -86,7 +87,7 @@ class _Entry:
     """What one rank has logged under a key in this epoch."""
 
     meta: _Metadata
-    value: Tensor | None  # None for a torchmetrics Metric
+    value: float | None  # None for a torchmetrics Metric
     samples: int
 
 
@@ -186,10 +187,15 @@ class _Results(_ResultCollection):
                 ) from None
 
     def _of_the_epoch(self) -> dict[str, _ResultMetric]:
+        trainer: Any = self._module.trainer
+        deciders = [*trainer.callbacks, *trainer.lr_scheduler_configs]
+        monitored = {str(each.monitor) for each in deciders if getattr(each, "monitor", None)}
         return {
             key: result
             for key, result in self.items()
-            if result.meta.on_epoch and not result.has_reset and _is_shared(result)
+            if result.meta.on_epoch
+            and not result.has_reset
+            and _is_shared(result, not monitored.isdisjoint(self._forked_name(result, False)))
         }
 
     def _new_keys(self) -> set[str]:
@@ -199,7 +205,7 @@ class _Results(_ResultCollection):
         return {
             key: _Entry(
                 dataclasses.replace(result.meta, _sync=_Sync()),
-                result.value.detach().cpu() if result.is_tensor else None,
+                result.value.item() if result.is_tensor else None,
                 int(getattr(result, "cumulated_batch_size", 0)),
             )
             for key, result in self._of_the_epoch().items()
@@ -222,16 +228,17 @@ class _Results(_ResultCollection):
         if first.value is None:
             result._computed = result.value.compute()
         else:
-            value = _reduce(list(entries.values())).to(first.value.dtype)
-            result._computed = value.to(self._module.device)
+            value = _reduce(list(entries.values()))
+            result._computed = value.to(self._module.device, result.value.dtype)
 
 
-def _is_shared(result: _ResultMetric) -> bool:
+def _is_shared(result: _ResultMetric, is_monitored: bool = False) -> bool:
     if result.meta.sync.rank_zero_only:
         return False
     if isinstance(result.value, Metric):
         return result.value.sync_on_compute and result.value.process_group is None
-    return result.meta.sync.should
+    # The script may have reduced the value itself, which only a sum would count twice.
+    return result.meta.sync.should or (is_monitored and not result.meta.is_sum_reduction)
 
 
 def _ranks_that_go_on(offers: list[_Offer]) -> list[int]:
@@ -253,7 +260,7 @@ def _keys_for(rank: int, offers: list[_Offer]) -> set[str]:
 
 def _reduce(entries: list[_Entry]) -> Tensor:
     meta = entries[0].meta
-    values = torch.stack([entry.value.double() for entry in entries if entry.value is not None])
+    values = torch.tensor([entry.value for entry in entries], dtype=torch.float64)
     if meta.is_mean_reduction:  # each value is a sum over its samples
         return values.sum() / sum(entry.samples for entry in entries)
     return meta.reduce_fx(values)  # type: ignore[no-any-return]

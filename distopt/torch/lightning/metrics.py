@@ -13,7 +13,7 @@ import torch
 import torchmetrics.metric
 from lightning.pytorch.trainer.connectors.logger_connector import result
 from torch import Tensor, nn
-from torchmetrics import Metric
+from torchmetrics import Metric, MetricCollection
 
 import distopt.torch as dist
 
@@ -50,6 +50,44 @@ def metrics_over_all_ranks(module: nn.Module) -> Iterator[None]:
 def names_of_metrics(module: nn.Module) -> dict[int, str]:
     """By their `id`, since a Metric's `==` builds another Metric."""
     return {id(each): name for name, each in module.named_modules() if isinstance(each, Metric)}
+
+
+def cache_results(module: nn.Module) -> None:
+    """For the end of a run, after which `compute()` may be called on one rank and cannot gather.
+
+    A metric returns its cached result until its next update.
+    """
+    own = dict(_outermost_metrics(module, "module"))
+    by_rank = dist.allgather_object(
+        {name: any(map(_lacks_result, metric.modules())) for name, metric in own.items()},
+        "the metrics at the end of a run",
+    )
+    for name in by_rank[0]:
+        if all(name in each for each in by_rank) and any(each[name] for each in by_rank):
+            parts = [part for part in own[name].modules() if isinstance(part, Metric)]
+            for part in parts:
+                part._computed = None  # so that every rank gathers
+            try:
+                own[name].compute()
+            except dist.DistoptError:
+                raise
+            except Exception:  # the script never asked, and gets this error if it does
+                for part in parts:
+                    part.unsync(should_unsync=part._is_synced)
+
+
+def _outermost_metrics(
+    module: nn.Module, path: str
+) -> Iterator[tuple[str, Metric | MetricCollection]]:
+    for name, child in module.named_children():
+        if isinstance(child, Metric | MetricCollection):
+            yield f"{path}.{name}", child
+        else:
+            yield from _outermost_metrics(child, f"{path}.{name}")
+
+
+def _lacks_result(part: nn.Module) -> bool:
+    return isinstance(part, Metric) and part.update_called and part._computed is None
 
 
 def agreeing_on_the_metric(scheduler: Any) -> contextlib.AbstractContextManager[None]:

@@ -256,6 +256,7 @@ class DistoptStrategy(ParallelStrategy):
 
     def on_train_end(self) -> None:
         self._share_buffers()
+        self._end_run()
 
     # Evaluation
 
@@ -266,6 +267,20 @@ class DistoptStrategy(ParallelStrategy):
     def test_step(self, *args: Any, **kwargs: Any) -> STEP_OUTPUT:
         with self._inside("test_step"):
             return super().test_step(*args, **kwargs)
+
+    def on_validation_end(self) -> None:
+        if self._module.trainer.state.fn != "fit":
+            self._end_run()
+
+    def on_test_end(self) -> None:
+        self._end_run()
+
+    def on_predict_end(self) -> None:
+        self._end_run()
+
+    def _end_run(self) -> None:
+        if self.world_size > 1:
+            metrics.cache_results(self._module)
 
     # Collectives
 
