@@ -84,7 +84,7 @@ def average(logs: dict[str, Any], ranks: ActiveRanks) -> dict[str, Any]:
         if len(shapes := {value.shape for value in values}) > 1:
             raise ValueError(f"The log {key!r} cannot be averaged, as its shapes are {shapes}.")
         are_equal = all(np.array_equal(value, values[0]) for value in values)
-        means[key] = _plain(values[0] if are_equal else np.mean(values, 0, np.float64))
+        means[key] = _plain(np.asarray(values[0] if are_equal else np.mean(values, 0, np.float64)))
     return means
 
 

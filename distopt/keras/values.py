@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import distopt
-from distopt import adapted
+from distopt import adapted, rejoining
 from distopt.collectives.arguments import Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.keras.frameworks import framework_named
@@ -90,6 +90,7 @@ def broadcast_variables(
         if not hasattr(variable, "assign"):
             raise TypeError(f"variables must be variables, not {type(variable).__name__}.")
     framework = framework_named(backend_of(library_of(variables[0])))
+    rejoining.prepare_broadcast(variables, root_rank, process_set)
     Ranks(framework, process_set).broadcast(variables, "broadcast_variables", root_rank=root_rank)
     adapted.refresh_owners(variables)
 

@@ -95,6 +95,21 @@ def test_all_resume_from_a_common_backup(family, tmp_path):
         fit(local, *whole, callbacks=[kit.keras.callbacks.BackupAndRestore(str(tmp_path))])
 
 
+@sampled("torch")
+def test_a_checkpoint_within_a_window_holds_all_ranks_passes(family, tmp_path):
+    kit, whole, path = kit_of(family), data(12), str(tmp_path / "{epoch}.h5")
+    path = path if family == "legacy" else path.replace(".h5", ".keras")
+    expected = plain(kit)
+    fit(expected, *whole, batch_size=12)
+    for frequency, batches in ("epoch", 2), (3, 5):
+        model, share = compiled(kit, accumulate=6), dist.split(whole)
+        saving = kit.keras.callbacks.ModelCheckpoint(path, save_freq=frequency)
+        fit(model, *(part[:batches] for part in share), batch_size=1, callbacks=[saving])
+        model, saved = dist.load_model(path.format(epoch=1)), min(batches, 3)
+        fit(model, *(part[saved:] for part in share), batch_size=1)
+        assert_in_step(model.weights, expected.weights, 1e-5)
+
+
 def classifier(kit):
     """Two outputs, with metrics that are no means."""
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from distopt import adapted
+from distopt import adapted, rejoining
 from distopt.checks import check_integer
 from distopt.collectives.objects import allgather_object
 from distopt.keras.callbacks.base import Callback, Logs
@@ -82,6 +82,7 @@ def _broadcast_model(model: Any, root_rank: int, process_set: ProcessSet, local:
     for pipeline in pipelines:
         state += pipeline.start.shared_state() + pipeline.start.scales
     framework = framework_named(backend_of(library_of(model)))
+    rejoining.prepare_broadcast(weights, root_rank, process_set)
     Ranks(framework, process_set).broadcast(weights + state, _NAME, root_rank=root_rank)
     adapted.refresh(model)
 

@@ -4,7 +4,7 @@ import contextlib
 import importlib
 import inspect
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from distopt.keras import seeds
@@ -70,7 +70,35 @@ def _enter(model: Any, undo: contextlib.ExitStack) -> list[Pipeline]:
         undo.enter_context(synchronized.over(next(iter(sets), None)))
     if any(pipeline.ranks.size() > 1 for pipeline in pipelines):
         undo.enter_context(seeds.own_tensorflow_seed(model))
+        undo.enter_context(_recovering(pipelines))
+        if pipelines[0].framework.is_functional:
+            undo.enter_context(_carrying(model, pipelines))
     return pipelines
+
+
+@contextlib.contextmanager
+def _recovering(pipelines: list[Pipeline]) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        for pipeline in pipelines:
+            pipeline.recover()
+        raise
+
+
+@contextlib.contextmanager
+def _carrying(model: Any, pipelines: list[Pipeline]) -> Iterator[None]:
+    """Under JAX, only a step that is made in here shows the optimizer all of the model."""
+    if not hasattr(model.train_function, "_distopt_carries"):
+        model.train_function = None
+    stateless = importlib.import_module("distopt.keras.update.stateless")
+    restore = shadow(model, "train_step", stateless.carrying(pipelines, model, model.train_step))
+    try:
+        yield
+    finally:
+        restore()
+        if model.train_function is not None:
+            model.train_function._distopt_carries = True
 
 
 def _agreeing(pipelines: list[Pipeline]) -> ActiveRanks | None:

@@ -63,6 +63,7 @@ def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
         "layers:StringLookup.finalize_state": _after(preprocessing.note_adapted),  # all lookups'
         "models:Model.save": writers.around_save,
         "models:Model.save_weights": writers.around_save,
+        "models:Model.load_weights": saving.drop_windows,
         "src.saving.serialization_lib:get_build_and_compile_config": saving.extend_config,
     }
     if backend_of(library) == "tensorflow":
@@ -80,6 +81,7 @@ def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
         "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizer.__init__": _after(_include),
         "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizerV3.__init__": _after(_include),
         "src.saving.legacy.saving_utils:model_metadata": saving.extend_metadata,
+        "src.saving.legacy.hdf5_format:save_optimizer_weights_to_hdf5_group": hdf5.save_plain_state,
     }
 
 

@@ -29,6 +29,7 @@ class _Plan(NamedTuple):
     targets: list[writers.Target]
     stops_on_nan: bool
     restores_weights: bool
+    periods: list[writers.Period]
 
 
 class _Decisions(NamedTuple):
@@ -50,6 +51,7 @@ class Fit:
     ) -> None:
         self.model, self.pipelines, self.ranks = model, pipelines, ranks
         self.is_whole = False  # whether all ranks are here, and none in the script's own join()
+        self.is_even = False  # whether all are known to have the same number of batches
         self._data, self._undo = data, undo
         self._broadcasting = [p for p in pipelines if p.settings.broadcast and ranks]
         self._restores_weights = self._joins = False
@@ -62,7 +64,8 @@ class Fit:
         self._writers = {target: c for c in given if (target := writers.target_of(c))}
         kinds = {kind.__name__ for callback in given for kind in type(callback).__mro__}
         restores = any(getattr(callback, "restore_best_weights", False) for callback in given)
-        own = _Plan(list(self._writers), "TerminateOnNaN" in kinds, restores)
+        periods = [period for callback in given if (period := writers.period_of(callback))]
+        own = _Plan(list(self._writers), "TerminateOnNaN" in kinds, restores, periods)
         plans = ranks.gather_objects(own, "the start of fit")
         self.is_whole = len(plans) == len(ranks.process_set.ranks)
         self._restores_weights = any(plan.restores_weights for plan in plans.values())
@@ -75,6 +78,9 @@ class Fit:
             chosen.append(_Metrics(self, ranks))
         if self._broadcasting and any(plan.stops_on_nan for plan in plans.values()):
             chosen.append(_Stopping(self._broadcasting[0], ranks))
+        periods = [period for plan in plans.values() for period in plan.periods]
+        if periods and any(pipeline.window.length > 1 for pipeline in self.pipelines):
+            chosen.insert(0, _Saving(self, periods))
         return [*([] if self._joins else [_First(self)]), *in_order(chosen), _Last(self)]
 
     def begin(self, steps: int | None) -> None:
@@ -86,7 +92,7 @@ class Fit:
             counts, epochs, news = zip(
                 *ranks.gather_objects(own, "the epochs").values(), strict=True
             )
-            is_new = any(news)
+            is_new, self.is_even = any(news), len(set(counts)) == 1 and steps is not None
             if not self._joins:
                 uneven.check_steps(model, self.pipelines, list(counts))
         start.begin(model, self.pipelines, ranks, self._broadcasting)
@@ -129,6 +135,11 @@ class Fit:
             if self.pipelines[0].ranks.is_first() and self.model not in _warned:
                 _warned.add(self.model)
                 logger.warning(_RATES_DIFFER, rank())
+
+    def share_windows(self) -> None:
+        """So that the file of any one rank holds all ranks' passes since the last update."""
+        for pipeline in self.pipelines:
+            pipeline.resuming.share_window()
 
     def end(self) -> None:
         if self.ranks and self._broadcasting:
@@ -188,6 +199,7 @@ class _First(Callback):
         fit, was_training, self._is_training = self._fit, self._is_training, False
         if was_training and fit.ranks and fit.is_whole:
             uneven.end_batches(self.model, fit.pipelines, fit.ranks)
+            fit.share_windows()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self.on_test_begin()
@@ -200,6 +212,25 @@ class _Metrics(MetricAverageCallback):
 
     def _size(self) -> int:
         return super()._size() if self._fit.is_whole else 1
+
+
+class _Saving(Callback):
+    """Comes before a checkpoint that is written every so many batches."""
+
+    def __init__(self, fit: Fit, periods: list[writers.Period]) -> None:
+        super().__init__()
+        self._fit, self._periods, self._done = fit, periods, 0
+
+    def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
+        self._done = 0
+
+    def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
+        new, self._done = batch + 1 - self._done, batch + 1
+        self._periods = [(n, 0 if seen + new >= n else seen + new) for n, seen in self._periods]
+        is_due = any(seen == 0 for _, seen in self._periods)
+        # Reading the model takes JAX's values back into the variables.
+        if is_due and self._fit.is_even and self._fit.is_whole and self.model is not None:
+            self._fit.share_windows()
 
 
 class _Stopping(Callback):
@@ -215,7 +246,7 @@ class _Stopping(Callback):
         self._wants_to = False
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._carried, self._windows = uneven.open_passes(self._pipeline), 0
+        self._carried, self._windows = self._pipeline.window.passes(), 0
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._wants_to |= bool(self._model.stop_training)

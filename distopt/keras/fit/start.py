@@ -3,8 +3,6 @@
 import weakref
 from typing import Any
 
-import numpy as np
-
 from distopt import adapted
 from distopt.keras import seeds
 from distopt.keras.fit import preprocessing
@@ -25,7 +23,7 @@ def begin(
     drop_unfit_function(model, pipelines)
     for pipeline in pipelines:
         pipeline.variables.notice_local_layers()
-        pipeline.joining.cover(model)
+        pipeline.cover(model)
     if ranks:
         preprocessing.check(model, ranks)
         if broadcasting:
@@ -57,46 +55,25 @@ def _share(model: Any, pipelines: list[Pipeline], together: ActiveRanks, has_beg
     has_weights = has_begun or not framework.builds_in_first_step or _is_built(model)
     layers = adapted.adapted_layers(model)
     own = [has_weights, has_begun, *(bool(pipeline.variables.all) for pipeline in pipelines)]
-    everyone = np.array(
-        list(together.gather_objects([len(layers), *own], "what is built").values())
+    counts, *flags = zip(
+        *together.gather_objects([len(layers), *own], "what is built").values(), strict=True
     )
-    has_weights, has_begun, *are_built = everyone[:, 1:].all(axis=0)
-    if layers and (everyone[:, 0] == len(layers)).all():
-        _share_normalizations(model, layers, pipelines, has_begun)
+    has_weights, has_begun, *are_built = map(all, flags)
+    if layers and len(set(counts)) == 1:
+        weights = shared_weights(model, [weight for layer in layers for weight in layer.weights])
+        if ranks.broadcast(weights, "adapted statistics", compare=True) or not has_begun:
+            model.train_function = None
+            adapted.refresh(model)
     if not has_weights:
         for pipeline in pipelines:
             pipeline.start.postpone(model)
         return
-    trainable = shared_weights(model, model.trainable_weights)
-    differed = ranks.broadcast(trainable, "initial weights", compare=has_begun)
-    # While training merely goes on, each rank keeps its statistics and recurrent states.
-    others = model.non_trainable_weights if differed or not has_begun else _frozen(model)
-    if others := shared_weights(model, others):
-        ranks.broadcast(others, "initial weights")
+    ranks.broadcast(shared_weights(model, model.weights), "initial weights")
     for pipeline, is_built in zip(pipelines, are_built, strict=True):
         if is_built:
             pipeline.start.share_state()
         else:
             pipeline.start.reset()
-
-
-def _share_normalizations(
-    model: Any, layers: list[Any], pipelines: list[Pipeline], has_begun: bool
-) -> None:
-    weights = shared_weights(model, [weight for layer in layers for weight in layer.weights])
-    differed = pipelines[0].ranks.broadcast(weights, "adapted statistics", compare=True)
-    if differed or not has_begun:
-        model.train_function = None  # whose maker may be the caller
-        adapted.refresh(model)
-
-
-def _frozen(model: Any) -> list[Any]:
-    """The weights of frozen layers, but not of those that carry a state from batch to batch."""
-    layers = list(model._flatten_layers())
-    stateful = [layer for layer in layers if vars(layer).get("stateful")]
-    chosen = {id(w) for layer in layers if not layer.trainable for w in layer.weights}
-    chosen -= {id(w) for layer in stateful for w in layer.weights}
-    return [weight for weight in model.non_trainable_weights if id(weight) in chosen]
 
 
 def _is_built(model: Any) -> bool:

@@ -19,14 +19,6 @@ from distopt.world import companions
 from distopt.world.process_sets import group_of, registered
 
 
-def open_passes(pipeline: Pipeline) -> int:
-    window: Any = pipeline.window
-    if window.length == 1:
-        return 0
-    passes = window._passes
-    return int(passes() if callable(passes) else pipeline.framework.read(passes))
-
-
 def check_steps(model: Any, pipelines: list[Pipeline], steps: list[int | None]) -> None:
     """At the start, where Keras knows each rank's number of batches."""
     if len(set(steps) - {None}) > 1 and not _can_hand_in(model, pipelines):
@@ -38,7 +30,7 @@ def end_batches(model: Any, pipelines: list[Pipeline], ranks: ActiveRanks) -> No
     members = set(ranks.process_set.ranks)
     sets = [s for s in registered().values() if s.included() and members.issuperset(s.ranks)]
     has_windows = any(pipeline.window.length > 1 for pipeline in pipelines)
-    passes = list(map(open_passes, pipelines))
+    passes = [pipeline.window.passes() for pipeline in pipelines]
     updates = _updates(pipelines)  # which also waits for the steps that JAX has queued
     met = None
     # A meeting cannot see ranks that wait within a smaller set.
@@ -54,7 +46,7 @@ def end_batches(model: Any, pipelines: list[Pipeline], ranks: ActiveRanks) -> No
         for learner in trained_learners():
             if any(learner is pipeline.joining for pipeline in pipelines):
                 learner.finish()
-        passes, updates = list(map(open_passes, pipelines)), _updates(pipelines)
+        passes, updates = [pipeline.window.passes() for pipeline in pipelines], _updates(pipelines)
     groups = {each: group_of(each) for each in sets}
     for group in groups.values():
         companions.settle(group)
@@ -64,8 +56,7 @@ def end_batches(model: Any, pipelines: list[Pipeline], ranks: ActiveRanks) -> No
     root = max(reports, key=lambda rank: (*reports[rank][:2], rank == last))
     for pipeline, count in zip(pipelines, reports[root][1], strict=True):
         pipeline.joining.broadcast(root)
-        if hasattr(cell := getattr(pipeline.window, "_passes", None), "assign"):
-            cell.assign(count)
+        pipeline.window.set_passes(count)
     if norms:
         counters = [norm.window_passes for norm in norms]
         pipelines[0].ranks.broadcast(counters, "the passes of layers", root_rank=root)

@@ -12,6 +12,7 @@ from distopt.keras.models import is_keras_own, shadow
 from distopt.world.queries import rank
 
 Target = tuple[str, str]  # a class of callbacks, and where it writes
+Period = tuple[int, int]  # the batches between two checkpoints, and those since the last
 
 BACKUP = "BackupAndRestore"
 # Keras's callbacks that write, and the attributes that say where.
@@ -33,6 +34,12 @@ def target_of(callback: Any) -> Target | None:
                 return kind.__name__, place + callback.path
             return kind.__name__, place if "://" in place else os.path.realpath(place)
     return None
+
+
+def period_of(callback: Any) -> Period | None:
+    if not isinstance(batches := getattr(callback, "save_freq", None), int):
+        return None
+    return batches, getattr(callback, "_batches_seen_since_last_saving", 0)
 
 
 def without_repeats(
