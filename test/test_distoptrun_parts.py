@@ -10,6 +10,7 @@ import pytest
 
 from distopt import DistoptError
 from distopt.cli import flags, hosts, library, run, starter
+from distopt.cli.installed import check_frameworks
 from distopt.cli.mpirun import invocation_of
 from distopt.cli.output import Stream, make_folders
 from distopt.settings import read_settings
@@ -216,3 +217,13 @@ def test_lines_come_out_whole_however_they_were_cut_up(tmp_path, seed):
         tag = b"[%d]<stdout>:" % rank
         assert b"".join(line[len(tag) :] for line in lines if line.startswith(tag)) == text
         assert (tmp_path / f"rank.{rank:02}" / "stdout").read_bytes() == text
+
+
+@pytest.mark.parametrize("name", ["PyTorch", "Lightning", "TensorFlow", "Keras", "JAX"])
+def test_the_doctor_knows_the_floors_that_the_package_declares(name):
+    package = name.lower().removeprefix("py")
+    project = Path(__file__).parents[1].joinpath("pyproject.toml").read_text()
+    floor, major, minor = re.search(rf'"{package}>=((\d+)\.(\d+))"', project).groups()
+    assert len(list(check_frameworks({name: floor}))) == 1
+    _, too_old = check_frameworks({name: f"{major}.{int(minor) - 1}.9"})
+    assert f"'{package}>={floor}'" in too_old.remedy

@@ -20,9 +20,9 @@ _FRAMEWORKS = (
     ("PyTorch", ("torch",), (2, 4)),
     ("Lightning", ("lightning",), (2, 2)),
     ("TensorFlow", ("tensorflow", "tensorflow-cpu", "tf-nightly"), (2, 16)),
-    ("Keras", ("keras", "keras-nightly"), (3, 0)),
+    ("Keras", ("keras", "keras-nightly"), (3, 5)),
     ("tf_keras", ("tf_keras",), (2, 16)),
-    ("JAX", ("jax",), (0, 0)),
+    ("JAX", ("jax",), (0, 6)),
 )
 
 # In a process of its own, since a broken driver can crash or hang the one that asks.

@@ -44,10 +44,10 @@ class Environment:
         run(python, "-m", "venv", folder / "venv")
         self.run("pip", "install", *requirements)
 
-    def run(self, program, *arguments):
+    def run(self, program, *arguments, **variables):
         programs = self._folder / "venv/bin"
         path = f"{programs}{os.pathsep}{os.defpath}"
-        return run(programs / program, *arguments, cwd=self._folder, PATH=path)
+        return run(programs / program, *arguments, cwd=self._folder, PATH=path, **variables)
 
     def run_example(self, name, *launcher):
         shutil.copy(ROOT / "examples" / name, self._folder)
@@ -58,12 +58,24 @@ class Environment:
             float(re.search(r"accuracy on 2 ranks: ([\d.]+)%", self.run_example(example))[1]) > 95
         )
 
+    def equals_one_process(self, *libraries, **variables):
+        script = shutil.copy(ROOT / "test/install/equals_one_process.py", self._folder)
+        output = self.run("distoptrun", "-np", 2, "python", script, *libraries, **variables)
+        return output.count("equals one process on 2 ranks") == 2 * len(libraries)
+
     def has(self, package):
         return f"\n{package}==" in "\n" + self.run("pip", "list", "--format=freeze")
 
 
 def pinned(package):
     return re.search(rf"^{package}==[\d.]+", (ROOT / "constraints.txt").read_text(), re.M)[0]
+
+
+def floors(*packages):
+    """The oldest releases that pyproject.toml accepts, or their first patch that PyPI still has."""
+    declared = dict(re.findall(r'"([\w-]+)>=([\d.]+)"', (ROOT / "pyproject.toml").read_text()))
+    patches = {"tensorflow": "1", "mpich": "*"}
+    return [f"{name}=={declared[name]}.{patches.get(name, 0)}" for name in packages]
 
 
 @pytest.fixture(scope="module")
@@ -123,9 +135,20 @@ def test_a_git_url_with_tensorflow_and_keras_only(folder):
     assert environment.learns("digits_keras.py") and not environment.has("torch")
 
 
-def test_the_same_wheel_with_tensorflow_2_16(wheel, folder):
-    environment = Environment(folder, f"{wheel}[mpich]", "tensorflow==2.16.*", "scikit-learn")
-    assert environment.learns("digits_keras.py") and environment.learns("tensorflow_loop.py")
+def test_the_floors_of_tensorflow_keras_numpy_and_mpi(wheel, folder):
+    oldest = floors("tensorflow", "keras", "numpy", "mpi4py", "mpich")
+    environment = Environment(folder, wheel, *oldest, "tf_keras==2.16.0", "scikit-learn")
+    assert environment.equals_one_process("keras", "tf_keras")
+    assert environment.learns("tensorflow_loop.py")
+
+
+def test_the_floors_of_torch_lightning_jax_and_keras(wheel, folder):
+    """JAX needs a newer NumPy and ml_dtypes than the oldest TensorFlow accepts."""
+    oldest = floors("torch", "lightning", "jax", "keras")
+    environment = Environment(folder, f"{wheel}[mpich]", *oldest)
+    libraries = ["torch", "sharded", "lightning", "keras"]
+    assert environment.equals_one_process(*libraries, KERAS_BACKEND="torch")
+    assert environment.equals_one_process("keras", KERAS_BACKEND="jax")
 
 
 def test_the_same_wheel_with_open_mpi_5(wheel, folder, monkeypatch):
