@@ -81,8 +81,8 @@ def average(logs: dict[str, Any], ranks: ActiveRanks) -> dict[str, Any]:
     everyone, means = ranks.gather_objects(own, "the logs").values(), {}
     for key in dict.fromkeys(key for each in everyone for key in each):
         values = [each[key] for each in everyone if key in each]
-        if len(shapes := {value.shape for value in values}) > 1:
-            raise ValueError(f"The log {key!r} cannot be averaged, as its shapes are {shapes}.")
+        if len({value.shape for value in values}) > 1:  # such as a loss for each sample
+            continue
         are_equal = all(np.array_equal(value, values[0]) for value in values)
         means[key] = _plain(np.asarray(values[0] if are_equal else np.mean(values, 0, np.float64)))
     return means

@@ -176,12 +176,13 @@ def test_callbacks_decide_by_the_metrics_of_one_process(family):
 
 
 @sampled("torch")
-def test_one_rank_may_validate_for_all_and_the_list_may_be_kerass_own(family):
+def test_one_rank_may_resume_or_validate_for_all_with_kerass_own_list(family):
     kit, whole, held_out = kit_of(family), data(8), data(5, 1)
     model, history = compiled(kit), kit.keras.callbacks.History()
     listed = kit.keras.callbacks.CallbackList([history], model=model)
     validation = held_out if dist.rank() == 1 else None
-    fit(model, *dist.split(whole), epochs=2, validation_data=validation, callbacks=listed)
+    how = {"epochs": 5, "initial_epoch": 0 if dist.rank() else 3}
+    fit(model, *dist.split(whole), validation_data=validation, callbacks=listed, **how)
     assert_same_logs(history.history, fit(plain(kit), *whole, epochs=2, validation_data=held_out))
     assert listed.callbacks == [history]
 

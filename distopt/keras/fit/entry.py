@@ -31,8 +31,10 @@ def around_fit(original: Any) -> Callable[..., Any]:
         with contextlib.ExitStack() as undo:
             unwrapped.remember(self)
             if pipelines := _enter(self, undo):
-                run = lockstep.Fit(self, pipelines, _agreeing(pipelines), data, undo)
+                first = call.arguments.get("initial_epoch", 0)
+                run = lockstep.Fit(self, pipelines, _agreeing(pipelines), data, first, undo)
                 chosen = run.callbacks(own)
+                call.arguments["initial_epoch"] = run.initial_epoch
             else:
                 check = unwrapped.check_for(self)
                 guards = [lockstep.Guard(check, data, undo)] if check else []

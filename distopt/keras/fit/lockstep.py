@@ -24,12 +24,13 @@ _warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 class _Plan(NamedTuple):
-    """What one rank's list of callbacks holds."""
+    """What one rank's arguments ask for."""
 
     targets: list[writers.Target]
     stops_on_nan: bool
     restores_weights: bool
     periods: list[writers.Period]
+    initial_epoch: int
 
 
 class _Decisions(NamedTuple):
@@ -47,9 +48,11 @@ class Fit:
         pipelines: list[Pipeline],
         ranks: ActiveRanks | None,
         data: Any,
+        initial_epoch: int,
         undo: contextlib.ExitStack,
     ) -> None:
         self.model, self.pipelines, self.ranks = model, pipelines, ranks
+        self.initial_epoch = initial_epoch
         self.is_whole = False  # whether all ranks are here, and none in the script's own join()
         self.is_even = False  # whether all are known to have the same number of batches
         self._data, self._undo = data, undo
@@ -65,12 +68,16 @@ class Fit:
         kinds = {kind.__name__ for callback in given for kind in type(callback).__mro__}
         restores = any(getattr(callback, "restore_best_weights", False) for callback in given)
         periods = [period for callback in given if (period := writers.period_of(callback))]
-        own = _Plan(list(self._writers), "TerminateOnNaN" in kinds, restores, periods)
+        own = _Plan(
+            list(self._writers), "TerminateOnNaN" in kinds, restores, periods, self.initial_epoch
+        )
         plans = ranks.gather_objects(own, "the start of fit")
         self.is_whole = len(plans) == len(ranks.process_set.ranks)
         self._restores_weights = any(plan.restores_weights for plan in plans.values())
         self._joins = JoinCallback.__name__ in kinds
         self._check_backups([target for plan in plans.values() for target in plan.targets])
+        if self._broadcasting:
+            self.initial_epoch = plans[min(plans)].initial_epoch
 
         targets = {rank: plan.targets for rank, plan in plans.items()}
         chosen = writers.without_repeats(given, targets, self._undo)

@@ -64,7 +64,7 @@ def around_first_step(
 
 def _peek(model: Any, batches: Any, backend: str) -> tuple[Any, Any]:
     """The first batch, and what gives this step the same batches as `batches` would have."""
-    if backend == "torch":
+    if isinstance(batches, list):
         return batches[0], batches
     if backend == "jax":
         first = list(itertools.islice(batches, 1))

@@ -172,7 +172,7 @@ def around_loss(framework: Framework, original: Any) -> Callable[..., Any]:
         try:
             term = original(self, y_true, y_pred, sample_weight)
         finally:
-            restore()
+            reopen(batch, restore)
         return end(batch, self, term, seen, y_pred, sample_weight)
 
     @framework.untraced
@@ -184,13 +184,12 @@ def around_loss(framework: Framework, original: Any) -> Callable[..., Any]:
             seen.append(plain(y_true, y_pred))
             return seen[-1]
 
-        unshadow = shadow(loss, "call", call)
+        return batch, seen, shadow(loss, "call", call)
 
-        def restore() -> None:
-            unshadow()
-            _open.append(batch)
-
-        return batch, seen, framework.untraced(restore)
+    @framework.untraced
+    def reopen(batch: _Batch, restore: Callable[[], None]) -> None:
+        restore()
+        _open.append(batch)
 
     @framework.untraced
     def end(batch: _Batch, loss: Any, term: Any, seen: Any, y_pred: Any, weights: Any) -> Tensor:
