@@ -409,17 +409,21 @@ def test_an_exception_on_one_rank_ends_the_job(jobs, tmp_path):
 
         class Fails(Evaluated):
             def training_step(self, batch):
-                if self.current_epoch == 1 and self.global_rank == 1:
+                self.log("loss", self.loss(batch), on_epoch=True, sync_dist=True)
+                if self.global_step == 7 and self.global_rank == 1:
                     raise KeyError("a bad sample")
                 return super().training_step(batch)
 
         # With all that is on by default: logger, checkpoints and progress bar.
-        pl.Trainer(strategy="distopt", max_epochs=3).fit(Fails())
+        saving = pl.callbacks.ModelCheckpoint(save_on_exception=True, save_top_k=-1)
+        pl.Trainer(strategy="distopt", max_epochs=3, callbacks=saving).fit(Fails())
         """,
         timeout=150,
     )
     assert outcome.status != 0
     assert "KeyError: 'a bad sample'" in outcome.output
     assert "Giving up" not in outcome.output  # the other rank has ended within its grace
-    saved = [path.relative_to(tmp_path) for path in tmp_path.rglob("*.ckpt")]
-    assert list(map(str, saved)) == ["lightning_logs/version_0/checkpoints/epoch=0-step=5.ckpt"]
+    assert "MismatchError" not in outcome.output
+    saved = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.ckpt"))
+    names = ["epoch=0-step=5.ckpt", "epoch=1-step=7.ckpt"]
+    assert saved == [f"lightning_logs/version_0/checkpoints/{name}" for name in names]

@@ -133,6 +133,8 @@ class _Results(_ResultCollection):
         self._reducing.append((result, handle))
 
     def metrics(self, on_step: bool) -> _METRICS:
+        if self._module.trainer.interrupted:  # the Trainer keeps the values that all ranks had
+            return _METRICS(callback={}, log={}, pbar={})
         self._finish_step()
         if on_step:
             return super().metrics(on_step)

@@ -87,6 +87,7 @@ class DistoptStrategy(ParallelStrategy):
         self._scales_loss = options.get("loss_scale") is not None
         self._weight: Any = None
         self._buffers_differ = False
+        self._is_running = False
         self._where = ""  # in the names of collectives, so that a step's never meets an epoch's
         self._during_run = contextlib.ExitStack()
         self._between_runs = contextlib.ExitStack()
@@ -134,6 +135,7 @@ class DistoptStrategy(ParallelStrategy):
     def setup_environment(self) -> None:
         super().setup_environment()
         reset_seed()
+        self._during_run.enter_context(metrics.replaced(self, "_is_running", True))
         if self.world_size > 1:
             self._during_run.enter_context(metrics.metrics_over_all_ranks(self._module))
             trainer = self._module.trainer
@@ -296,12 +298,22 @@ class DistoptStrategy(ParallelStrategy):
         with self._explaining_mismatches():
             return collectives.stack(tensor, sync_grads, f"Lightning's all_gather{self._where}")
 
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        return decision if self._is_alone() else super().reduce_boolean_decision(decision, all)
+
     def broadcast(self, obj: T, src: int = 0) -> T:
+        if self._is_alone():
+            return obj
         received: T = dist.broadcast_object(obj, src, "Lightning's broadcast")
         return received
 
     def barrier(self, name: str | None = None) -> None:
-        require_same("Lightning's barrier", "", dist.global_process_set)
+        if not self._is_alone():
+            require_same("Lightning's barrier", "", dist.global_process_set)
+
+    def _is_alone(self) -> bool:
+        """In `on_exception`, where rank 0 must be able to save whatever has become of the rest."""
+        return self._is_running and self._module.trainer.interrupted
 
     @property
     def _module(self) -> LightningModule:
