@@ -16,24 +16,35 @@ enum Place { kFingerprint, kSquare, kAbstains, kDue };
 // The sum of squares is exact in a double for 2^13 ranks. More would only look needlessly.
 constexpr int kBits = 20;
 
+struct Count {
+  std::int64_t updates = 0;
+  std::int64_t due_after = 0;
+};
+
 std::mutex mutex;
-std::map<std::int64_t, int> updates_to_skip;  // a check without an entry is due
+std::map<std::int64_t, Count> counts;
 
 void postpone(std::int64_t check, int updates) {
   const std::lock_guard lock(mutex);
-  if (updates > 0) {
-    updates_to_skip[check] = updates;
-  } else {
-    updates_to_skip.erase(check);
-  }
+  Count& count = counts[check];
+  count.due_after = count.updates + updates;
 }
 
+// Returns whether the check is due.
 bool count_update(std::int64_t check) {
   const std::lock_guard lock(mutex);
-  const auto found = updates_to_skip.find(check);
-  if (found == updates_to_skip.end()) return true;
-  if (--found->second == 0) updates_to_skip.erase(found);
-  return false;
+  Count& count = counts[check];
+  return ++count.updates > count.due_after;
+}
+
+std::int64_t updates_of(std::int64_t check) {
+  const std::lock_guard lock(mutex);
+  return counts[check].updates;
+}
+
+void forget(std::int64_t check) {
+  const std::lock_guard lock(mutex);
+  counts.erase(check);
 }
 
 }  // namespace
@@ -64,6 +75,8 @@ namespace distopt::python {
 
 void bind_checks(nanobind::module_& module) {
   module.def("postpone_check", checks::postpone);
+  module.def("forget_check", checks::forget);
+  module.def("check_updates", checks::updates_of);
   module.def("check_tally", checks::tally_of);
   module.def("check_is_due", checks::is_due);
   module.def("check_needs_look", checks::needs_look);

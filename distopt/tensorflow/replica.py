@@ -10,13 +10,14 @@ import tensorflow as tf
 from tensorflow.python.eager.record import could_possibly_record, stop_recording
 
 from distopt import graph_calls
-from distopt.collectives.arguments import ALLREDUCE, Average
+from distopt.collectives.arguments import ALLREDUCE, Average, Sum
 from distopt.graph_calls import GraphCall, label_of
 from distopt.rejoining import Learner
 from distopt.tensorflow import gradients, native, order, variables, xla
 from distopt.tensorflow.variables import backend_variable, peek, repeat_while
 from distopt.training import keras_models, keras_observer
 from distopt.training.keras_models import Listing, Models
+from distopt.training.keras_statistics import LABEL, Mean
 from distopt.training.probes import Check, Item, Probe, Variable
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
@@ -59,7 +60,10 @@ class Replica(Learner):
 
     def __init__(self, trained: list[Variable], process_set: ProcessSet) -> None:
         super().__init__(process_set)
-        self.check = Check(process_set, variables)
+        within = "" if process_set is global_process_set else ", process_set"
+        call = f"broadcast_variables(variables, {process_set.ranks[0]}{within})"
+        remedy = f"call {call} with all of the model's and the optimizer's that are not local"
+        self.check = Check(process_set, variables, remedy)
         self.has_met = False
         self._trained = trained
         self._names: Sequence[str] = ()
@@ -91,18 +95,21 @@ class Replica(Learner):
         listing = self._listed()
         if self._models.attached or self._models.observed:
             self.note_training()
-        probe, statistics = self._probe(listing), listing.statistics
+        probe = self._probe(listing)
         plain = call.plain(ALLREDUCE, "the replica", op=Average)
-        if could_possibly_record():  # the check has no gradient
-            with stop_recording():
-                self._carry(plain, [], statistics, probe, listing)
+        is_recorded = could_possibly_record()
+        with stop_recording():
+            statistics = Mean(variables, listing.statistics) if listing.statistics else None
+            if is_recorded:  # the check has no gradient
+                self._carry(plain, [], statistics, probe)
+        if is_recorded:
             return gradients.allreduce(call, tensors)
         *sent, counter = tensors
         probe.gradients = len(sent)
-        riding = statistics if call.op is Average and not call.wire else []
-        results = self._carry(call, sent, riding, probe, listing, [counter])
+        riding = statistics if call.op in (Average, Sum) and not call.wire else None
+        results = self._carry(call, sent, riding, probe, [counter])
         if statistics and not riding:
-            _assign(statistics, native.exchange(plain, list(map(peek, statistics))))
+            statistics.assign(native.exchange(plain, [statistics.sent])[0])
         return results
 
     def shared(self) -> list[Any]:
@@ -120,25 +127,27 @@ class Replica(Learner):
         self,
         call: GraphCall,
         sent: list[tf.Tensor],
-        statistics: list[Variable],
+        statistics: Mean | None,
         probe: Probe,
-        listing: Listing,
         last: Sequence[tf.Tensor] = (),
     ) -> list[tf.Tensor]:
-        labels = (*call.labels, *map(label_of, statistics))
         answer = [tf.constant(0)] if probe.is_compiled else []
-        tensors = [*sent, *map(peek, statistics), *last, *answer]
-        results = native.exchange(dataclasses.replace(call, labels=labels, probe=probe), tensors)
-        _assign(statistics, results[len(sent) :])
+        tensors = [*sent, *([statistics.sent] if statistics else ()), *last, *answer]
+        call = dataclasses.replace(call, labels=(*call.labels, LABEL), probe=probe)
+        results = native.exchange(call, tensors)
+        if statistics:
+            statistics.assign(results.pop(len(sent)))
         if probe.is_compiled:
             needs_repair, first = results.pop() > 0, self.process_set.ranks[0]
             repaired = self._models.settled(probe.items())
             repeat_while(lambda: needs_repair, lambda: self._take_from(first, "repair", repaired))
-        return results[: len(sent)] + results[len(sent) + len(statistics) :]
+        return results
 
     def _take_from(self, root_rank: int, name: str, chosen: list[Variable]) -> None:
         call = graph_calls.broadcast(root_rank, name, self.process_set)
-        _assign(chosen, native.exchange(call, list(map(peek, chosen))))
+        values = native.exchange(call, list(map(peek, chosen)))
+        for variable, value in zip(chosen, values, strict=True):
+            backend_variable(variable).assign(value)
 
     def _probe(self, listing: Listing) -> Probe:
         plain, scalars = keras_models.hyperparameters(self._optimizers, False)
@@ -173,8 +182,3 @@ class Replica(Learner):
 
     def _is_local(self, variable: Variable) -> bool:
         return bool(self._names) and keras_models.is_named(label_of(variable), self._names)
-
-
-def _assign(targets: Sequence[Variable], values: Sequence[tf.Tensor]) -> None:
-    for variable, value in zip(targets, values, strict=False):
-        backend_variable(variable).assign(value)

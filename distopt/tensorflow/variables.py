@@ -1,6 +1,6 @@
 """Reads the variables of TensorFlow, Keras 3 and tf_keras alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -23,6 +23,28 @@ def to_array(tensor: Any) -> Table:
     """`numpy()` would copy it."""
     values: Table = tensor._numpy()
     return values
+
+
+def where(condition: tf.Tensor, chosen: Any, otherwise: Any) -> tf.Tensor:
+    return tf.where(condition, chosen, otherwise)
+
+
+def pack(tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+    """One vector of all their elements, in at least float32."""
+    dtype = tf.float64 if any(tensor.dtype == tf.float64 for tensor in tensors) else tf.float32
+    return tf.concat(
+        [_shaped(tensor, [tensor.shape.num_elements()], dtype) for tensor in tensors], 0
+    )
+
+
+def unpack(vector: tf.Tensor, like: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    parts = tf.split(vector, [each.shape.num_elements() for each in like])
+    return [_shaped(part, each.shape, each.dtype) for part, each in zip(parts, like, strict=True)]
+
+
+def _shaped(tensor: tf.Tensor, shape: Any, dtype: tf.DType) -> tf.Tensor:
+    """Adds no op that would change nothing."""
+    return tf.cast(tensor if tensor.shape == shape else tf.reshape(tensor, shape), dtype)
 
 
 def watched_by(probe: Probe | None) -> list[tf.Tensor]:

@@ -104,8 +104,10 @@ class Models:
             is_training |= bool(held)
             if held or (weights and takes_part):
                 counts[kind] += 1
-                found.append(((*kind, counts[kind]), model))
-        self.observed = sorted(found, key=lambda each: repr(each[0])) if is_training else []
+                found.append((kind, counts[kind], model))
+        # A rank that has run one more of a kind could not tell which of them the others have.
+        keyed = [((*kind, number, counts[kind]), model) for kind, number, model in found]
+        self.observed = sorted(keyed, key=lambda each: repr(each[0])) if is_training else []
 
     def agree(self, ranks: ActiveRanks) -> None:
         """Keeps the observed models that every rank has. A rank in `join()` has none."""

@@ -33,16 +33,12 @@ _SETTING = "setting"
 
 _SETTING_CAUSES = (
     "A callback or a schedule may have decided by one rank's data, or a checkpoint may have been "
-    "loaded on one rank alone."
+    "loaded on one rank alone. A graph keeps the plain numbers that it was traced with."
 )
 _VARIABLE_CAUSES = (
     "Likely causes: weights that were initialised, loaded or set on each rank by itself; a layer "
     "that changes its variables in call(); a second optimizer that is not distributed; gradients "
     "or hyper-parameters that differ on their way from a tape to a plain optimizer."
-)
-_REMEDY = (
-    "Make all ranks do the same. To go on, call broadcast_variables() with the model's and the "
-    "optimizer's variables, or fit() again. List what is meant to differ in local=."
 )
 
 _numbers = itertools.count()
@@ -77,9 +73,10 @@ class _Report(NamedTuple):
 class Check:
     """One optimizer's or tape's, for all its graphs."""
 
-    def __init__(self, process_set: ProcessSet, access: Access) -> None:
+    def __init__(self, process_set: ProcessSet, access: Access, remedy: str) -> None:
         self.number, self.access = next(_numbers), access
         self.ranks = ActiveRanks(process_set, "the replica's check")
+        self.remedy = f"To go on, {remedy}. If it is meant to differ, list it in local=."
         self.looks = 0
         self.traced: list[Probe] = []  # graphs name them by number
         # Fingerprints of variables that a compiled step does not show. They are compared once.
@@ -91,7 +88,7 @@ class Check:
         self._first_fingerprint: int | None = None
         self._gradients: int | None = None
         self._same_gradients = 0
-        weakref.finalize(self, _core.postpone_check, self.number, 0).atexit = False
+        weakref.finalize(self, _core.forget_check, self.number).atexit = False
 
     def make_due(self) -> None:
         """Has the next update compare everything. One rank may call this alone."""
@@ -236,7 +233,7 @@ class Probe:
         if differences := compare(ranks, compared):
             key: Any = differences[0].key
             causes = _SETTING_CAUSES if key[0] == _SETTING else _VARIABLE_CAUSES
-            raise mismatch(differences, causes, _REMEDY)
+            raise mismatch(differences, causes, self.check.remedy)
 
 
 def setting(label: str, variable: Variable, is_synced: bool) -> Item:

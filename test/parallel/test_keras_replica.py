@@ -22,6 +22,7 @@ from keras_kits import (
     kit_of,
     noise,
     own,
+    sampled,
 )
 
 pytestmark = pytest.mark.ranks(2)
@@ -37,11 +38,6 @@ def parting(pattern):
 def on_rank_1(variable, change):
     if dist.rank() == 1:
         variable.assign(change(arrays([variable])[0]))
-
-
-def sync(kit, twins):
-    rates = [] if kit.is_keras3 else [twins.optimizer.learning_rate]
-    dist.broadcast_variables([*twins.variables, *kit.state(twins.optimizer), *rates], 0)
 
 
 def network(kit, seed=0):
@@ -126,7 +122,7 @@ def test_a_difference_is_an_error_at_once_and_training_goes_on_after_a_sync(fami
             with parting(pattern):
                 twins.step(noise(9))
             np.testing.assert_equal(arrays(twins.variables), before)
-            sync(kit, twins)
+            twins.optimizer.broadcast_replica()
             twins.update(by_rank(5))
             twins.check()
 
@@ -143,7 +139,7 @@ def test_a_large_model_is_compared_within_64_updates_and_its_rate_at_once(family
         with parting("the weight 'v0"):
             for _ in range(64):
                 twins.step(gradients)
-        sync(kit, twins)
+        twins.optimizer.broadcast_replica()
         twins.step(gradients)
         on_rank_1(twins.optimizer.learning_rate, lambda rate: rate * 2)
         with parting("the learning rate"):
@@ -184,7 +180,7 @@ def test_an_error_leaves_no_window_behind(family):
         twins.step(noise(7))
         with parting("the weight"):
             twins.step(noise(8))
-        sync(kit, twins)
+        twins.optimizer.broadcast_replica()
         twins.update(by_rank(2), by_rank(3))
         twins.check()
 
@@ -363,3 +359,42 @@ def test_ranks_that_train_on_the_same_data_get_one_warning(family):
             for update in range(4):
                 twins.step(gradients_of(update))
         assert sum("the same data" in text for text in texts) == count * (dist.rank() == 0)
+
+
+@sampled("jax", "tf_keras", of=("tensorflow", "jax", "tf_keras"))
+def test_an_attached_model_draws_noise_of_its_own(family):
+    kit = kit_of(family)
+    dropout = kit.layers.Dropout(0.5, seed=1)
+    dist.DistributedOptimizer(kit.adam(), attach=dropout)
+    first, second = dist.allgather_object(np.array(dropout(np.ones(64, "f"), training=True)))
+    assert (first != second).any()
+
+
+@sampled("torch", "tf_keras")
+def test_statistics_count_by_weight_and_never_a_ranks_nan(family):
+    kit, rank = kit_of(family), dist.rank()
+    for options in {}, {"op": dist.Sum}, {"compression": dist.Compression.fp16}:
+        layer = kit.layers.BatchNormalization()
+        layer.build((None, 2))
+        optimizer = dist.DistributedOptimizer(kit.adam(), layer, broadcast=False, **options)
+        layer.moving_mean.assign(np.float32([[1.0001, 2], [5.0001, np.nan]][rank]))
+        weight = {} if "op" in options else {"weight": 1 + 2 * rank}
+        step = kit.stepper(optimizer, layer.trainable_variables, "graph")
+        step(noise(rank, shapes=[(2,), (2,)]), **weight)
+        expected = [4.0001 if weight else 3.0001, 2]
+        np.testing.assert_allclose(arrays([layer.moving_mean])[0], expected, rtol=1e-6)
+
+
+@families("torch")
+def test_a_sync_covers_plain_hyperparameters_and_keeps_what_is_local(family):
+    kit, rank = kit_of(family), dist.rank()
+    variables = kit.variables(rank)
+    optimizer = dist.DistributedOptimizer(kit.adam(beta_1=0.5 + rank / 10), local=variables[1])
+    step = kit.stepper(optimizer, variables)
+    with parting(".*beta_1.*broadcast_replica"):
+        step(noise(rank))
+    optimizer.broadcast_replica(1)
+    assert optimizer.beta_1 == 0.6
+    assert_close([variables[1]], [kit.variables(rank)[1]], 0)
+    step(noise(rank))
+    assert_same_on_all_ranks(variables[::2])

@@ -79,7 +79,7 @@ def as_one_step(function: Callable[..., Result], *arguments: Any) -> Result:
         _tracing.in_step = False
     if set(closed.effects) == {_COMMUNICATION}:
         trace, token = _tracing.last_step
-        if trace != (current := core.get_opaque_trace_state()):
+        if trace != (current := core.get_opaque_trace_state(None)):
             token = jax.lax.create_token()
         # Also the arguments that are not read: JAX would drop them, and not reuse their memory.
         token, *leaves = _step.bind(token, *closed.consts, *traced, body=_Body(closed.jaxpr))

@@ -174,6 +174,15 @@ class Distributed:
         """Keeps more models, layers or variables equal on all ranks, as `attach=` does."""
         self._distopt.attach(check_attached(things))
 
+    def broadcast_replica(self, root_rank: int | None = None) -> None:
+        """Gives all ranks the weights, optimizer state and settings of one, by default the first.
+
+        All ranks call it, as after a `MismatchError`. It leaves alone what is local.
+        """
+        ranks = self._distopt.ranks
+        if ranks.size() > 1:
+            self._distopt.replica.broadcast(ranks.first() if root_rank is None else root_rank)
+
     @Reading
     def stepped(self) -> bool:
         """Whether the last pass, or `flush()`, updated the weights."""

@@ -5,6 +5,8 @@ They lie beside the optimizer's own variables, where a plain optimizer does not 
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -37,14 +39,23 @@ def checkpoint_attributes(resuming: Resuming) -> dict[str, Any]:
 
     from distopt.tensorflow.order import is_being_saved
 
+    def run(action: Callable[..., Any], *tensors: tf.Tensor) -> tf.Tensor:
+        """TensorFlow traces the saving of variables that are on several devices."""
+        if tf.executing_eagerly():
+            return action(*tensors)
+        return tf.reshape(tf.py_function(action, tensors, tf.string), [])
+
+    def load(data: tf.Tensor) -> tf.Tensor:
+        resuming.load(data.numpy())
+        return data
+
     class Attribute(SaveableObject):  # type: ignore[misc]
         def __init__(self, name: str = _ATTRIBUTE) -> None:
-            read = lambda: tf.constant(resuming.dump())  # noqa: E731
-            super().__init__(None, [SaveSpec(read, "", name, tf.string, "cpu:0")], name)
+            read = functools.partial(run, lambda: tf.constant(resuming.dump()))
+            host = tf.config.list_logical_devices("CPU")[0].name
+            super().__init__(None, [SaveSpec(read, "", name, tf.string, host)], name)
 
-        def restore(self, tensors: list[tf.Tensor], shapes: Any) -> None:
-            with tf.init_scope():
-                resuming.load(tensors[0].numpy())
+        def restore(self, tensors: list[tf.Tensor], restored_shapes: Any) -> tf.Tensor:
+            return run(load, tensors[0])
 
-    is_possible = tf.executing_eagerly() and not is_being_saved()
-    return {_ATTRIBUTE: Attribute} if is_possible and resuming.has_state() else {}
+    return {_ATTRIBUTE: Attribute} if resuming.has_state() and not is_being_saved() else {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -81,6 +82,18 @@ class Framework(ABC):
 
     @abstractmethod
     def is_traced(self, value: Any) -> bool: ...
+
+    @abstractmethod
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        """One vector of all their elements, in at least float32."""
+
+    def unpack(self, vector: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+        ends = itertools.accumulate(math.prod(each.shape) for each in like)
+        parts = (vector[start:end] for start, end in itertools.pairwise([0, *ends]))
+        return [
+            self.tensor(part.reshape(each.shape), self.dtype(each))
+            for part, each in zip(parts, like, strict=True)
+        ]
 
     def dtype(self, value: Any) -> str:
         return str(getattr(value.dtype, "name", value.dtype)).removeprefix("torch.")

@@ -35,7 +35,7 @@ class Jax(Framework):
     forget_failure = staticmethod(collectives.forget_failure)
 
     def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
-        return keras.Variable(jnp.full(shape, fill, dtype), trainable=False, name=name)
+        return keras.Variable(jnp.full(shape, fill, dtype), dtype=dtype, trainable=False, name=name)
 
     def read(self, variable: Variable) -> Tensor:
         return variable.value
@@ -63,6 +63,10 @@ class Jax(Framework):
 
     def rows_of(self, values: Tensor) -> Any:
         return values.shape[0] if values.shape else 1
+
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        vector = jnp.concatenate([jnp.ravel(tensor) for tensor in tensors])
+        return vector.astype(jnp.promote_types(vector.dtype, "float32"))
 
     def is_traced(self, value: Any) -> bool:
         return isinstance(value, jax.core.Tracer)

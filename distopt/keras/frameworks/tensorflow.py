@@ -22,7 +22,7 @@ from distopt.keras.frameworks.base import (
     nothing,
 )
 from distopt.tensorflow.reduced import is_reduced
-from distopt.tensorflow.variables import backend_variable, repeat_while, to_array
+from distopt.tensorflow.variables import backend_variable, pack, repeat_while, to_array, unpack
 from distopt.tensorflow.xla import is_compiling
 from distopt.world.process_sets import ProcessSet
 
@@ -35,6 +35,8 @@ class TensorFlow(Framework):
     stack = staticmethod(tf.stack)
     where = staticmethod(tf.where)
     to_array = staticmethod(to_array)
+    pack = staticmethod(pack)
+    unpack = staticmethod(unpack)
     is_compiling = staticmethod(is_compiling)
     is_differentiating = staticmethod(could_possibly_record)
 

@@ -72,6 +72,10 @@ class Torch(Framework):
     def rows_of(self, values: Tensor) -> Any:
         return values.shape[0] if values.shape else 1
 
+    def pack(self, tensors: Sequence[Tensor]) -> Tensor:
+        vector = torch.cat([tensor.reshape(-1) for tensor in tensors])
+        return vector.to(torch.promote_types(vector.dtype, torch.float32))
+
     def is_traced(self, value: Any) -> bool:
         return False
 

@@ -19,6 +19,7 @@ from distopt.keras.frameworks.base import Tensor, Truth, Variable, negated
 from distopt.keras.settings import Settings
 from distopt.keras.update.gradients import Gradient, are_finite, multiply
 from distopt.keras.update.ranks import Ranks
+from distopt.training.keras_statistics import LABEL, Mean
 from distopt.training.probes import Probe
 
 _NAME = "gradients"
@@ -32,7 +33,7 @@ class Passenger(NamedTuple):
     """What the replica sends along with the gradients."""
 
     probe: Probe
-    statistics: list[Variable]  # to be averaged
+    statistics: Mean | None
     needs_repair: Variable  # takes the verdict of a compiled check
 
 
@@ -73,11 +74,6 @@ class Exchange:
     def active_ranks(self) -> Tensor:
         """The number of those that are not in `join()`."""
         return self._total(self._framework.tensor(1, "float32"))[1]
-
-    def share_of(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """This rank's weight over the ranks' mean, exactly 1 if all are equal; and that mean."""
-        total, ranks = self._total(weight)
-        return self._framework.where(total > 0, weight * ranks / total, 1.0), total / ranks
 
     def run(
         self,
@@ -134,20 +130,19 @@ class Exchange:
         """For an update whose gradients do not travel, or not before it."""
         self.average(passenger.statistics, passenger)
 
-    def average(self, statistics: Sequence[Variable], passenger: Passenger | None = None) -> None:
-        framework = self._framework
+    def average(self, statistics: Mean | None, passenger: Passenger | None = None) -> None:
         if statistics or passenger:
-            means = framework.collectives.allreduce(
-                [*map(framework.peek, statistics), *self._answer_for(passenger)],
-                *("the replica" if passenger else "moving statistics", Average),
-                labels=map(label_of, statistics),
+            results = self._framework.collectives.allreduce(
+                [*([statistics.sent] if statistics else ()), *self._answer_for(passenger)],
+                *("the replica" if passenger else LABEL, Average),
                 context=self._purpose,
                 process_set=self._settings.process_set,
                 over_active=True,
                 probe=passenger and passenger.probe,
             )
-            self._hear(passenger, means)
-            _assign(statistics, means)
+            self._hear(passenger, results)
+            if statistics:
+                statistics.assign(results[0])
 
     def all_finite(self, gradients: Sequence[Gradient]) -> Truth:
         """On every rank, for gradients that do not travel."""
@@ -212,9 +207,9 @@ class Exchange:
             others = others if factor == 1 else [flags * factor for flags in others]
         packed = [compression.compress(gradient.values) for gradient in dense]
         counter = [framework.zeros((), "int32")] if needs_ranks else []
-        statistics = passenger.statistics if passenger else []
-        riding = statistics if settings.op is Average and not wire else []
-        others += map(framework.peek, riding)
+        statistics = passenger and passenger.statistics
+        riding = None if wire else statistics  # sixteen bits would round them
+        others += [riding.sent] if riding else []
         if passenger:
             passenger.probe.gradients = len(dense)
         results = framework.reduce_gradients(
@@ -224,7 +219,7 @@ class Exchange:
             labels=[
                 *(label_of(gradient.variable) for gradient in dense),
                 *extras,
-                *map(label_of, riding),
+                LABEL,
             ],
             context=context,
             process_set=settings.process_set,
@@ -240,8 +235,9 @@ class Exchange:
             if buffer is not None and framework.is_traced(result) and result.dtype == buffer.dtype:
                 buffer.assign(result)
         ranks = results.pop() if needs_ranks else None
-        _assign(riding, results[len(dense) + len(extras) :])
-        if not riding:
+        if riding:
+            riding.assign(results[-1])
+        else:
             self.average(statistics)
         return dict(zip(extras, results[len(dense) :], strict=False)), ranks
 
@@ -264,8 +260,3 @@ class Exchange:
         if 1 not in kinds or sparse().is_compiling():
             return frozenset()
         return frozenset(g.position for g, kind in zip(gradients, kinds, strict=True) if kind == 1)
-
-
-def _assign(variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
-    for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)

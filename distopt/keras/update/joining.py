@@ -21,9 +21,6 @@ class Joining(Learner):
         self._pipeline = pipeline
         self.model: weakref.ref[Any] | None = None  # that `fit` trains
 
-    def cover(self, model: Any) -> None:
-        self._pipeline.cover(model)
-
     def shared(self) -> list[Variable]:
         pipeline, start = self._pipeline, self._pipeline.start
         attached = [v for each in pipeline.replica.given(with_covered=False) for v in each]

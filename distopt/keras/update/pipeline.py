@@ -290,7 +290,7 @@ class Pipeline:
         if scaler and not scaler.policy.skips_overflows:
             scaler = None
         combines_updates = self.settings.op is Adasum and self.ranks.size() > 1
-        passenger = self.replica.passenger(is_joining) if self.ranks.size() > 1 else None
+        passenger = self.replica.passenger(weight, is_joining) if self.ranks.size() > 1 else None
         if not (is_reduced or combines_updates):
             how = (scaler is not None, note, self.window.takes_weights, passenger)
             weight, finite = self.exchange.run(gradients, weight, *how)

@@ -7,17 +7,24 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from distopt import adapted
 from distopt.collectives.arguments import Adasum
+from distopt.collectives.objects import broadcast_object
 from distopt.errors import DistoptError, MismatchError
 from distopt.graph_calls import label_of
+from distopt.keras import seeds
 from distopt.keras.frameworks.base import Tensor, Variable, nothing
+from distopt.keras.library import backend_of
 from distopt.keras.update.exchange import Passenger
 from distopt.training import keras_models, keras_observer, probes
 from distopt.training.keras_models import Contents, Listing, Models
+from distopt.training.keras_statistics import Mean
 from distopt.training.probes import Check, Item, Probe
 
 if TYPE_CHECKING:
     from distopt.keras.update.pipeline import Pipeline
+
+_REMEDY = "call optimizer.broadcast_replica() on all ranks"
 
 
 class Shared(NamedTuple):
@@ -32,7 +39,7 @@ class Replica:
         self._pipeline, self._framework = pipeline, pipeline.framework
         framework, process_set = pipeline.framework, pipeline.settings.process_set
         self.models = Models(process_set, framework.inner, pipeline.variables.is_local)
-        self.check = Check(process_set, framework)
+        self.check = Check(process_set, framework, _REMEDY)
         self.check.on_failure = self._fail
         self.has_met = False
         # Under JAX, the model's non-trainable variables and their values as a step of fit() began.
@@ -58,6 +65,7 @@ class Replica:
                 "leave it out. Attach it earlier."
             )
         self.models.attached += things
+        self._separate_noise(things)
         self.changed()
 
     def cover(self, model: Any | None) -> None:
@@ -86,24 +94,46 @@ class Replica:
                 models.agree(self.check.ranks)
                 pipeline.resuming.agree()
                 self._take_in_latecomers()
+                self._separate_noise([*models.attached, *(each for _, each in models.observed)])
         self.has_met = True
         if self._framework.is_tracing():
             self._note_unseen()
 
     def catch_up(self, root_rank: int) -> None:
         """After `join()`: the plain hyper-parameters, and the models that were observed."""
-        pipeline, parts = self._pipeline, self._pipeline.family.parts()
         # A stateless loop holds the values of those itself.
-        observed = [] if self._framework.is_functional else self.observed()
+        self._take_from(root_rank, "join", [] if self._framework.is_functional else self.observed())
+
+    def broadcast(self, root_rank: int) -> None:
+        """All that the check compares, and so nothing that is local. All ranks call this."""
+        pipeline, where = self._pipeline, self._pipeline.ranks.process_set
+        self.recover()
+        loaded = pipeline.resuming.loaded()
+        theirs = broadcast_object(loaded, root_rank, "what is loaded", where)
+        if theirs is not loaded:
+            pipeline.resuming.take_loaded(theirs)
+        pipeline.variables.notice_local_layers()
+        listing, (_, scalars) = self._list(), self._hyperparameters()
+        items = scalars + self.models.comparable(listing.items)
+        variables = [item.variable for item in items] + listing.statistics
+        pipeline.ranks.broadcast(variables, "broadcast_replica", root_rank=root_rank)
+        self._take_from(root_rank, "broadcast_replica", [])
+        models = [*self.models.attached, *self._also(), *(each for _, each in self.models.observed)]
+        for model in filter(keras_models.is_layer, models):
+            adapted.refresh(model)
+
+    def _take_from(self, root_rank: int, name: str, observed: list[Variable]) -> None:
+        """The plain hyper-parameters, and those variables if all ranks have them."""
+        pipeline, parts = self._pipeline, self._pipeline.family.parts()
         own = (list(map(keras_models.plain_attributes, parts)), len(observed), self.has_met)
-        by_rank = self.check.ranks.gather_objects(own, "join")
+        by_rank = self.check.ranks.gather_objects(own, name)
         settings, _, self.has_met = by_rank[root_rank]
         for part, values, present in zip(parts, settings, own[0], strict=True):
-            for name in present.keys() & values.keys():
-                if values[name] != present[name]:
-                    setattr(part, name, values[name])
+            for key in present.keys() & values.keys():
+                if values[key] != present[key]:
+                    setattr(part, key, values[key])
         if observed and {count for _, count, _ in by_rank.values()} == {len(observed)}:
-            pipeline.ranks.broadcast(observed, "join", root_rank=root_rank)
+            pipeline.ranks.broadcast(observed, name, root_rank=root_rank)
         self.changed()
 
     def given(self, with_covered: bool = True) -> Shared:
@@ -124,18 +154,23 @@ class Replica:
     def begin_pass(self) -> None:
         self.averaged = [] if self.lent is not None else self._listed().statistics
 
-    def passenger(self, abstains: bool) -> Passenger:
+    def passenger(self, weight: Tensor, abstains: bool) -> Passenger:
         if not self.check.looks:
             keras_models.unstarted().discard(self)
-        return Passenger(self._probe(abstains), self.averaged, self.needs_repair)
+        statistics = Mean(self._framework, self.averaged, weight) if self.averaged else None
+        return Passenger(self._probe(abstains), statistics, self.needs_repair)
 
-    def _probe(self, abstains: bool) -> Probe:
-        framework, pipeline, listing = self._framework, self._pipeline, self._listed()
-        is_synced = pipeline.settings.broadcast
+    def _hyperparameters(self) -> tuple[dict[str, Any], list[Item]]:
+        pipeline, is_synced = self._pipeline, self._pipeline.settings.broadcast
         plain, scalars = keras_models.hyperparameters(pipeline.family.parts(), is_synced)
         named = zip(("the loss scale", "its streak"), pipeline.start.scales, strict=False)
         scalars += [probes.setting(label, variable, is_synced) for label, variable in named]
         scalars.append(probes.setting("iterations", pipeline.family.counters()[0], is_synced))
+        return plain, scalars
+
+    def _probe(self, abstains: bool) -> Probe:
+        framework, pipeline, listing = self._framework, self._pipeline, self._listed()
+        plain, scalars = self._hyperparameters()
         is_traced = framework.is_tracing()
         list_again = None if is_traced else self._list
         probe = self.models.probe(self.check, plain, scalars, listing, list_again)
@@ -156,7 +191,7 @@ class Replica:
         if statistics := self._list().statistics:
             framework.cond(
                 pipeline.window.length == 1 or framework.read(pipeline.stepped),
-                lambda: pipeline.exchange.average(statistics),
+                lambda: pipeline.exchange.average(Mean(framework, statistics)),
                 nothing,
                 lambda: statistics,
             )
@@ -202,6 +237,13 @@ class Replica:
         if 0 < len(trained) < len(by_rank) == pipeline.ranks.size():
             state = pipeline.start.shared_state() + pipeline.start.scales
             pipeline.ranks.broadcast(state, "optimizer state", root_rank=trained[0])
+
+    def _separate_noise(self, things: Sequence[Any]) -> None:
+        """Not on PyTorch, where the script's loop may divide its data by the same generator."""
+        if self._pipeline.ranks.size() > 1 and backend_of(self._pipeline.family.library) != "torch":
+            with self._framework.outside_graph():
+                for model in filter(keras_models.is_layer, things):
+                    seeds.separate(model)
 
     def _fail(self, probe: Probe) -> None:
         if not probe.is_compiled:
@@ -262,6 +304,6 @@ class Replica:
 
 def _shared(contents: Contents) -> Shared:
     """A layer would not notice new values in its adapted weights, so those are only compared."""
-    adapted = set(map(id, contents.adapted))
-    weights = [item.variable for item in contents.items if id(item.variable) not in adapted]
+    copied = set(map(id, contents.adapted))
+    weights = [item.variable for item in contents.items if id(item.variable) not in copied]
     return Shared(weights, contents.statistics)

@@ -1,13 +1,14 @@
 """The open window and the loss scale, which Keras's files do not hold, as bytes that they can.
 
-The bytes are an uncompressed NumPy archive: "format", "loss_scale" (the scale and its streak), and
-for an open window "rank" (its writer, or -1 if it stands for all ranks) and the window's arrays.
+The bytes are a series of `.npy` arrays, of which the first names the others: "format", "loss_scale"
+(the scale and its streak), and for an open window "rank" (its writer, or -1 if it stands for all
+ranks) and the window's own. An `.npz` would make the HDF5 file around it pass for a zip archive.
 """
 
 from __future__ import annotations
 
+import functools
 import io
-import zipfile
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -46,8 +47,10 @@ class Resuming:
 
     def dump(self) -> bytes:
         """This never communicates."""
+        arrays = {"format": np.array(_FORMAT), **self._arrays()}
         with io.BytesIO() as file:
-            np.savez(file, format=_FORMAT, **self._arrays())  # type: ignore[arg-type]
+            for array in np.array(list(arrays)), *arrays.values():
+                np.save(file, array)
             return file.getvalue()
 
     def drop(self) -> None:
@@ -153,18 +156,16 @@ class Resuming:
 
 
 def _parse(data: bytes) -> Arrays:
-    """No array is larger than the data, since none is compressed."""
+    """Nothing is unpickled or compressed, so no array is larger than the data."""
+    read = functools.partial(np.lib.format.read_array, io.BytesIO(data), allow_pickle=False)
     try:
-        with np.load(io.BytesIO(data), allow_pickle=False) as archive:
-            if any(each.compress_type != zipfile.ZIP_STORED for each in archive.zip.infolist()):
-                raise ValueError("it is compressed")
-            arrays: Arrays = dict(archive)
+        arrays = {str(name): read() for name in read()}
         version = int(arrays.pop("format"))
         if version == _FORMAT and arrays.get("loss_scale", np.ones(2)).shape != (2,):
             raise ValueError("the loss scale is not two numbers")
         if version == _FORMAT and "passes" in arrays:
             int(arrays["rank"]), int(arrays["passes"])
-    except (ValueError, KeyError, TypeError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+    except (ValueError, KeyError, TypeError, EOFError, MemoryError) as error:
         raise DistoptError(
             f"The saved window and loss scale are damaged ({error!r}). To do without them, load "
             "the file before you wrap the optimizer."

@@ -103,7 +103,8 @@ class Start:
     def _moment(self, gradients: Sequence[Gradient]) -> Moment | None:
         if self.is_done or self._ranks.size() == 1:
             return None
-        return self._framework.moment(self._variables.all, [g.values for g in gradients])
+        variables = [*self._variables.all, *self.shared_state()]
+        return self._framework.moment(variables, [g.values for g in gradients])
 
     def _run(self) -> Truth:
         ranks, trained = self._ranks, self._variables.all
