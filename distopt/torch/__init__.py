@@ -11,9 +11,10 @@ from distopt.torch.fused import AdamMathType, FusedAdamSWA
 from distopt.torch.joining import join  # noqa: F401
 from distopt.torch.max_batch import find_max_batch
 from distopt.torch.optimizer import DistributedOptimizer
+from distopt.torch.optimizer_state import broadcast_optimizer_state
 from distopt.torch.sparse import sparse_allreduce_async
 from distopt.torch.startup import init  # noqa: F401
-from distopt.torch.state import broadcast_optimizer_state, broadcast_parameters
+from distopt.torch.state import broadcast_parameters
 from distopt.torch.tensors import requests as _requests
 
 _blocking = _Differentiable(_requests)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from torch.amp.grad_scaler import GradScaler
+from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim.lr_scheduler import LRScheduler
 
 from distopt.collectives.objects import broadcast_object
@@ -31,6 +31,19 @@ def broadcast_followers(optimizers: Sequence[Any], root_rank: int, process_set: 
                 "Give each the state_dict() that it has on the rank that join() returns.",
                 type(alike[0]).__name__,
             )
+
+
+def rewind_scalers(optimizer: Any) -> None:
+    """For a `step()` that raises: its scaler would take the next gradients as unscaled already."""
+    for each in gc.get_objects():
+        states = each._per_optimizer_states if _is_scaler(each) and each.is_enabled() else {}
+        if id(optimizer) in states:
+            for state in states.values():
+                state["stage"] = OptState.READY
+
+
+def _is_scaler(candidate: Any) -> bool:
+    return issubclass(type(candidate), GradScaler)
 
 
 def _find(optimizers: Sequence[Any]) -> dict[tuple[Any, ...], list[Any]]:

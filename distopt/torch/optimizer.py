@@ -45,7 +45,7 @@ from distopt.torch.sharding.safety import check_shardable
 from distopt.torch.sharding.update import ShardedUpdate
 from distopt.torch.unscale import KEY
 from distopt.torch.update import Update
-from distopt.world.process_sets import ProcessSet, global_process_set, is_member
+from distopt.world.process_sets import ProcessSet, global_process_set, is_member, registered
 
 T = TypeVar("T")
 
@@ -145,7 +145,9 @@ class DistributedOptimizer(Optimizer):
         parts.attached = parts.to_attach(attach)
         parts.check_local(may_be_held=not shard)
         if broadcast and options.rule.is_member:
-            parts.sync(process_set.ranks[0], with_caches=True)
+            # What is merely listed may be for an optimizer of another set, which is yet to come.
+            only_frozen = isinstance(model, list) and len(registered()) > 1
+            parts.sync_first(process_set.ranks[0], only_frozen)
         return _convert(optimizer, options, replica, is_copy=False)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -211,6 +213,17 @@ class DistributedOptimizer(Optimizer):
             replica.parts.sync_attached(new, options.rule.process_set.ranks[0], with_caches=True)
         replica.parts.attached += new
         replica.note_agreement()
+
+    def broadcast_replica(self, root_rank: int | None = None) -> None:
+        """Gives all ranks the model, state and attached objects of one, as after a `MismatchError`.
+
+        `root_rank` is a rank of the whole job, by default the process set's first. What is local
+        stays. All ranks call this.
+        """
+        rule = self._distopt.options.rule
+        if rule.is_member:
+            first_rank = rule.process_set.ranks[0]
+            self._distopt.replica.sync(first_rank if root_rank is None else root_rank)
 
     def synchronize(self) -> None:
         """Exchanges the gradients now, if that has not happened yet.
@@ -362,7 +375,7 @@ def _convert(
     for hooks in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
         if not hasattr(optimizer, hooks):  # wrappers often leave out Optimizer.__init__
             setattr(optimizer, hooks, OrderedDict())
-    replica.start()
+    replica.start(is_copy)
     converted: DistributedOptimizer = optimizer
     return converted
 

@@ -1,30 +1,24 @@
-"""Gives every rank one rank's parameters or optimizer state."""
+"""Gives every rank one rank's tensors, also inside nested states."""
 
-import contextlib
 import copy
 import enum
 import io
 import numbers
 import pickle
-import zlib
-from collections import Counter
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from distopt import _core
 from distopt.collectives import arguments
-from distopt.collectives.calls import require_same
 from distopt.collectives.objects import broadcast_object
 from distopt.errors import DistoptError
 from distopt.torch.compiling import untraced
 from distopt.torch.distributed import Transfer, any_carried, runner_of
 from distopt.torch.memory import axis_order, dense_on_device, export, readable
-from distopt.torch.optimizer_tensors import inner_optimizers, is_optimizer, params_of
 from distopt.torch.tensors import check_tensor, has_plain_values, write_back
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
 
@@ -91,116 +85,57 @@ def broadcast_tensors(
         write_back(tensors, sent)
 
 
-@untraced
-def broadcast_optimizer_state(
-    optimizer: Optimizer,
-    root_rank: int,
-    model: torch.nn.Module | None = None,
-    process_set: ProcessSet = global_process_set,
-) -> None:
-    """Gives every rank the state and hyperparameters that the optimizer has on `root_rank`.
+class _Key(NamedTuple):
+    """Stands for a parameter, or its `id`, as the key of a dict."""
 
-    The other ranks need no state beforehand. They also get what is attached to a wrapped optimizer,
-    and keep what is local. `model` is accepted for Horovod's sake, and not used.
-    """
-    if not is_optimizer(optimizer):
-        raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
-    root_in(process_set, root_rank)
-    if (pipeline := getattr(optimizer, "_distopt", None)) is None:
-        broadcast_state_of(optimizer, root_rank, process_set)
-        return
-    parts = pipeline.replica.parts
-    broadcast_state_of(optimizer, root_rank, process_set, parts.held.local_ids, parts.local.names)
-    if process_set is pipeline.options.rule.process_set:
-        parts.sync_attached(parts.attached, root_rank)
-
-
-def broadcast_state_of(
-    optimizer: Any,
-    root_rank: int,
-    process_set: ProcessSet,
-    local_ids: Container[int] = (),
-    local_keys: frozenset[str] = frozenset(),
-) -> None:
-    """But for the parameters with `local_ids`, and what groups have under `local_keys`."""
-    place, root = group_of(process_set).place, root_in(process_set, root_rank)
-    _require_alike(optimizer, process_set, local_ids)
-    if place.size == 1:
-        return
-    if inner := inner_optimizers(optimizer):
-        for each in inner:
-            broadcast_state_of(each, root_rank, process_set, local_ids, local_keys)
-        _broadcast_wrapper(optimizer, inner, root_rank, process_set, local_ids, local_keys)
-        return
-    if pipeline := getattr(optimizer, "_distopt", None):
-        pipeline.update.before_broadcast(optimizer, root)
-    is_root = place.rank == root
-    own = optimizer.state_dict() if is_root else None
-    state = broadcast_state(own, root_rank, process_set, _slots(optimizer, local_ids))
-    if not is_root:
-        with _keeping(optimizer, local_ids, local_keys):
-            _load_exactly(optimizer, state)
-
-
-def _broadcast_wrapper(
-    wrapper: Any,
-    inner: list[Optimizer],
-    root_rank: int,
-    process_set: ProcessSet,
-    local_ids: Container[int],
-    local_keys: frozenset[str],
-) -> None:
-    """Wrappers have formats of their own, and loading one often parts it from its inner one."""
-    shared = {id(each) for one in inner for each in (one.state, one.param_groups, one.defaults)}
-    state = getattr(wrapper, "state", inner[0].state)
-    params = (
-        [] if id(state) in shared else [p for p in params_of(wrapper) if id(p) not in local_ids]
-    )
-    groups = [{**group, "params": None} for group in wrapper.param_groups]
-    attributes = {
-        name: value
-        for name, value in vars(wrapper).items()
-        if id(value) not in shared and not name.startswith(("param_groups", "_optimizer_"))
-    }
-    attributes.pop("state", None)
-    own = [state.get(param) for param in params], groups, attributes
-    entries, groups, attributes = broadcast_data(own, root_rank, process_set, local_keys)
-    state.update((param, entry) for param, entry in zip(params, entries, strict=True) if entry)
-    for group, received in zip(wrapper.param_groups, groups, strict=True):
-        group.update({**received, "params": group["params"]})
-    vars(wrapper).update(attributes)
-
-
-@contextlib.contextmanager
-def _keeping(optimizer: Any, local_ids: Container[int], keys: frozenset[str]) -> Iterator[None]:
-    """Puts back what is local after a load."""
-    entries = {p: optimizer.state.get(p) for p in params_of(optimizer) if id(p) in local_ids}
-    groups = optimizer.param_groups
-    values = [{key: copy.copy(group[key]) for key in keys & group.keys()} for group in groups]
-    yield
-    for group, kept in zip(optimizer.param_groups, values, strict=True):
-        group.update(kept)
-    for param, entry in entries.items():
-        optimizer.state.pop(param, None)
-        if entry is not None:
-            optimizer.state[param] = entry
+    position: int
+    is_id: bool
 
 
 def broadcast_state(
-    state: Any, root_rank: int, process_set: ProcessSet, slots: Slots | None = None
+    state: Any,
+    root_rank: int,
+    process_set: ProcessSet,
+    slots: Slots | None = None,
+    params: Sequence[Tensor] = (),
 ) -> Any:
-    """Like `broadcast_object`, but tensors travel unpickled, into `slots` or new memory."""
+    """Like `broadcast_object`, but tensors travel unpickled, into `slots` or new memory.
+
+    Where one of the `params` or its `id` is a key, each rank gets its own.
+    """
     is_root = group_of(process_set).place.rank == root_in(process_set, root_rank)
-    outline, tensors = _outline(state, slots or {}) if is_root else (None, [])
+    positions = {id(param): position for position, param in enumerate(params)}
+
+    def to_send(key: Any) -> Any:
+        position = positions.get(key if type(key) is int else id(key))
+        return key if position is None else _Key(position, type(key) is int)
+
+    def to_keep(key: Any) -> Any:
+        if not isinstance(key, _Key):
+            return key
+        return id(params[key.position]) if key.is_id else params[key.position]
+
+    outline, tensors = _outline(_rekeyed(state, to_send), slots or {}) if is_root else (None, [])
     outline = broadcast_object(outline, root_rank, "optimizer state", process_set)
     if isinstance(outline, DistoptError):
         raise outline
     if not is_root:
         reader = _OutlineReader(outline, slots or {})
-        state, tensors = reader.load(), reader.tensors
+        state, tensors = _rekeyed(reader.load(), to_keep), reader.tensors
     labels = [f"state tensor {position}" for position in range(len(tensors))]
     broadcast_tensors(tensors, labels, root_rank, "optimizer state", process_set)
     return state
+
+
+def _rekeyed(value: Any, new_key: Callable[[Any], Any]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(_rekeyed(each, new_key) for each in value)
+    if not isinstance(value, dict):
+        return value
+    (result := copy.copy(value)).clear()  # of its own class, such as Counter
+    for key, each in value.items():
+        result[new_key(key)] = _rekeyed(each, new_key)
+    return result
 
 
 class _Own:
@@ -208,19 +143,26 @@ class _Own:
 
 
 def broadcast_data(
-    own: Any, root_rank: int, process_set: ProcessSet, local_keys: frozenset[str] = frozenset()
+    own: Any,
+    root_rank: int,
+    process_set: ProcessSet,
+    local_keys: frozenset[str],
+    params: Sequence[Tensor] = (),
 ) -> Any:
     """The root's numbers and tensors, in nested containers. It overwrites what it can of `own`."""
-    return _filled(broadcast_state(_data_in(own, local_keys), root_rank, process_set), own)
+    data = _data_in(own, local_keys, set(map(id, params)))
+    return _filled(broadcast_state(data, root_rank, process_set, params=params), own)
 
 
-def _data_in(value: Any, local_keys: frozenset[str]) -> Any:
+def _data_in(value: Any, local_keys: frozenset[str], param_ids: set[int]) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(_data_in(each, local_keys) for each in value)
-    if isinstance(value, dict) and all(isinstance(key, str | numbers.Real) for key in value):
-        data = value.copy()  # of its own class, such as Counter
+        return type(value)(_data_in(each, local_keys, param_ids) for each in value)
+    if isinstance(value, dict):
+        if not all(isinstance(key, str | numbers.Real) or id(key) in param_ids for key in value):
+            return _Own
+        data = copy.copy(value)
         for key, each in value.items():
-            data[key] = _Own if key in local_keys else _data_in(each, local_keys)
+            data[key] = _Own if key in local_keys else _data_in(each, local_keys, param_ids)
         return data
     if isinstance(value, Tensor):
         return value.detach()
@@ -244,43 +186,15 @@ def _filled(received: Any, own: Any) -> Any:
         own.clear()
         own.update(received)
         return own
-    return _overwritten(own, received)
+    return overwritten(own, received)
 
 
-def _require_alike(
-    optimizer: Optimizer, process_set: ProcessSet, local_ids: Container[int]
-) -> None:
-    """Raises on every rank unless the optimizer's state would fit on all."""
-    groups = [
-        [check_tensor(p, "A parameter").shape for p in group["params"] if id(p) not in local_ids]
-        for group in optimizer.param_groups
-    ]
-    summary = (
-        f"{type(optimizer).__name__} with groups of {list(map(len, groups))} parameters "
-        f"(checksum of their shapes: {zlib.crc32(repr(groups).encode()):08x})"
-    )
-    require_same("optimizer state", summary, process_set)
-
-
-def _is_dense(value: Any) -> bool:
+def is_dense(value: Any) -> bool:
     return type(value) is Tensor and value.layout is torch.strided and not value.is_quantized
 
 
 def _form(tensor: Tensor) -> tuple[Any, ...]:
     return tuple(tensor.shape), axis_order(tensor) or tuple(range(tensor.dim())), tensor.dtype
-
-
-def _slots(optimizer: Optimizer, local_ids: Container[int]) -> Slots:
-    """The state tensors that have memory of their own, by their parameter's position and key."""
-    params = params_of(optimizer)
-    slots = {
-        (position, key): value
-        for position, param in enumerate(params)
-        for key, value in optimizer.state.get(param, {}).items()
-        if _is_dense(value) and axis_order(value) is not None and id(param) not in local_ids
-    }
-    uses = Counter(tensor.data_ptr() for tensor in (*slots.values(), *params))
-    return {slot: tensor for slot, tensor in slots.items() if uses[tensor.data_ptr()] == 1}
 
 
 class _OutlineWriter(pickle.Pickler):
@@ -292,7 +206,7 @@ class _OutlineWriter(pickle.Pickler):
         self._slots = {id(tensor): slot for slot, tensor in slots.items()}
 
     def persistent_id(self, obj: Any) -> Any:
-        if not _is_dense(obj):
+        if not is_dense(obj):
             return None
         self.tensors.append(obj)
         return self._slots.pop(id(obj), None), _form(obj), obj.is_cuda
@@ -330,43 +244,8 @@ def _outline(state: Any, slots: Slots) -> tuple[bytes | DistoptError, list[Tenso
     return file.getvalue(), writer.tensors
 
 
-def _load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """`load_state_dict` casts state to its parameter's dtype, which would set this rank apart."""
-    groups, entries = optimizer.param_groups, optimizer.state
-    optimizer.load_state_dict(state)
-    # The script may hold on to a group or a tensor in it, to change the learning rate, and an
-    # optimizer may share its groups and state with one inside it.
-    for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-        kept = {key: _overwritten(group.get(key), value) for key, value in loaded.items()}
-        group.clear()
-        group.update(kept)
-    optimizer.param_groups[:] = groups
-    if (loaded_entries := optimizer.state) is not entries:
-        entries.clear()
-        entries.update(loaded_entries)
-    # A class with its own way to load has already linked what it shares to the new objects.
-    pipeline = getattr(optimizer, "_distopt", None)
-    plain_class = pipeline.update.plain_class if pipeline else type(optimizer)
-    if plain_class.load_state_dict is Optimizer.load_state_dict:
-        optimizer.param_groups, optimizer.state = groups, entries
-
-    for group, saved in zip(groups, state.get("param_groups", ()), strict=False):
-        for param, index in zip(group["params"], saved["params"], strict=True):
-            for key, sent in state.get("state", {}).get(index, {}).items():
-                kept = optimizer.state[param].get(key)
-                if type(sent) is not Tensor or type(kept) is not Tensor or sent.is_sparse:
-                    continue
-                if sent.shape == param.shape and sent.stride() != param.stride():
-                    # Fused optimizers assume that state is laid out like its parameter.
-                    optimizer.state[param][key] = torch.empty_like(param, dtype=sent.dtype).copy_(
-                        sent
-                    )
-                elif kept.dtype != sent.dtype:
-                    optimizer.state[param][key] = sent.to(kept.device)
-
-
-def _overwritten(own: Any, received: Any) -> Any:
-    if has_plain_values(own) and _is_dense(received) and _form(own) == _form(received):
+def overwritten(own: Any, received: Any) -> Any:
+    if has_plain_values(own) and is_dense(received) and _form(own) == _form(received):
         own.detach().copy_(received)
         return own
     return received

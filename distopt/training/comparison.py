@@ -44,6 +44,7 @@ class Plain(NamedTuple):
 class Leaf(NamedTuple):
     label: str  # such as "the weight '0.bias'"
     content: Array | Plain
+    may_be_missing: bool = False  # on some ranks, as a note that one rank keeps is
 
 
 class Difference(NamedTuple):
@@ -52,6 +53,23 @@ class Difference(NamedTuple):
     ranks: list[int]  # that differ from `first_rank`
     first_rank: int
     detail: str
+
+
+class Repairs:
+    """Keeps a drift that is small in each update from passing as rounding for ever.
+
+    A tensor may be off by a few dozen roundings at once, but by no more than one for each update.
+    """
+
+    def __init__(self) -> None:
+        self.updates = 0
+        self._spent: dict[Hashable, float] = {}  # as the update by which it is paid off
+
+    def allow(self, key: Hashable, roundings: float) -> bool:
+        spent = max(self._spent.pop(key, 0.0), self.updates) + roundings
+        if is_allowed := spent <= self.updates + _ROUNDINGS:
+            self._spent[key] = spent
+        return is_allowed
 
 
 class _Digest(NamedTuple):
@@ -95,23 +113,32 @@ def walk(
         yield path, array
 
 
-def compare(ranks: ActiveRanks, leaves: Mapping[Hashable, Leaf]) -> list[Difference]:
+def compare(
+    ranks: ActiveRanks, leaves: Mapping[Hashable, Leaf], repairs: Repairs
+) -> list[Difference]:
     """All ranks call this, and get the same list, of what is beyond repair. Keys are pickled."""
-    own = {key: (leaf.label, _digest(leaf.content)) for key, leaf in leaves.items()}
+    own = {
+        key: ((leaf.label, leaf.may_be_missing), _digest(leaf.content))
+        for key, leaf in leaves.items()
+    }
     by_rank = ranks.gather_objects(own, _CONTEXT)
     first = min(by_rank)
     labels = {key: label for each in by_rank.values() for key, (label, _) in each.items()}
     found: dict[Hashable, Difference] = {}
     gaps: dict[Hashable, float] = {}
-    for key, label in labels.items():
+    for key, (label, may_be_missing) in labels.items():
         digests = {rank: each[key][1] if key in each else ... for rank, each in by_rank.items()}
         wanted: Any = digests[first]
+        if may_be_missing and ... in digests.values():
+            continue
         if not (others := [rank for rank in digests if not _is_same(digests[rank], wanted)]):
             continue
         if isinstance(wanted, _Digest) and all(_is_like(digests[r], wanted) for r in others):
             array = leaves[key].content
             assert isinstance(array, Array)
-            gaps[key] = _measure_and_repair(ranks, first, array)
+            gaps[key] = _measure_and_repair(
+                ranks, first, array, functools.partial(repairs.allow, key)
+            )
             found[key] = Difference(key, label, others, first, "")
         elif far := [rank for rank in others if not _is_close(digests[rank], wanted)]:
             detail = f"it is {_describe(wanted)} on rank {first}"
@@ -175,7 +202,9 @@ def _describe(digest: Any) -> str:
     return "missing" if digest is ... else f"{digest!r:.100}"
 
 
-def _measure_and_repair(ranks: ActiveRanks, first: int, array: Array) -> float:
+def _measure_and_repair(
+    ranks: ActiveRanks, first: int, array: Array, allow: Callable[[float], bool]
+) -> float:
     """The greatest difference from the first rank's values, or 0 if it was of rounding size."""
     own = array.read()
     wanted = ranks.take_from(first, own, _CONTEXT)
@@ -188,8 +217,8 @@ def _measure_and_repair(ranks: ActiveRanks, first: int, array: Array) -> float:
         return max(float(gaps.max()), 1.0) if gaps.size else 0.0
     scale = float(np.max(abs(wanted), initial=_LEAST_SCALE, where=np.isfinite(wanted)))
     # 16-bit weights are updated in float32, and may then be rounded the other way.
-    limit = _ROUNDINGS * min(array.epsilon, FLOAT32_EPSILON) * scale
-    if (gaps > limit + 2 * array.epsilon * np.nan_to_num(abs(theirs), posinf=0)).any():
+    excess = np.max(gaps - 2 * array.epsilon * np.nan_to_num(abs(theirs), posinf=0), initial=0)
+    if not allow(excess / (min(array.epsilon, FLOAT32_EPSILON) * scale)):
         return float(gaps.max())
     if ranks.own_rank != first:
         array.write(wanted)

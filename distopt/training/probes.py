@@ -18,7 +18,7 @@ from distopt import _core
 from distopt.errors import DistoptError, MismatchError
 from distopt.training import same_data
 from distopt.training.active import ActiveRanks, Table
-from distopt.training.comparison import Array, Leaf, Plain, compare, mismatch
+from distopt.training.comparison import Array, Leaf, Plain, Repairs, compare, mismatch
 from distopt.training.replica import SLICES
 from distopt.world.process_sets import ProcessSet
 
@@ -78,6 +78,7 @@ class Check:
         self.ranks = ActiveRanks(process_set, "the replica's check")
         self.remedy = f"To go on, {remedy}. If it is meant to differ, list it in local=."
         self.looks = 0
+        self.repairs = Repairs()
         self.traced: list[Probe] = []  # graphs name them by number
         # Fingerprints of variables that a compiled step does not show. They are compared once.
         self.unseen: dict[Hashable, Leaf] = {}
@@ -230,7 +231,8 @@ class Probe:
             for label, value in self.settings.items()
         }
         compared |= {key: leaf for key, leaf in leaves.items() if key in common}
-        if differences := compare(ranks, compared):
+        self.check.repairs.updates += 1 if self.hashed else SLICES
+        if differences := compare(ranks, compared, self.check.repairs):
             key: Any = differences[0].key
             causes = _SETTING_CAUSES if key[0] == _SETTING else _VARIABLE_CAUSES
             raise mismatch(differences, causes, self.check.remedy)

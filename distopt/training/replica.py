@@ -1,15 +1,15 @@
 """The replica: all that must be equal on every rank, and the rolling check that it is.
 
-An adapter lists the replica's parts. At each update the ranks compare one fingerprint, of the
+An adapter lists the replica's entries. At each update the ranks compare one fingerprint, of the
 hyper-parameters and of one slice of the tensors. Only if it differs do they look for the cause.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from distopt import _core
 from distopt.training.active import ActiveRanks
-from distopt.training.comparison import Array, Difference, Leaf, compare, walk
+from distopt.training.comparison import Array, Difference, Leaf, Repairs, compare, walk
 
 # Under the 64 updates that are promised, since a device's fingerprint is read one update later.
 SLICES = 60
@@ -25,13 +25,7 @@ class Entry(NamedTuple):
     read: Callable[[], Any]
     nbytes: int | None  # or an estimate; None for one that is compared at every update
     is_weight: bool = False  # whether it counts towards the model's size
-
-
-class Part(Protocol):
-    def entries(self) -> Iterable[Entry]: ...
-
-    def sync(self, root_rank: int) -> None:
-        """Gives all ranks the contents that it has on `root_rank`."""
+    may_have_notes: bool = False  # that only some ranks keep in it
 
 
 class Tensors(Protocol):
@@ -57,9 +51,16 @@ class Span(NamedTuple):
 class Replica:
     """The first check covers all of it, and so does the one after a `reset` on any rank."""
 
-    def __init__(self, ranks: ActiveRanks, tensors: Tensors, ignored: frozenset[str]) -> None:
+    def __init__(
+        self,
+        list_entries: Callable[[], list[Entry]],
+        ranks: ActiveRanks,
+        tensors: Tensors,
+        ignored: frozenset[str],
+    ) -> None:
         """Keys of dicts that are `ignored` may differ between ranks."""
-        self.parts: list[Part] = []
+        self.repairs = Repairs()
+        self._list_entries = list_entries
         self.turn = -1  # checks since the entries were listed; -1 if the next covers them all
         self._ranks, self._tensors, self._ignored = ranks, tensors, ignored
         self._entries: list[Entry] = []
@@ -67,14 +68,13 @@ class Replica:
         self._lacking: set[Hashable] = set()  # the keys that some rank does not have
         self._slices: list[list[Span]] = []
 
-    def sync(self, root_rank: int) -> None:
-        """All ranks call this."""
-        self.reset()
-        for part in self.parts:
-            part.sync(root_rank)
+    @property
+    def is_small(self) -> bool:
+        """Whether every check covers all of it."""
+        return len(self._slices) == 1
 
     def reset(self) -> None:
-        """For a change of the parts, or of much that they hold. One rank may call it alone."""
+        """For a change of the entries, or of much that they hold. One rank may call it alone."""
         self.turn, self._entries, self._slices = -1, [], []
 
     def fingerprint(self) -> int:
@@ -90,6 +90,7 @@ class Replica:
 
     def advance(self) -> None:
         self.turn = (self.turn + 1) % SLICES
+        self.repairs.updates += 1
 
     def find(self) -> list[Difference]:
         """What differs by more than rounding. Until nothing does, each check covers it all.
@@ -105,14 +106,14 @@ class Replica:
         if any(each != own for each in self._ranks.gather_objects(own, "what is due").values()):
             due = self._list_together()
         leaves = dict(leaf for entry in due.values() for leaf in self._leaves_of(entry))
-        if differences := compare(self._ranks, leaves):
+        if differences := compare(self._ranks, leaves, self.repairs):
             self.reset()
         else:
             self.advance()
         return differences
 
     def _list(self) -> None:
-        entries = [entry for part in self.parts for entry in part.entries()]
+        entries = self._list_entries()
         if (keys := [entry.key for entry in entries]) != self._keys:
             self._keys, self._lacking, self.turn = keys, set(), -1
         if self._lacking:
@@ -134,7 +135,7 @@ class Replica:
     def _leaves_of(self, entry: Entry) -> Iterator[tuple[Hashable, Leaf]]:
         for path, content in walk(entry.read(), self._tensors.as_array, self._ignored):
             within = f"{'.'.join(map(str, path))} of " if path else ""
-            yield (entry.key, path), Leaf(within + entry.label, content)
+            yield (entry.key, path), Leaf(within + entry.label, content, entry.may_have_notes)
 
 
 def _cut(entries: Sequence[Entry]) -> list[list[Span]]:

@@ -43,6 +43,12 @@ class KeepsATotal(Descent):
         return param.grad
 
 
+def warming_up(params):
+    optimizer = GloballyClipped(params)
+    torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: step / 100)
+    return optimizer
+
+
 class Switched(Descent):
     def eval(self):
         for _, param in pairs_of(self):
@@ -104,6 +110,23 @@ def test_other_bases_and_wrappers_start_from_rank_0_and_catch_up(make):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("make", [Descent, Lookahead])
+def test_a_broadcast_keeps_nested_types_and_each_ranks_own_keys(make):
+    param = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
+    optimizer = make([param])
+    if dist.rank() == 0:
+        optimizer.state[param]["factors"] = [torch.full((2, 2), 1.001)]
+        if make is Lookahead:
+            optimizer.by_id, optimizer.inner.state["named"] = {id(param): 3}, {param: 4}
+    else:
+        optimizer.by_id = {}
+    dist.broadcast_optimizer_state(optimizer, 0)
+    assert torch.equal(optimizer.state[param]["factors"][0], torch.full((2, 2), 1.001))
+    if make is Lookahead:
+        assert optimizer.by_id[id(param)] == 3 and optimizer.inner.state["named"][param] == 4
+
+
+@pytest.mark.ranks(2)
 def test_the_inner_optimizers_state_is_checked():
     twins = Twins(make=Lookahead)
     twins.train(1)
@@ -129,6 +152,7 @@ def test_an_optimizer_that_passes_the_trial_is_sharded_and_left_as_it_was():
     ("make", "reason"),
     [
         (GloballyClipped, "depends on others.*shard='by_tensor'"),
+        (warming_up, "depends on others"),
         (KeepsATotal, "depends on others"),
         (Switched, r"its method eval\(\)"),
         (Lookahead, "in an inner SGD"),
@@ -218,9 +242,23 @@ def test_sam_may_climb_on_each_rank_inside_no_sync(steps):
 
 
 @pytest.mark.ranks(2)
+def test_each_rank_may_add_its_own_noise_to_the_weights_for_a_pass():
+    twins = Twins()
+    for _ in range(3):
+        for noise in (1, -1):
+            start = twins.model[0].bias.detach().clone()
+            twins.model[0].bias.data += noise * dist.rank()
+            backward_of(twins, "plain")()
+            twins.model[0].bias.data.copy_(start)
+        twins.optimizer.step()
+    assert_same_on_all_ranks(twins.model.parameters())
+
+
+@pytest.mark.ranks(2)
 def test_a_loop_that_never_steps_is_checked_too():
     twins = Twins()
-    sam_step(twins.model, twins.optimizer, backward_of(twins, "plain"), steps=False)
+    for _ in range(2):
+        sam_step(twins.model, twins.optimizer, backward_of(twins, "plain"), steps=False)
     twins.model[0].bias.data += dist.rank()
     with pytest.raises(dist.MismatchError, match=r"the weight '0.bias'"):
         sam_step(twins.model, twins.optimizer, backward_of(twins, "plain"), steps=False)

@@ -58,11 +58,6 @@ def updates_until_refused(model, optimizer, pattern):
     pytest.fail("64 updates went through")
 
 
-def sync(model, optimizer):
-    dist.broadcast_parameters(model.state_dict(), 0)
-    dist.broadcast_optimizer_state(optimizer, 0)
-
-
 @pytest.mark.ranks(3, transports=EVERY_TRANSPORT)
 @every_path
 @pytest.mark.parametrize("changed", ["lr", "weight"])
@@ -77,7 +72,11 @@ def test_a_script_can_catch_the_error_sync_and_go_on(options, changed):
     with refused_with_nothing_changed(twins.model, f"{what} differs between rank 0 and rank 2 "):
         step(twins.model, twins.optimizer, 0)
     assert all(param.grad is None for param in twins.model.parameters())
-    sync(twins.model, twins.optimizer)
+    if changed == "lr":
+        twins.optimizer.broadcast_replica()
+    else:
+        dist.broadcast_parameters(twins.model.state_dict(), 0)
+        dist.broadcast_optimizer_state(twins.optimizer, 0)
     twins.train(3)
 
 
@@ -161,6 +160,92 @@ def test_a_state_that_one_rank_has_loaded_is_caught_at_once(shard):
     assert updates_until_refused(twins.model, twins.optimizer, "the optimizer's state") == 1
 
 
+@pytest.mark.ranks(3)
+def test_a_process_set_syncs_from_its_first_rank_and_keeps_what_is_local():
+    pair, model = dist.add_process_set([1, 2]), mlp(dist.rank())
+    optimizer = adamw(model.parameters())
+    dist.DistributedOptimizer(optimizer, model, process_set=pair, local=[model[2]])
+    model[0].bias.data += dist.rank()
+    optimizer.broadcast_replica()
+    first = min(dist.rank(), 1)
+    assert torch.equal(model[0].bias, mlp(first)[0].bias + first)
+    assert torch.equal(model[2].bias, mlp(dist.rank())[2].bias)
+    step(model, optimizer, 0)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("updates_the_scale", [False, True])
+def test_a_grad_scaler_goes_on_after_the_error(updates_the_scale):
+    twins, scaler = Twins(), torch.amp.GradScaler("cpu")
+    twins.model[0].bias.data += dist.rank()
+    scaler.scale(twins.loss(twins.model, dist.rank())).backward()
+    with pytest.raises(dist.MismatchError):
+        scaler.step(twins.optimizer)
+    if updates_the_scale:
+        scaler.update()
+    twins.optimizer.broadcast_replica()
+    twins.backward(lambda m, rank: (scaler.scale if m is twins.model else abs)(twins.loss(m, rank)))
+    scaler.step(twins.optimizer)
+    twins.plain.step()
+    twins.check()
+
+
+@pytest.mark.ranks(2)
+def test_ranks_may_step_their_optimizers_in_different_orders_and_are_still_checked():
+    all_twins = [Twins(mlp(seed)) for seed in range(3)]
+
+    def train():
+        for twins in all_twins:
+            twins.zero_grad()
+            twins.backward()
+        for twins in all_twins[dist.rank() :] + all_twins[: dist.rank()]:
+            twins.step()
+
+    for _ in range(3):
+        train()
+    for twins in all_twins:
+        twins.check()
+    all_twins[2].optimizer.param_groups[0]["lr"] += dist.rank()
+    with pytest.raises(dist.MismatchError, match="lr of"):
+        train()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("shard", [False, True])
+def test_a_clip_over_more_parameters_is_refused_however_small_the_rate(shard):
+    model = mlp(dtype=torch.float32)
+    optimizer = torch.optim.SGD(model[0].parameters(), lr=1e-9)
+    dist.DistributedOptimizer(optimizer, model, shard=shard)
+    mean_loss(model, batch(dist.rank(), dtype=torch.float32)).backward()
+    optimizer.synchronize()
+    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+    with refused_with_nothing_changed(model, "the gradient of '0.*over more parameters"):
+        optimizer.step()
+
+
+@pytest.mark.ranks(2)
+def test_a_steady_drift_does_not_pass_as_rounding():
+    twins = Twins(mlp(dtype=torch.float32))
+    with pytest.raises(dist.MismatchError, match=r"the weight '2\.bias'"):
+        for twins.steps in range(64):
+            twins.model[2].bias.data += 1e-6 * dist.rank()
+            twins.zero_grad()
+            twins.backward()
+            twins.step()
+    assert twins.steps > 0
+
+
+@pytest.mark.ranks(2)
+def test_a_layer_that_is_added_later_is_checked_at_once():
+    model = mlp()
+    optimizer = dist.DistributedOptimizer(adamw(model.parameters()), model)
+    for number in range(4):
+        step(model, optimizer, number)
+    torch.manual_seed(dist.rank())
+    model.append(nn.Linear(3, 3).double().requires_grad_(False))
+    assert updates_until_refused(model, optimizer, "the frozen weight '3.weight'") == 1
+
+
 def first_batch_sets_a_bias(model, optimizer):
     model[0].bias.data.copy_(batch(dist.rank()).mean())
 
@@ -237,6 +322,7 @@ def test_ranks_may_differ_in_layout_and_implementation():
     twins.optimizer.param_groups[0]["foreach"] = bool(dist.rank())
     if dist.rank():
         twins.model[0].weight.data = twins.model[0].weight.data.t().contiguous().t()
+        twins.optimizer.param_groups[0]["note"] = "only here"
         twins.optimizer.state[twins.model[0].bias]  # leaves an empty entry
     twins.train(3)
 

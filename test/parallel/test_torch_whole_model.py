@@ -105,6 +105,50 @@ def test_other_buffers_that_run_are_rank_0s_and_caches_are_left_alone(is_given):
     assert_differs(model[0].last)
 
 
+class Peak(nn.Module):
+    """Its buffers come late, change on one rank only, and lose their common shape."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("first", None)
+        self.register_buffer("peak", torch.zeros(()).double())
+
+    def forward(self, inputs):
+        if self.first is None:
+            self.first = inputs[0].clone()
+        self.peak.clamp_(min=float(dist.rank()))
+        self.register_buffer("rows", inputs[:, 0].clone())
+        return inputs
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("is_given", [True, False], ids=["given", "observed"])
+def test_buffers_whose_changes_depend_on_the_data(is_given):
+    model = nn.Sequential(Peak(), mlp())
+    optimizer = dist.DistributedOptimizer(adamw(model.parameters()), model if is_given else None)
+    for step in range(3):
+        mean_loss(model, batch(step, dist.rank())).backward()
+        optimizer.step()
+        assert_same_state(model)
+    mean_loss(model, batch(9, rows=2 + dist.rank())).backward()
+    optimizer.step()
+    assert torch.equal(model[0].first, batch(0, 0)[0]) and len(model[0].rows) == 2 + dist.rank()
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_without_samples_adds_nothing_to_the_statistics():
+    model = nn.Sequential(Centred(), normalized())
+    reference = copy.deepcopy(model)
+    optimizer = dist.DistributedOptimizer(adamw(model[1][3].parameters()), model)
+    for step in range(3):
+        inputs = batch(step) if dist.rank() else batch(step) * torch.nan
+        optimizer.backward(mean_loss(model, inputs), weight=4 * dist.rank())
+        optimizer.step()
+        reference(batch(step))
+    torch.testing.assert_close(list(model[1].buffers()), list(reference[1].buffers()))
+    assert torch.equal(model[0].centre, reference[0].centre)
+
+
 @pytest.mark.ranks(2)
 def test_a_graph_may_outlive_the_step_that_merges_its_statistics():
     model = normalized()
@@ -131,6 +175,17 @@ def test_frozen_parameters_that_are_named_count_too():
 
 
 @pytest.mark.ranks(2)
+def test_a_process_sets_own_layers_outlast_an_earlier_wrap():
+    own_set, model = [dist.add_process_set([r]) for r in range(2)][dist.rank()], mlp(dist.rank())
+    trunk = dist.DistributedOptimizer(adamw(model[0].parameters()), model.named_parameters())
+    head = dist.DistributedOptimizer(adamw(model[2].parameters()), process_set=own_set)
+    assert torch.equal(model[2].weight, mlp(dist.rank())[2].weight)
+    mean_loss(model, batch(dist.rank())).backward()
+    trunk.step()
+    head.step()
+
+
+@pytest.mark.ranks(2)
 @pytest.mark.parametrize("how", ["called", "compiled", "in a compiled step", "copied"])
 def test_a_model_that_is_not_given_is_kept_equal_or_refused(how):
     for seed in (0, dist.rank()):
@@ -147,7 +202,7 @@ def test_a_model_that_is_not_given_is_kept_equal_or_refused(how):
             run, optimizer = model, _ = copy.deepcopy((model, optimizer))
         if any(dist.allgather_object(seed)):
             with pytest.raises(dist.MismatchError, match="the buffer 'noise' of a Sequential"):
-                train(run, optimizer, 1)
+                train(run, optimizer, 2 if how == "copied" else 1)
         else:
             train(run, optimizer)
             assert_same_state(model)
@@ -173,15 +228,27 @@ def test_other_modules_count_where_the_gradients_depend_on_them():
         dist.rank() or other(outputs)
         outputs.square().sum().backward()
 
+    def as_target(outputs, other):
+        with torch.no_grad():
+            target = other(outputs)
+        (outputs - target).square().sum().backward()
+
+    def after_a_baseline(outputs, other):
+        dist.rank() or baseline(outputs)
+        through(outputs, other)
+
     def own_layer():
         torch.manual_seed(dist.rank())
         return nn.Linear(3, 3).double()
 
     run(beside, own_layer())
     run(on_rank_0, own_layer().requires_grad_(False))
-    for other in own_layer(), own_layer().requires_grad_(False):
+    torch.manual_seed(0)
+    teacher, baseline = (nn.Linear(3, 3).double().requires_grad_(False) for _ in range(2))
+    run(after_a_baseline, teacher)
+    for loss_of, is_trained in (through, True), (through, False), (as_target, True):
         with pytest.raises(dist.MismatchError, match="weight 'weight' of a Linear"):
-            run(through, other)
+            run(loss_of, own_layer().requires_grad_(is_trained))
 
 
 @pytest.mark.ranks(2)
@@ -190,8 +257,9 @@ def test_observing_leaves_no_hook_and_keeps_nothing_alive():
     model, teacher = mlp(), mlp(1).requires_grad_(False)
     optimizer = dist.DistributedOptimizer(adamw(model.parameters()))
     teacher(batch(0))
+    unused_copy = copy.deepcopy(optimizer)
     train(model, optimizer, 1)
-    assert not nn.modules.module._global_forward_pre_hooks
+    assert unused_copy and not nn.modules.module._global_forward_pre_hooks
     assert not model[0].weight._backward_hooks
     if dist.rank() == 0:
         reference, teacher = weakref.ref(teacher), None
@@ -206,6 +274,7 @@ def test_tensors_that_cannot_be_read_are_passed_over():
     model = mlp()
     model.register_buffer("wrapper", TwoTensor(torch.ones(99_999), torch.ones(99_999))[5:])
     model.register_buffer("sparse", torch.eye(3).to_sparse())
+    model[0].unused = nn.LazyBatchNorm1d(affine=False)
     model.register_buffer("meta", torch.ones(3, device="meta"))
     model.register_buffer("strided", torch.ones(4, 4)[:, ::2])
     model.register_buffer("tiny", torch.ones(3).to(torch.float8_e4m3fn))
@@ -241,6 +310,7 @@ def test_attached_objects_start_from_rank_0_and_are_checked(how):
         train(model, optimizer, 1)
         scheduler.step()
         average.update_parameters(model)
+        counts["stored for evaluation"] = None if rank else [torch.ones(2)]
     counts["step"] += rank
     with pytest.raises(dist.MismatchError, match="step of the attached dict"):
         train(model, optimizer, 1)

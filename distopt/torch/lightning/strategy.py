@@ -28,7 +28,7 @@ from distopt.torch.lightning.layers import synchronized_batch_norms
 from distopt.torch.lightning.loaders import check_same_updates, without_padding
 from distopt.torch.lightning.logs import logs_by_key
 from distopt.torch.optimizer_tensors import params_of
-from distopt.torch.replica.local import Local
+from distopt.torch.replica.local import BUFFERS, Local
 from distopt.torch.state import broadcast_tensors
 
 T = TypeVar("T")
@@ -177,7 +177,7 @@ class DistoptStrategy(ParallelStrategy):
             # Where configure_optimizers returns None, Lightning makes one without parameters.
             if optimizer.param_groups and not isinstance(optimizer, dist.DistributedOptimizer):
                 # The buffers follow `broadcast_buffers`.
-                local = [*self._local.names, *self._local.tensors(), *self._module.buffers()]
+                local = [*self._local.names, *self._local.tensors(), BUFFERS]
                 dist.DistributedOptimizer(optimizer, self._module, local=local, **self._options)
         Strategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
 

@@ -23,7 +23,7 @@ class Attached:
         return self.target if isinstance(self.target, dict) else self.target.state_dict()
 
     def entry(self) -> Entry:
-        return Entry(self.key, self.label, self.state, _nbytes(self.state()))
+        return Entry(self.key, self.label, self.state, _nbytes(self.state()), may_have_notes=True)
 
     def sync(self, root_rank: int) -> None:
         state = broadcast_data(self.state(), root_rank, self.process_set, self.local_keys)

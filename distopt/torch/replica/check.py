@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
 from distopt.collectives.arguments import Adasum
 from distopt.errors import MismatchError
+from distopt.torch.followers import rewind_scalers
 from distopt.torch.gradients.allreduce import Flags
 from distopt.torch.gradients.rule import Rule
-from distopt.torch.gradients.window import Window
+from distopt.torch.gradients.window import State, Window
 from distopt.torch.optimizer_tensors import compute_params_of
 from distopt.torch.replica.local import STATE, Local
 from distopt.torch.replica.modules import holding
@@ -24,15 +25,20 @@ from distopt.torch.replica.statistics import Statistics
 from distopt.torch.replica.tensors import TorchTensors
 from distopt.training import same_data
 from distopt.training.active import ActiveRanks
-from distopt.training.comparison import mismatch
+from distopt.training.comparison import Leaf, compare, mismatch
 from distopt.training.replica import Replica
 from distopt.world.group import Group
 
+_MOST_PASSES_AT_FIRST, _MOST_PASSES = 2, 60
 _SETTINGS = ("group", "attached")  # how their keys begin
 _CAUSES_FOR_SETTINGS = (
     "Likely causes: a scheduler, such as ReduceLROnPlateau, is given this rank's own loss and not "
     "allreduce(loss); a scheduler or checkpoint was resumed on one rank alone; or the script's own "
     "count of steps fell behind in join()."
+)
+_CAUSES_FOR_GRADIENTS = (
+    "It was the same after backward. Likely causes: it was clipped by a norm over more parameters "
+    "than wrapped optimizers hold, or a rank's own values were added to it."
 )
 _CAUSES_FOR_TENSORS = (
     "Likely causes: a checkpoint was loaded on one rank alone; the optimizer was wrapped without "
@@ -42,9 +48,8 @@ _CAUSES_FOR_TENSORS = (
 )
 _NOT_APPLIED = "This update was not applied, and its gradients were dropped."
 _REMEDY = (
-    "The gradients were dropped. To go on, call broadcast_parameters(model.state_dict(), 0) and "
-    "broadcast_optimizer_state(optimizer, 0) on all ranks. If it is meant to differ, name it in "
-    "DistributedOptimizer(..., local=[...])."
+    "The gradients were dropped. To go on, call optimizer.broadcast_replica() on all ranks. If it "
+    "is meant to differ, name it in DistributedOptimizer(..., local=[...])."
 )
 
 Model = nn.Module | list[tuple[str, Tensor]] | None
@@ -54,9 +59,11 @@ class _Fingerprints(NamedTuple):
     """What the ranks compare. None agrees with any."""
 
     optimizer: int
+    abstains: int
     replica: int
     first_bytes: int | None  # a sharded update would overwrite a weight before its slice is due
     moved_to: int | None
+    gradients: int | None  # a few, where the script may have edited them since the exchange
     data: int | None
 
 
@@ -72,8 +79,8 @@ class ReplicaCheck:
         self.number: Callable[[], int] = int  # the optimizer's, once it has one
         self._optimizer, self._rule = weakref.ref(optimizer), rule
         self._ranks = ActiveRanks(rule.process_set, "the check of the replica")
-        self._replica = Replica(self._ranks, TorchTensors(), NOT_HYPER_PARAMETERS | local.names)
-        self._replica.parts.append(self.parts)
+        self._tensors, ignored = TorchTensors(), NOT_HYPER_PARAMETERS | local.names
+        self._replica = Replica(self.parts.entries, self._ranks, self._tensors, ignored)
         self._statistics = Statistics(self._ranks)
         self.parts.unchecked = self._statistics.keys
         self._weights, self._data = WeightWatch(), DataWatch()
@@ -86,21 +93,21 @@ class ReplicaCheck:
         self._begun: _Fingerprints | None = None
         self._is_done = False  # for the update that follows the last exchange
         self._is_ahead = False
-        self._is_overdue = False  # an exchange has not been followed by a check
+        self._stepless = 0  # exchanges since the last `step()`
         # Under Adasum, each rank has an optimizer of its own.
         self._shares_gradients = rule.op is not Adasum
         self.parts.held.shares_settings = self.parts.checks_attached = self._shares_gradients
         self.share_state(True)
 
-    def start(self) -> None:
-        """Once the ranks are meant to be equal."""
+    def start(self, is_copy: bool) -> None:
+        """Once the ranks are meant to be equal. A copy observes only once it is used."""
         if not self._rule.is_alone:
             self.note_agreement()
-            if self._needs_model:
-                self._observer = Observer(self._statistics.agreed)
+            if not is_copy:
+                self._observe()
 
     def sync(self, root_rank: int) -> None:
-        """All ranks call this, after some of them have missed updates."""
+        """All ranks call this, when some have missed updates or have parted."""
         self._take_observed()
         self.parts.sync(root_rank)
         self._restart()
@@ -126,6 +133,8 @@ class ReplicaCheck:
         """Before the window counts it."""
         if window.rule.is_alone:
             return
+        if self._needs_model:
+            self._observe()
         is_last = window.is_in_last_pass() and not window.weighting
         if self._data.updates_left:
             self._data.note_pass(window.gradients())
@@ -142,12 +151,15 @@ class ReplicaCheck:
         if window.rule.is_alone:
             return
         self._weights.note_exchange()
+        _waiting[self] = weakref.ref(window)
         # Where only some ranks are in step() already, the others may have more to do before.
         is_now = bool(flags.in_step and flags.before_step)
-        # Some loops, such as SAM's, never call step().
-        if is_now or (flags.before_step and self._is_overdue):
+        self._stepless = 0 if flags.in_step else self._stepless + 1
+        # Some loops, such as SAM's, never call step(). Others make several passes before it.
+        is_overdue = self._stepless > (_MOST_PASSES if window.updates else _MOST_PASSES_AT_FIRST)
+        if is_now or is_overdue:
             self._check(window, abstains=self._weights.moved_on_purpose and not is_now)
-        self._is_done, self._is_overdue = is_now, not flags.in_step
+        self._is_done = is_now
 
     def begin(self, window: Window) -> str:
         """For an exchange that may be the update too: what the ranks must agree on for that."""
@@ -168,7 +180,7 @@ class ReplicaCheck:
         self, window: Window, is_agreed: bool = False, abstains: bool = False
     ) -> None:
         """All ranks call this. If any `abstains`, nothing is compared."""
-        is_done, self._is_done, self._is_overdue = self._is_done, False, False
+        is_done, self._is_done, self._stepless = self._is_done, False, 0
         if is_agreed:
             self._pass(window)
         elif not (is_done or self._is_ahead or self._rule.is_alone):
@@ -176,7 +188,7 @@ class ReplicaCheck:
 
     def within_update(self, window: Window) -> None:
         """After a further call of a closure. Under Adasum, ranks differ in how many they make."""
-        self._is_overdue = False
+        self._stepless = 0
         if not window.rule.is_alone:
             self._statistics.merge(window.own_weight())
 
@@ -185,10 +197,12 @@ class ReplicaCheck:
         self._is_whole = self._replica.turn < 0
         is_sampled = window.waits_for_step and window.may_read()
         return _Fingerprints(
-            2 * self.number() + abstains,
+            self.number(),
+            abstains,
             self._replica.fingerprint(),
             first_bytes_of(window.parameters.exchanged) if is_sampled else None,
             self._weights.moved_to,
+            first_bytes_of(list(edited.values())) if (edited := _some_gradients(window)) else None,
             self._data.fingerprint,
         )
 
@@ -201,14 +215,15 @@ class ReplicaCheck:
         own = self._begun or self._fingerprints(window, abstains)
         self._weights.forget()
         if self._ranks.are_alike(self._describe(own)):
-            if not abstains:
-                self._pass(window)
-            return
+            return None if abstains else self._pass(window)
         own = own._replace(data=own.data or self._ranks.own_rank)
         agreed = _Fingerprints(*self._ranks.agree(own, "fingerprints"))
+        if not agreed.optimizer:
+            return self._check_all_waiting()
+        _waiting.pop(self, None)
         if self._data.is_same_data(bool(agreed.data)):
             same_data.warn(self._rule.process_set)
-        if abstains or not agreed.optimizer:  # ranks may step their optimizers in different orders
+        if abstains or not agreed.abstains:
             return
         try:
             if not (agreed.first_bytes and agreed.moved_to):
@@ -220,13 +235,16 @@ class ReplicaCheck:
                 self._settle(window)
             if not agreed.moved_to:
                 raise MismatchError(f"{MOVED_APART} {_NOT_APPLIED}")
+            if not agreed.gradients:
+                self._compare_gradients(window)
         except MismatchError:
             window.drop_gradients()
-            self._is_overdue = False
+            rewind_scalers(self._optimizer())
             raise
         self._merge(window)
 
     def _pass(self, window: Window) -> None:
+        _waiting.pop(self, None)
         self._replica.advance()
         self._merge(window)
 
@@ -249,6 +267,25 @@ class ReplicaCheck:
             if self._agree():
                 return self._replica.advance()
 
+    def _compare_gradients(self, window: Window) -> None:
+        arrays = {name: self._tensors.as_array(g) for name, g in _some_gradients(window).items()}
+        leaves: dict[Hashable, Leaf] = {
+            name: Leaf(f"the gradient of {name!r}", array)
+            for name, array in arrays.items()
+            if array
+        }
+        if differences := compare(self._ranks, leaves, self._replica.repairs):
+            raise mismatch(differences, _CAUSES_FOR_GRADIENTS, _REMEDY)
+
+    def _check_all_waiting(self) -> None:
+        """Ranks step their optimizers in different orders, so now is the time to compare them."""
+        own = {each.number(): each for each in _waiting if each._rule.group is self._rule.group}
+        by_rank = self._ranks.gather_objects(set(own), "the optimizers that wait for step()")
+        for number in sorted(set.intersection(*by_rank.values())):
+            check = own[number]
+            check._check(cast(Window, _waiting[check]()), abstains=False)
+            check._is_done = check is not self
+
     def _agree(self) -> bool:
         return self._ranks.agree([self._replica.fingerprint()], "once more")[0]
 
@@ -259,7 +296,14 @@ class ReplicaCheck:
         groups = len(cast(Any, self._optimizer()).param_groups)
         if (group := self._rule.group) is not self._group:
             self._restart()
-        elif window.parameters.held is not self._held or groups != self._groups:
+        elif (
+            window.parameters.held is not self._held
+            or groups != self._groups
+            or (
+                (self._replica.is_small or not self._replica.turn)
+                and self.parts.outline.has_changed()
+            )
+        ):
             self.reset()
         elif self._replica.turn == 1:  # the parts have just been listed
             self._statistics.follow(self.parts.slots)
@@ -268,8 +312,12 @@ class ReplicaCheck:
     def _restart(self) -> None:
         self._statistics.forget()
         self._weights.forget()
-        self._is_done = self._is_overdue = False
+        self._is_done, self._stepless = False, 0
         self.reset()
+
+    def _observe(self) -> None:
+        if self._needs_model:
+            self._observer, self._needs_model = Observer(self._statistics.note_module), False
 
     def _take_observed(self) -> None:
         if self._observer is None:
@@ -279,3 +327,16 @@ class ReplicaCheck:
             self.reset()
         if self._observer.has_stopped:
             self._observer = None
+
+
+# Those whose gradients are exchanged, and whose update has not been checked.
+_waiting: weakref.WeakKeyDictionary[ReplicaCheck, weakref.ref[Window]] = weakref.WeakKeyDictionary()
+
+
+def _some_gradients(window: Window) -> dict[str, Tensor]:
+    if window.state is not State.REDUCED or window.rule.is_alone or not window.may_read():
+        return {}
+    params, labels = window.parameters.exchanged, window.parameters.labels
+    count = len(params)
+    positions = range(count) if count < 4 else (count - 1, count - 2, count // 2, 0)
+    return {labels[i]: each for i in positions if (each := params[i].grad) is not None}

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-STATE = "optimizer.state"
+STATE, BUFFERS = "optimizer.state", "model.buffers"
 
 
 class Local:
@@ -28,7 +28,9 @@ class Local:
 
     def check_names(self, tensor_names: Iterable[str], keys: Iterable[Any]) -> None:
         """A misspelt name would leave its tensor to be overwritten."""
-        known = {STATE, *keys}.union(*map(_prefixes, tensor_names)) if self.names else set()
+        known = (
+            {STATE, BUFFERS, *keys}.union(*map(_prefixes, tensor_names)) if self.names else set()
+        )
         if unknown := sorted(self.names - known):
             raise ValueError(
                 f"local has the name {unknown[0]!r}, which is not that of a module, tensor or "

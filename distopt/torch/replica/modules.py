@@ -70,12 +70,32 @@ class Root(NamedTuple):
             for table in ("_parameters", "_buffers"):
                 for name, tensor in getattr(module, table).items():
                     has_weights_apart |= table == "_parameters" and id(tensor) in apart
-                    if tensor is None or id(tensor) in seen:
+                    is_buffer_to_come = tensor is None and table == "_buffers"
+                    if not is_buffer_to_come and (tensor is None or id(tensor) in seen):
                         continue
                     seen.add(id(tensor))
                     is_apart = id(tensor) in apart or (table == "_buffers" and has_weights_apart)
                     path, place = f"{prefix}.{name}".lstrip("."), (weakref.ref(module), table, name)
                     yield Slot((self.key, path), path, self.owner, *place, is_apart)
+
+
+class Outline:
+    """Tells cheaply whether modules have gained, lost or replaced a part."""
+
+    def __init__(self, roots: Iterable[Root]) -> None:
+        modules = (module for root in roots if (module := root.module()) is not None)
+        self._modules = [weakref.ref(each) for module in modules for each in module.modules()]
+        self._shape = self._present_shape()
+
+    def has_changed(self) -> bool:
+        return self._present_shape() != self._shape
+
+    def _present_shape(self) -> list[tuple[int, ...]]:
+        return [
+            (len(each._parameters), len(each._buffers), *(id(m) for _, m in each._modules.items()))
+            for reference in self._modules
+            if (each := reference()) is not None
+        ]
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

@@ -5,7 +5,7 @@ It never communicates, since a rank may run a model alone.
 
 import warnings
 import weakref
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -18,15 +18,14 @@ from distopt.torch.compiling import untraced
 from distopt.torch.gradients.hooks import remove_all
 from distopt.torch.gradients.parameters import all_parameters
 from distopt.torch.replica.modules import Root, uncompiled
-from distopt.torch.replica.tensors import fingerprint_now
 
 _MOST_UPDATES = 64  # for which it waits for a parameter that it has not seen in any module
 
 
 class Observer:
-    def __init__(self, agreed: dict[tuple[int, str], int]) -> None:
-        """`agreed` gets the fingerprint that each buffer had before its module first ran."""
-        self._agreed = agreed
+    def __init__(self, before_first_run: Callable[[nn.Module], None]) -> None:
+        self._before_first_run = before_first_run
+        self._untrained: set[int] = set()  # the roots that ran without gradients
         self._roots: list[weakref.ref[nn.Module]] = []
         self._has_news, self._updates = False, 0
         self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -34,12 +33,7 @@ class Observer:
         self._handles: list[RemovableHandle] = []
         self._remove_hooks = weakref.finalize(self, remove_all, self._handles)
         _observers.add(self)
-        if not _global_hook:
-            # PyTorch says that a global hook then runs twice, which does this one no harm.
-            warnings.filterwarnings(
-                "ignore", r"Using `torch.compile\(module\)` when there are glob"
-            )
-            _global_hook.append(register_module_forward_pre_hook(_make_hook()))
+        _install_hook()
 
     @property
     def has_stopped(self) -> bool:
@@ -57,7 +51,9 @@ class Observer:
         if is_complete or self._updates >= _MOST_UPDATES:
             self._remove_hooks()
             _observers.discard(self)
-            _remove_unused_hook()
+        # Never left to the garbage collector, which may run while the compiler relies on the hook.
+        if not _observers:
+            remove_all(_global_hook)
         return roots
 
     def _find(self, positions: Mapping[int, int]) -> Iterator[Root]:
@@ -75,17 +71,20 @@ class Observer:
             )
             for module in modules
         }
-        computes = {key for key, first in firsts.items() if first is not None}
-        reached = computes.union(*(each for each in self._passes.values() if each & computes))
-        counts: Counter[Any] = Counter()
+        holders = {key for key, first in firsts.items() if first is not None}
+        reached = holders.union(*(each for each in self._passes.values() if each & holders))
+        by_kind = defaultdict(list)
         for module in modules:
             params = list(module.parameters())
-            is_frozen = params and not any(param.requires_grad for param in params)
-            is_free = (id(module) in reached or is_frozen) and wrapped.isdisjoint(map(id, params))
-            if id(module) not in inner and (id(module) in computes or is_free):
-                name = type(module).__name__
-                counts[kind := (name, firsts[id(module)], len(params))] += 1
-                yield Root((kind, counts[kind]), f" of a {name}", weakref.ref(module))
+            is_trained = id(module) not in self._untrained and any(p.requires_grad for p in params)
+            takes_part = params and (id(module) in reached or not is_trained)
+            is_free = takes_part and wrapped.isdisjoint(map(id, params))
+            if id(module) not in inner and (id(module) in holders or is_free):
+                by_kind[type(module).__name__, firsts[id(module)], len(params)].append(module)
+        # Ranks that have run different numbers of one kind cannot pair them, and share no key.
+        for kind, alike in by_kind.items():
+            for position, module in enumerate(alike):
+                yield Root((kind, position, len(alike)), f" of a {kind[0]}", weakref.ref(module))
 
     @untraced
     def note(self, module: nn.Module) -> None:
@@ -93,12 +92,14 @@ class Observer:
             return
         self._roots.append(weakref.ref(module))
         self._known[id(module)], self._has_news = module, True
+        if not torch.is_grad_enabled():
+            self._untrained.add(id(module))
         if torch._C._are_functorch_transforms_active():  # its tensors are stand-ins
             return
         for each in module.modules():
-            self._known[id(each)] = each
-            for name, buffer in each._buffers.items():
-                self._agreed.setdefault((id(each), name), fingerprint_now(buffer))
+            if id(each) not in self._known or each is module:
+                self._known[id(each)] = each
+                self._before_first_run(each)
         hook = _note_pass(self._passes, id(module))
         for param in module.parameters():
             if param.requires_grad and param.is_leaf and not nn.parameter.is_lazy(param):
@@ -109,27 +110,25 @@ _observers: weakref.WeakSet[Observer] = weakref.WeakSet()
 _global_hook: list[RemovableHandle] = []
 
 
-def _make_hook() -> Callable[[nn.Module, Any], None]:
+def _install_hook() -> None:
+    if _global_hook:
+        return
     # The compiler then calls it as it traces, and keeps it out of the graph.
     note = torch.compiler.assume_constant_result(_note)
 
     def hook(module: nn.Module, _: Any) -> None:
         note(module)
-        if not torch.compiler.is_compiling():
-            _remove_unused_hook()
+        if not torch.compiler.is_compiling() and not _observers:
+            remove_all(_global_hook)
 
-    return hook
+    # PyTorch says that a global hook then runs twice, which does this one no harm.
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global")
+    _global_hook.append(register_module_forward_pre_hook(hook))
 
 
 def _note(module: nn.Module) -> None:
     for observer in list(_observers):
         observer.note(module)
-
-
-def _remove_unused_hook() -> None:
-    """Never left to the garbage collector, which may run while the compiler relies on the hook."""
-    if not _observers:
-        remove_all(_global_hook)
 
 
 def _note_pass(passes: defaultdict[int, set[int]], module_id: int) -> Any:

@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from distopt.collectives.arguments import check_name
+from distopt.torch.optimizer_state import broadcast_state_of
 from distopt.torch.optimizer_tensors import inner_optimizers, params_of, weights_of
-from distopt.torch.state import broadcast_state_of, broadcast_tensors
+from distopt.torch.state import broadcast_tensors
 from distopt.torch.tensors import has_plain_values
 from distopt.training.replica import Entry
 from distopt.world.process_sets import ProcessSet
@@ -53,7 +54,11 @@ class Held:
             for number in range(len(each.param_groups) * self.shares_settings):
                 read = functools.partial(_group, reference, number)
                 yield Entry(
-                    ("group", depth, number), f"parameter group {number}{owner}", read, None
+                    ("group", depth, number),
+                    f"parameter group {number}{owner}",
+                    read,
+                    None,
+                    may_have_notes=True,
                 )
             if self.shares_state:
                 yield from self._state_entries(reference, depth, owner)

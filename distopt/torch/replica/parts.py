@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from distopt.torch.gradients.parameters import all_parameters
 from distopt.torch.optimizer_tensors import compute_params_of, weights_of
 from distopt.torch.replica.attached import Attached
-from distopt.torch.replica.local import Local
-from distopt.torch.replica.modules import Root, Slot, broadcast_slots, holding, uncompiled
+from distopt.torch.replica.local import BUFFERS, Local
+from distopt.torch.replica.modules import Outline, Root, Slot, broadcast_slots, holding, uncompiled
 from distopt.torch.replica.optimizers import Held
 from distopt.training.replica import Entry
 from distopt.world.process_sets import ProcessSet
@@ -32,6 +32,7 @@ class Parts:
         self.slots: dict[Hashable, Slot] = {}  # as last listed
         self.unchecked: set[Hashable] = set()  # the keys of slots that are kept equal otherwise
         self.checks_attached = True
+        self.outline = Outline([])  # as last listed
         self._optimizer, self.names, self._process_set = weakref.ref(optimizer), names, process_set
         self._given: list[nn.Module] = []  # kept alive, unlike those that were observed
         self._entries: list[Entry] = []
@@ -95,6 +96,7 @@ class Parts:
     def list_slots(self) -> dict[Hashable, Slot]:
         roots = self._roots(self.attached if self.checks_attached else [])
         self.slots = {slot.key: slot for slot in self._list(roots) if slot.is_saved}
+        self.outline = Outline(roots)
         return self.slots
 
     def forget_dropped_modules(self) -> bool:
@@ -102,11 +104,18 @@ class Parts:
         before, self.observed = self.observed, [r for r in self.observed if r.module() is not None]
         return len(before) > len(self.observed)
 
-    def sync(self, root_rank: int, with_caches: bool = False) -> None:
-        """`with_caches` also covers the buffers that a `state_dict()` leaves out."""
+    def sync(self, root_rank: int) -> None:
         self.held.sync(root_rank)
-        self._sync_modules(self._roots([]), root_rank, with_caches)
-        self.sync_attached(self.attached, root_rank, with_caches)
+        self._sync_modules(self._roots([]), root_rank, with_caches=False)
+        self.sync_attached(self.attached, root_rank)
+
+    def sync_first(self, root_rank: int, only_frozen: bool) -> None:
+        """When wrapping. It also covers the buffers that a `state_dict()` leaves out."""
+        self.held.sync(root_rank)
+        slots = self._list(self.model)
+        slots = [slot for slot in slots if not (only_frozen and slot.read().requires_grad)]
+        broadcast_slots(slots, root_rank, self._process_set)
+        self.sync_attached(self.attached, root_rank, with_caches=True)
 
     def sync_attached(
         self, parts: Sequence[Root | Attached], root_rank: int, with_caches: bool = False
@@ -133,7 +142,8 @@ class Parts:
         seen = set(map(id, weights_of(self._optimizer())))
         slots = [slot for root in roots for slot in root.slots(seen, apart)]
         for slot in slots:
-            if slot.is_apart or self.local.has_name(slot.path):
+            is_declared = slot.is_buffer and BUFFERS in self.local.names
+            if is_declared or slot.is_apart or self.local.has_name(slot.path):
                 self._local_slots.add(slot.key)
         return [slot for slot in slots if slot.key not in self._local_slots]
 

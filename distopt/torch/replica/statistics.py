@@ -3,9 +3,10 @@
 import operator
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-import numpy as np
 import torch
+from torch import nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.modules.batchnorm import _NormBase
 
@@ -15,10 +16,18 @@ from distopt.torch.gradients.rule import Rule, Terms
 from distopt.torch.replica.modules import Slot
 from distopt.torch.replica.tensors import fingerprint_now
 from distopt.torch.state import broadcast_tensors
+from distopt.torch.tensors import has_plain_values
 from distopt.training.active import ActiveRanks
 
 _NAME = "running statistics"
 _LEAST_WEIGHT = 1e-30  # so that ranks count alike if none has had a sample
+
+
+class _Mark(NamedTuple):
+    """Of a module's saved buffers."""
+
+    fingerprint: int
+    writes: int
 
 
 class Statistics:
@@ -26,7 +35,7 @@ class Statistics:
 
     def __init__(self, ranks: ActiveRanks) -> None:
         self.keys: set[Hashable] = set()  # of all buffers that the check leaves to this
-        self.agreed: dict[tuple[int, str], int] = {}  # fingerprints, by module's `id` and name
+        self._marks: dict[int, _Mark] = {}  # by the `id` of a module
         self._ranks = ranks
         self._averaged: list[Slot] = []
         self._copied: list[Slot] = []
@@ -37,24 +46,25 @@ class Statistics:
             each.clear()
 
     def note_agreement(self, slots: Iterable[Slot]) -> None:
-        self.agreed.update(
-            (_place(slot), fingerprint_now(slot.read()))
-            for slot in slots
-            if slot.is_buffer and slot.key not in self.keys
-        )
+        for module in {id(s.module()): s.module() for s in slots if s.is_buffer}.values():
+            self.note_module(module)
+
+    def note_module(self, module: nn.Module | None) -> None:
+        """Its buffers are as the ranks have agreed on them, or as before any forward pass."""
+        self._marks[id(module)] = _mark_of(module)
 
     def adopt(self, differing: Sequence[Slot], is_idle: bool) -> bool:
         """Takes on those that run, and returns whether there are any. All ranks call this.
 
-        A buffer that has changed on only some of the ranks that made passes was set by the script,
-        and stays an error. One that has grown to another shape is a cache, which each rank keeps.
+        A module runs if all ranks that made passes have written to one of its buffers. Any other
+        difference is the script's, and stays an error. A buffer whose shapes differ is a cache.
         """
         buffers = [slot for slot in differing if slot.is_buffer]
         own = [
             (
                 getattr(slot.read(), "shape", None),
                 isinstance(module := slot.module(), _NormBase) and module.training,
-                self._has_changed(slot),
+                self._is_written(module),
                 is_idle,
             )
             for slot in buffers
@@ -62,13 +72,12 @@ class Statistics:
         by_rank = self._ranks.gather_objects(own, _NAME).values()
         known = len(self.keys)
         for slot, *reports in zip(buffers, *by_rank, strict=True):
-            shapes, are_normalizing, have_changed, are_idle = zip(*reports, strict=True)
-            if len(set(shapes)) > 1:
-                if not any(have_changed):
-                    continue
+            shapes, are_normalizing, are_written, are_idle = zip(*reports, strict=True)
+            if len(set(shapes) - {None}) > 1:
+                logger.info("Each rank keeps its own buffer %r, as a cache.", slot.path)
             elif any(are_normalizing):
                 self._averaged.append(slot)
-            elif any(have_changed) and all(map(operator.or_, have_changed, are_idle)):
+            elif any(are_written) and all(map(operator.or_, are_written, are_idle)):
                 logger.info("Every update gives all ranks the first one's buffer %r.", slot.path)
                 self._copied.append(slot)
             else:
@@ -85,12 +94,14 @@ class Statistics:
     def merge(self, weight: float) -> None:
         """All ranks call this, each with the weight of its passes."""
         if self._averaged:
-            self._average(max(weight, _LEAST_WEIGHT))
+            self._average(weight)
         if self._copied:
-            self._copy()
+            self._copy(weight)
 
-    def _has_changed(self, slot: Slot) -> bool:
-        return self.agreed.get(_place(slot)) not in (None, fingerprint_now(slot.read()))
+    def _is_written(self, module: nn.Module | None) -> bool:
+        """A running maximum may keep its value, but is written again and again."""
+        before, now = self._marks.get(id(module)), _mark_of(module)
+        return not before or before.fingerprint != now.fingerprint or now.writes > before.writes + 2
 
     @torch.no_grad()
     def _average(self, weight: float) -> None:
@@ -103,7 +114,10 @@ class Statistics:
         if not (flat := list(map(_flatten_dense_tensors, alike.values()))):
             return
         one = flat[0].new_ones(1, dtype=torch.float64)
-        total = torch.cat([one, *(each.to(one) for each in flat)]).mul_(weight)
+        total = torch.cat([one, *(each.to(one) for each in flat)])
+        if not weight:  # a mean over no samples is NaN
+            total.nan_to_num_(0.0, 0.0, 0.0)
+        total *= weight or _LEAST_WEIGHT
         rule = Rule(Sum, process_set=self._ranks.process_set)
         request = rule.request([total], _NAME, Terms(), rule.is_carried([total]))
         rule.runner_of(request).run(request)
@@ -112,14 +126,28 @@ class Statistics:
             merged = (mean if own.is_floating_point() else mean.round()).to(own)
             torch._foreach_copy_(buffers, _unflatten_dense_tensors(merged, buffers))
 
-    def _copy(self) -> None:
-        """There is no broadcast while a rank is in `join()`, which ends with one."""
-        process_set = self._ranks.process_set
-        if self._ranks.reduce(np.ones(1), Sum, _NAME)[0] == process_set.size():
-            slots = [slot for slot in self._copied if slot.read() is not None]
-            tensors, labels = [slot.read().data for slot in slots], [slot.path for slot in slots]
-            broadcast_tensors(tensors, labels, process_set.ranks[0], _NAME, process_set)
+    def _copy(self, weight: float) -> None:
+        """From the first rank that made passes. There is no broadcast while one is in `join()`."""
+        process_set, buffers = self._ranks.process_set, [slot.read() for slot in self._copied]
+        shapes = [None if each is None else tuple(each.shape) for each in buffers]
+        by_rank = self._ranks.gather_objects((bool(weight), shapes), _NAME)
+        if len(by_rank) < process_set.size():
+            return
+        root_rank = max(by_rank, key=lambda rank: by_rank[rank][0])
+        alike = [
+            position
+            for position, shape in enumerate(shapes)
+            if shape is not None and all(each[position] == shape for _, each in by_rank.values())
+        ]
+        tensors, labels = [buffers[i].data for i in alike], [self._copied[i].path for i in alike]
+        broadcast_tensors(tensors, labels, root_rank, _NAME, process_set)
 
 
-def _place(slot: Slot) -> tuple[int, str]:
-    return id(slot.module()), slot.name
+def _mark_of(module: nn.Module | None) -> _Mark:
+    unsaved = getattr(module, "_non_persistent_buffers_set", ())
+    named = () if module is None else module._buffers.items()
+    buffers = [each for name, each in named if each is not None and name not in unsaved]
+    writes = sum(
+        each._version for each in buffers if has_plain_values(each) and not each.is_inference()
+    )
+    return _Mark(fingerprint_now([buffers, list(map(id, buffers))]), writes)

@@ -78,13 +78,14 @@ def _needs_no_arguments(kind: type, name: str) -> bool:
 def _passes_trial(optimizer: Any) -> bool:
     """Steps small copies: one on all tensors, and two on half of them each, as two ranks would."""
     whole, *halves = copies = [_small_copy(optimizer) for _ in range(3)]
+    before = _core.fingerprint(params_of(whole))
     random = torch.Generator().manual_seed(0)
     for step in range(_TRIAL_STEPS):
         for alike in zip(*map(compute_params_of, copies), strict=True):
             # Large at times, so that a clip sets in, and with a mean, so that step sizes grow.
             gradient = (1 + torch.randn(alike[0].shape, generator=random)) * 10.0 ** (step % 3)
             for compute in alike:
-                compute.grad = gradient.to(compute, copy=True) if compute.requires_grad else None
+                compute.grad = gradient.to(compute, copy=True)
         step_without_hooks(whole, whole.step)
         for parity, half in enumerate(halves):
             own = params_of(half)[parity::2]
@@ -97,6 +98,8 @@ def _passes_trial(optimizer: Any) -> bool:
                 return False
             for param, result in zip(params_of(half), params_of(whole), strict=True):
                 param.detach().copy_(result)
+    if _core.fingerprint(params_of(whole)) == before:
+        raise ValueError("no weight has moved")
     return True
 
 
@@ -117,12 +120,16 @@ def _small_copy(optimizer: Any) -> Any:
         if name != "step" and not name.endswith("_hooks")
     }
     vars(clone).update(copy.deepcopy(attributes, small))
+    for group in clone.param_groups:
+        if "initial_lr" in group:  # a warm-up begins at a rate that would hide everything
+            group["lr"] = group["initial_lr"]
     return clone
 
 
 def _corner(tensor: Tensor) -> Tensor:
     values = tensor.detach()[(slice(_TRIAL_LENGTH),) * tensor.dim()].to("cpu", copy=True)
-    return nn.Parameter(values) if tensor.requires_grad else values
+    is_weight = tensor.requires_grad or isinstance(tensor, nn.Parameter)
+    return nn.Parameter(values, values.is_floating_point()) if is_weight else values
 
 
 def _common(optimizer: Any) -> int:
