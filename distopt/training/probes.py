@@ -231,7 +231,7 @@ class Probe:
             for label, value in self.settings.items()
         }
         compared |= {key: leaf for key, leaf in leaves.items() if key in common}
-        self.check.repairs.updates += 1 if self.hashed else SLICES
+        self.check.repairs.updates = _core.check_updates(self.check.number)
         if differences := compare(ranks, compared, self.check.repairs):
             key: Any = differences[0].key
             causes = _SETTING_CAUSES if key[0] == _SETTING else _VARIABLE_CAUSES
