@@ -47,7 +47,7 @@ class ExitBarrier:
             self._sigterm.stop()
         self._engine.wait_until_closed()
         if not self._engine.closed:
-            self._raise_failure()
+            self._engine.run(_core.Request(BARRIER, [], None, "exit"))  # raises what broke it
         while not clear_away(broken):
             time.sleep(0.001)
         all_are_clear = self._comm.Ibarrier()
@@ -56,9 +56,6 @@ class ExitBarrier:
             time.sleep(0.001)
         clear_away(broken)
         self._comm.Free()
-
-    def _raise_failure(self) -> None:
-        self._engine.run(_core.Request(BARRIER, [], None, "exit"))
 
 
 def clear_away(broken: Sequence[Group]) -> bool:

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING
 
 from distopt import _core, log
 from distopt.errors import DistoptError, StallError
-from distopt.settings import Settings
+from distopt.settings import GRACE_SECONDS, Settings
 from distopt.world import companions, lifeline, mpi
 from distopt.world.exit_barrier import ExitBarrier, clear_away
 from distopt.world.group import Group
@@ -180,7 +180,7 @@ def _await_other_ranks(settings: Settings) -> None:
         fail(str(error))
         threading.Event().wait()  # nothing tells any more whether the others still work
     if broken:  # in case MPI_Finalize waits for a message that was dropped
-        _alarm = _wait_for_others(settings, settings.grace_seconds)
+        _alarm = _wait_for_others(settings, max(settings.grace_seconds, GRACE_SECONDS))
 
 
 def end_process(shutdown: Callable[[], None]) -> None:

@@ -93,7 +93,8 @@ def sums_of_hosts_that_cancel_do_not_overflow():
     large = [24576 if host == fullest else -16384 for host in hosts]
     large[hosts.index(fullest)] = 49152
     large[next(peer for peer in range(size) if hosts[peer] != fullest)] = -49152
-    for count in (5, 20_000, 2_200_001):
+    # The long tensor takes two turns in float32, and so runs in one layout only.
+    for count in (5, 2_200_001 if (size, hosts.count(fullest)) == (4, 3) else 20_000):
         inputs = [np.full(count, 2.0**-24 * (peer + 1), np.float16) for peer in range(size)]
         for values, value in zip(inputs, large, strict=True):
             values[::2] = value

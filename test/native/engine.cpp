@@ -113,9 +113,25 @@ const Test interruption(
         const auto interrupt = [] { throw std::domain_error("Ctrl-C"); };
         check_throws<std::domain_error>([&] { engine.wait(*request, interrupt); }, "Ctrl-C");
       }
-      check_throws<Error>([&] { sum_ones(engine, 5); }, "interrupted");
+      check_throws<InterruptionError>([&] { sum_ones(engine, 5); }, "interrupted");
+      check(engine.interrupted());
+      engine.withdraw();
     },
     2);
+
+const Test slow_handler("probes of a rank whose wait runs a slow signal handler",
+                        [](Engine& engine) {
+                          std::vector<float> values(5);
+                          bool has_run = engine.rank() != 0;
+                          const auto handler = [&] {
+                            if (!std::exchange(has_run, true)) std::this_thread::sleep_for(1500ms);
+                          };
+                          if (engine.rank() != 0) std::this_thread::sleep_for(100ms);
+                          engine.run(request_over(Kind::Allreduce, values), handler);
+                          sum_ones(engine, 5);
+                        },
+                        2,
+                        {.warning = 100ms, .timeout = {}, .silence = 1s, .print_warnings = false});
 
 }  // namespace
 }  // namespace distopt::test

@@ -237,7 +237,9 @@ def test_sigterm_that_no_rank_handles_ends_the_job(jobs, victims):
 
 
 @pytest.mark.parametrize("opening", ["", "from mpi4py import MPI"], ids=["plain", "mpi4py"])
-def test_after_a_crash_the_others_learn_why_and_save(jobs, tmp_path, opening):
+def test_after_a_crash_the_others_learn_why_and_save(jobs, request, tmp_path, opening):
+    if opening:
+        only_with_full(request)
     body = """
         if rank == 1:
             distopt.allreduce_async(np.ones(300_000), name="pending")
@@ -289,7 +291,9 @@ def test_an_interrupted_rank_waits_aloud_and_not_for_one_that_has_stopped(jobs, 
     ],
     ids=["mpirun-exit", "distoptrun-exit", "distoptrun-kill"],
 )
-def test_a_rank_that_vanishes_fails_the_job(jobs, tmp_path, launcher, fault, words):
+def test_a_rank_that_vanishes_fails_the_job(jobs, request, tmp_path, launcher, fault, words):
+    if launcher == "distoptrun" and "_exit" in fault:
+        only_with_full(request)
     body = f"""
         if rank == 1:
             if not os.fork():  # as a data loader's worker, which outlives it
