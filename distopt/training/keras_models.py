@@ -73,7 +73,7 @@ class Models:
         return items
 
     def is_kept_local(self, variable: Variable) -> bool:
-        return vars(self._inner(variable)).get(_TRAINED_BY) == _LOCAL
+        return bool(vars(self._inner(variable)).get(_TRAINED_BY) == _LOCAL)
 
     def probe(
         self,
@@ -137,7 +137,9 @@ class Models:
                         contents.statistics.append(variable)
                     continue
                 label = f"the {'weight' if layer else 'variable'} {label_of(variable)!r}"
-                contents.items.append(Item((_AROUND, name, i), label, variable, synced))
+                is_frozen = not (variable.trainable and getattr(layer, "trainable", True))
+                key = (_AROUND, name, i)
+                contents.items.append(Item(key, label, variable, synced, is_frozen=is_frozen))
                 if hasattr(layer, "adapt_mean"):
                     contents.adapted.append(variable)
         return contents
@@ -147,18 +149,18 @@ class Models:
         may_claim = bool(unstarted())
 
         def is_comparable(item: Item) -> bool:
-            is_open = may_claim and not (item.is_synced or self.is_settled(item.variable))
+            is_open = may_claim and not self._is_settled(item)
             return self._is_ours(item.variable) and not is_open
 
         return [item for item in items if item.key[0] != _AROUND or is_comparable(item)]
 
     def settled(self, items: Sequence[Item]) -> list[Variable]:
         """Those that may be overwritten with another rank's values."""
-        return [i.variable for i in items if i.key[0] != _AROUND or self.is_settled(i.variable)]
+        return [i.variable for i in items if i.key[0] != _AROUND or self._is_settled(i)]
 
-    def is_settled(self, variable: Variable) -> bool:
+    def _is_settled(self, item: Item) -> bool:
         """Whether it cannot turn out to be another optimizer's local variable."""
-        return not variable.trainable or _TRAINED_BY in vars(self._inner(variable))
+        return item.is_synced or item.is_frozen or _TRAINED_BY in vars(self._inner(item.variable))
 
     def names(self, also: Sequence[Any]) -> list[str]:
         things = [*self.attached, *also, *(model for _, model in self.observed)]
@@ -252,14 +254,14 @@ def hyperparameters(
 def plain_attributes(optimizer: Any) -> dict[str, Any]:
     """The hyper-parameters that a script can set, and that are no variables."""
     own = vars(optimizer)
-    names = _argument_names(type(optimizer))
+    names = _argument_names(optimizer.__class__)
     return {name: own[name] for name in names if isinstance(own.get(name), float | int)}
 
 
 def _arguments_of(thing: Any, depth: int) -> Iterator[tuple[str, Any]]:
     """The attributes that are named after its constructor's arguments, and those of schedules."""
     own = getattr(thing, "__dict__", {})
-    values = {name: own.get(name, own.get(f"_{name}")) for name in _argument_names(type(thing))}
+    values = {name: own.get(name, own.get(f"_{name}")) for name in _argument_names(thing.__class__)}
     for name, value in (values | dict(own.get("_hyper", ()))).items():
         if type(value) in _PLAIN or is_variable(value):
             yield name, value

@@ -19,7 +19,7 @@ class _Call(NamedTuple):
 
 _clock = itertools.count()
 _calls: dict[int, _Call] = {}  # the last of each layer, by its id
-_wrapped: dict[type, tuple[Any, Any]] = {}  # by class, the original and its wrapper
+_wrapped: dict[Any, tuple[Any, Any]] = {}  # by class, the original and its wrapper
 _waiting: weakref.WeakSet[Any] = weakref.WeakSet()
 
 

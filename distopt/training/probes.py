@@ -54,6 +54,7 @@ class Item(NamedTuple):
     # If not, it may differ until the first update is over: Horovod's scripts broadcast then.
     is_synced: bool
     is_setting: bool = False  # a scalar, such as the learning rate
+    is_frozen: bool = False
 
 
 class Access(Protocol):

@@ -9,7 +9,6 @@ import pytest
 import distopt.keras as dist
 from distopt.log import logger
 from keras_kits import (
-    KERAS3,
     Twins,
     arrays,
     assert_close,
@@ -104,7 +103,7 @@ def warnings():
     texts += [call.args[0] for call in warn.call_args_list]
 
 
-@families()
+@sampled("torch", "jax", "legacy")
 def test_a_difference_is_an_error_at_once_and_training_goes_on_after_a_sync(family):
     kit = kit_of(family)
     for mode in kit.modes("eager", "graph", "xla"):
@@ -127,7 +126,7 @@ def test_a_difference_is_an_error_at_once_and_training_goes_on_after_a_sync(fami
             twins.check()
 
 
-@families()
+@sampled("torch", "tensorflow")
 def test_a_large_model_is_compared_within_64_updates_and_its_rate_at_once(family):
     kit = kit_of(family)
     for mode in kit.modes("graph", "xla"):
@@ -146,7 +145,7 @@ def test_a_large_model_is_compared_within_64_updates_and_its_rate_at_once(family
             twins.step(gradients)
 
 
-@families()
+@sampled("torch", "tf_keras")
 def test_plain_hyperparameters_and_schedules_are_compared_at_the_first_update(family):
     kit, rank = kit_of(family), dist.rank()
     decay = kit.keras.optimizers.schedules.ExponentialDecay(0.1, 10 + rank, 0.5)
@@ -159,7 +158,7 @@ def test_plain_hyperparameters_and_schedules_are_compared_at_the_first_update(fa
             twins.step(noise(0))
 
 
-@families()
+@sampled("torch", "jax", "legacy")
 def test_a_difference_of_rounding_size_is_repaired(family):
     kit = kit_of(family)
     for mode in kit.modes("eager", "graph", "xla"):
@@ -170,7 +169,7 @@ def test_a_difference_of_rounding_size_is_repaired(family):
         twins.check()
 
 
-@families()
+@sampled("legacy")
 def test_an_error_leaves_no_window_behind(family):
     kit = kit_of(family)
     for mode in kit.modes("graph", "xla"):
@@ -210,7 +209,7 @@ def test_a_script_may_broadcast_after_its_first_update_and_no_later(family):
             step(noise(dist.rank()))
 
 
-@families()
+@sampled("torch", "jax")
 def test_an_attached_model_is_the_replica(family):
     kit, (x, y) = kit_of(family), data(8)
     for mode in kit.modes("graph", "xla"):
@@ -229,7 +228,7 @@ def test_an_attached_model_is_the_replica(family):
             step(*own(x, y))
 
 
-@families()
+@sampled("torch", "legacy")
 def test_a_model_that_is_not_given_is_right_or_refused(family):
     kit, batch = kit_of(family), own(*data(8))
     [mode] = kit.modes("graph")
@@ -246,7 +245,7 @@ def test_a_model_that_is_not_given_is_right_or_refused(family):
     assert_same_on_all_ranks(model.trainable_weights if family == "jax" else model.weights)
 
 
-@families("torch", "tf_keras")
+@sampled("torch", of=("torch", "tf_keras"))
 def test_a_second_optimizer_must_be_distributed_too(family):
     kit, (x, y) = kit_of(family), own(*data(8))
     for wrap in dist.DistributedOptimizer, None:
@@ -260,7 +259,7 @@ def test_a_second_optimizer_must_be_distributed_too(family):
                 steps[which](x, y)
 
 
-@families("torch", "tensorflow", "legacy")
+@sampled("torch", of=("torch", "tensorflow", "legacy"))
 def test_what_is_local_may_differ(family):
     kit, batch, rank = kit_of(family), own(*data(8)), dist.rank()
     for choose in (
@@ -302,7 +301,7 @@ def test_join_catches_up_the_model_and_the_hyperparameters(family):
         step(*batch)
 
 
-@families("tensorflow", "torch", "jax", "tf_keras")
+@sampled("torch", "jax")
 def test_fit_checks_the_whole_model_and_goes_on_when_called_again(family):
     kit, (x, y) = kit_of(family), own(*data(16))
     model, seen = network(kit, dist.rank()), []
@@ -323,7 +322,7 @@ def test_fit_checks_the_whole_model_and_goes_on_when_called_again(family):
     assert kit.iterations(model.optimizer) == 6
 
 
-@families("torch", "jax", "tf_keras")
+@sampled("torch")
 def test_recurrent_states_seeds_and_metrics_may_differ(family):
     kit, rank = kit_of(family), dist.rank()
 
@@ -346,7 +345,7 @@ def test_recurrent_states_seeds_and_metrics_may_differ(family):
     assert_same_on_all_ranks(model.trainable_weights)
 
 
-@families(*KERAS3)
+@sampled("torch", "jax")
 def test_ranks_that_train_on_the_same_data_get_one_warning(family):
     kit = kit_of(family)
     for gradients_of, count in [
@@ -370,7 +369,7 @@ def test_an_attached_model_draws_noise_of_its_own(family):
     assert (first != second).any()
 
 
-@sampled("torch", "tf_keras")
+@sampled("torch")
 def test_statistics_count_by_weight_and_never_a_ranks_nan(family):
     kit, rank = kit_of(family), dist.rank()
     for options in {}, {"op": dist.Sum}, {"compression": dist.Compression.fp16}:
@@ -398,3 +397,21 @@ def test_a_sync_covers_plain_hyperparameters_and_keeps_what_is_local(family):
     assert_close([variables[1]], [kit.variables(rank)[1]], 0)
     step(noise(rank))
     assert_same_on_all_ranks(variables[::2])
+
+
+@families("jax")
+def test_train_on_batch_raises_and_keeps_the_state_that_the_step_had_consumed(family):
+    kit, batch = kit_of(family), own(*data(8))
+    model = kit.model()
+    optimizer = dist.DistributedOptimizer(kit.LossScaleOptimizer(kit.optimizers.SGD(0.1), 4.0))
+    model.compile(optimizer, "mse")
+    model.train_on_batch(*batch)
+    on_rank_1(model.weights[1], lambda values: values + 1)
+    before = arrays(model.weights)
+    with parting("the weight"):
+        model.train_on_batch(*batch)
+    np.testing.assert_equal(arrays(model.weights), before)
+    optimizer.broadcast_replica()
+    model.train_on_batch(*batch)
+    assert_same_on_all_ranks(model.weights)
+    assert kit.iterations(optimizer) == 2

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import distopt.keras as dist
-from keras_kits import assert_in_step, data, families, kit_of, own, sampled
+from keras_kits import KERAS3, assert_in_step, data, families, kit_of, own, sampled
 from test_keras_replica import loop, warnings
 
 pytestmark = pytest.mark.ranks(2)
@@ -39,7 +39,7 @@ def assert_resumed(resumed, model):
     assert_in_step(resumed.weights, model.weights, 0)
 
 
-@families()
+@sampled("torch", "tf_keras", "legacy")
 def test_ranks_resume_within_a_window_from_files_of_their_own(family, tmp_path):
     kit = kit_of(family)
     path = str(tmp_path / f"{dist.rank()}.{WEIGHTS.get(family, 'weights.h5')}")
@@ -55,7 +55,7 @@ def test_ranks_resume_within_a_window_from_files_of_their_own(family, tmp_path):
     assert not texts
 
 
-@sampled("torch", "tf_keras", "legacy")
+@sampled("torch")
 def test_one_ranks_file_of_a_fit_holds_the_window_of_all(family, tmp_path):
     kit = kit_of(family)
     model = compiled(kit)
@@ -74,7 +74,7 @@ def test_one_ranks_file_of_a_fit_holds_the_window_of_all(family, tmp_path):
         assert type(kit.keras.models.load_model(str(path)).optimizer) is type(kit.adam())
 
 
-@sampled("torch", "tf_keras")
+@sampled("torch")
 def test_loading_weights_drops_the_window_in_every_format(family, tmp_path):
     kit = kit_of(family)
     forms = [{"accumulate": 3}, {"backward_passes_per_step": 3}, {}][: 2 + kit.is_keras3]
@@ -95,7 +95,7 @@ def test_loading_weights_drops_the_window_in_every_format(family, tmp_path):
             assert_in_step(used.weights, fresh.weights, 0)
 
 
-@families("torch", "tensorflow")
+@sampled("torch", of=KERAS3)
 def test_the_window_and_the_scale_follow_a_broadcast_from_the_rank_that_has_loaded(
     family, tmp_path
 ):

@@ -80,11 +80,13 @@ class Pipeline:
 
     def cells(self) -> list[Variable]:
         """All variables that the plain optimizer does not have."""
-        return [*self._own_state(), *self.exchange.buffers.values()]
+        # Only a step of fit() under JAX has to hand this on. Scripts may have stored the list.
+        verdict = [] if self.replica.lent is None else [self.replica.needs_repair]
+        return [*self._own_state(), *self.exchange.buffers.values(), *verdict]
 
     def _own_state(self) -> list[Variable]:
         scaling = [self.own_scaler.scale, self.own_scaler.streak] if self.own_scaler else []
-        own = [self.start.done_in_graph, self.stepped, self.grad_norm, self.replica.needs_repair]
+        own = [self.start.done_in_graph, self.stepped, self.grad_norm]
         return [*own, *scaling, *self.window.cells()]
 
     def use_scaler(self, scaler: Scaler | None) -> None:
@@ -366,5 +368,6 @@ class Pipeline:
         scaler = self.scaler
         scaling = [scaler.scale, scaler.streak, *scaler.mirrors] if scaler else []
         everything = [*self.variables.all, *self.family.state(), *self._own_state(), *scaling]
+        everything.append(self.replica.needs_repair)
         everything += filter(self.family.reaches, self.replica.averaged)
         return list({id(variable): variable for variable in everything}.values())

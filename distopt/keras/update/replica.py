@@ -142,11 +142,12 @@ class Replica:
         return _shared(self._reachable(self._contents(also, with_observed=False)))
 
     def observed(self) -> list[Variable]:
-        given = {id(variable) for each in self.given() for variable in each}
-        variables = [
-            variable for each in _shared(self._contents(self._also())) for variable in each
-        ]
-        return [v for v in variables if id(v) not in given and self.models.is_settled(v)]
+        """What `join()` may overwrite of the models that the script has not named."""
+        contents = self._contents(self._also())
+        named = {id(variable) for each in self.given() for variable in each}
+        named.update(map(id, contents.adapted))
+        variables = self.models.settled(contents.items) + contents.statistics
+        return [variable for variable in variables if id(variable) not in named]
 
     def carried(self) -> list[Variable]:
         return [v for model in self._also() for v in keras_models.carried_state(model)]

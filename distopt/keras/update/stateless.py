@@ -26,15 +26,21 @@ def carrying(pipelines: Sequence[Pipeline], model: Any, train_step: Step) -> Ste
         ]
         if not replicas:
             return train_step(state, data)
+        given = keras.StatelessScope(list(zip(groups[2], state[2], strict=True)))
+        # A failed check rescues what it is lent, so also what a LossScaleOptimizer holds.
+        scalars = [pair for pair in zip(groups[2], state[2], strict=True) if not pair[0].shape]
         try:
             for replica in replicas:
-                replica.lent = list(zip(groups[1], state[1], strict=True))
-            logs, state = train_step(state, data)
+                replica.lent = [*zip(groups[1], state[1], strict=True), *scalars]
+            extended = model.optimizer.variables  # by the verdicts of the checks
+            with given:
+                values = [variable.value for variable in extended]
+            logs, state = train_step((*state[:2], values, *state[3:]), data)
         finally:
             for replica in replicas:
                 replica.lent = None
-        mapping = [pair for i in range(3) for pair in zip(groups[i], state[i], strict=True)]
-        with keras.StatelessScope(mapping) as scope:
+        listed = zip((*groups[:2], extended), state, strict=False)
+        with keras.StatelessScope([p for each in listed for p in zip(*each, strict=True)]) as scope:
             for replica in replicas:
                 replica.end_lent_step()
         return logs, (*(list(map(scope.get_current_value, g)) for g in groups[:3]), *state[3:])
