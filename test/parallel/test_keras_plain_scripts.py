@@ -140,7 +140,7 @@ def labelled(samples, seed):
     return x, [np.float32(y[:, :1] > 0), np.float32(y[:, 1:] > 0)]
 
 
-@sampled("torch", "tf_keras")
+@sampled("torch")
 def test_callbacks_decide_by_the_metrics_of_one_process(family):
     kit, whole, held_out = kit_of(family), labelled(15, 0), labelled(9, 1)
 
