@@ -3,9 +3,12 @@
 import functools
 import importlib
 import itertools
+import random
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from distopt.collectives.meeting import meet
 from distopt.errors import MismatchError
@@ -79,12 +82,16 @@ def _has_rows(data: Any) -> bool:
 
 def _check_order(dataset: Any, process_set: ProcessSet) -> None:
     """Shares of different orders would overlap, and leave samples out."""
-    seeds, pending = [], [dataset]
+    seeds: list[tuple[int | None, ...]] = []
+    pending = [dataset]
     while pending:
         stage = pending.pop()
         pending += stage._inputs()
         if hasattr(stage, "_seed2"):
             seeds.append((int(stage._seed), int(stage._seed2)))
+        for each in stage._functions():  # of flat_map and interleave
+            shuffles = [op for op in each.function.graph.get_operations() if "Shuffle" in op.type]
+            seeds += [_seeds_of(op) for op in shuffles if "Dataset" in op.type]
     remedy = "Split the dataset before you shuffle it, or give all ranks the same seed= there."
     if (0, 0) in seeds:
         raise ValueError(
@@ -97,11 +104,17 @@ def _check_order(dataset: Any, process_set: ProcessSet) -> None:
         )
 
 
+def _seeds_of(shuffle: Any) -> tuple[int | None, ...]:
+    values = map(sys.modules["tensorflow"].get_static_value, shuffle.inputs[2:4])
+    return tuple(None if value is None else int(value) for value in values)
+
+
 class _Share:
     """Every `size`-th batch of a `PyDataset` or a `Sequence`."""
 
     def __init__(self, whole: Any, index: int, size: int) -> None:
         self._whole, self._index, self._size = whole, index, size
+        self._seeds = itertools.count()
         options = ("workers", "use_multiprocessing", "max_queue_size")
         super().__init__(**{n: getattr(whole, n) for n in options if f"_{n}" in vars(whole)})
 
@@ -128,10 +141,21 @@ class _Share:
         return self._whole[self._index + position * self._size]
 
     def on_epoch_begin(self) -> None:
-        getattr(self._whole, "on_epoch_begin", lambda: None)()
+        self._alike(getattr(self._whole, "on_epoch_begin", lambda: None))
 
     def on_epoch_end(self) -> None:
-        self._whole.on_epoch_end()
+        self._alike(self._whole.on_epoch_end)
+
+    def _alike(self, hook: Callable[[], object]) -> None:
+        """Datasets shuffle here, by generators from which the ranks have drawn unequal amounts."""
+        numpys, pythons, seed = np.random.get_state(), random.getstate(), next(self._seeds)
+        np.random.seed(seed)
+        random.seed(seed)
+        try:
+            hook()
+        finally:
+            np.random.set_state(numpys)
+            random.setstate(pythons)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """For workers that are spawned, since the class has no name to import."""

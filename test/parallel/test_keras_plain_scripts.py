@@ -284,8 +284,13 @@ def test_a_model_that_has_lost_its_distributed_optimizer_is_refused(family, tmp_
         fit(model, *share)
     dist.barrier()
 
-    with pytest.raises(dist.DistoptError, match="to every compile"):
-        fit(plain(kit, compiled(kit)), *share)
+    model.trainable = False
+    others = [compiled(kit), kit.keras.Sequential([model, kit.layers.Dense(2)])]
+    if kit.is_keras3:
+        others.append(kit.keras.models.load_model(path, compile=False))
+    for other in others:
+        with pytest.raises(dist.DistoptError, match="its optimizer is not distributed"):
+            fit(plain(kit, other), *share)
     fit(plain(kit), *share)
 
 

@@ -48,6 +48,10 @@ def test_a_dataset_must_have_one_order_on_all_ranks(family):
     assert epochs[0] != epochs[1] and list(map(together, epochs)) == [list(range(10))] * 2
     with pytest.raises(ValueError, match="without a seed"):
         dist.split(tf.data.Dataset.range(10).shuffle(10).batch(2))
+    nested = lambda seed: lambda _: tf.data.Dataset.range(4).shuffle(4, seed)  # noqa: E731
+    dist.split(tf.data.Dataset.range(2).flat_map(nested(1)))
+    with pytest.raises(ValueError, match="without a seed"):
+        dist.split(tf.data.Dataset.range(2).flat_map(nested(None)))
     with pytest.raises(dist.MismatchError, match="different seeds"):
         dist.split(tf.data.Dataset.range(10).shuffle(10, seed=dist.rank() + 1))
 
@@ -74,13 +78,15 @@ def test_fit_on_a_pydataset(family):
             return x[2 * index : 2 * index + 2], y[2 * index : 2 * index + 2]
 
         def on_epoch_end(self):
-            ends.append(True)
+            ends.append(np.random.random())
 
     model, expected, share = compiled(kit), plain(kit), dist.split(Batches())
+    np.random.seed(dist.rank())
     fit(model, share, epochs=2)
     fit(expected, x, y, batch_size=6, epochs=2)
     assert_in_step(model.weights, expected.weights, 1e-5)
-    assert len(ends) >= 2 and len(share) == [2, 1, 1][dist.rank()]
+    assert dist.allgather_object(ends) == [ends] * 3
+    assert len(set(ends)) >= 2 and len(share) == [2, 1, 1][dist.rank()]
     if kit.is_keras3:
         whole = kit.keras.utils.PyDataset(workers=3)
         assert pickle.loads(pickle.dumps(dist.split(whole))).workers == 3

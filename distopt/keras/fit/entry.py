@@ -86,6 +86,9 @@ def _recovering(pipelines: list[Pipeline]) -> Iterator[None]:
         for pipeline in pipelines:
             pipeline.recover()
         raise
+    for pipeline in pipelines:
+        if error := pipeline.recover():  # which Keras can swallow, as it reads JAX's logs
+            raise error
 
 
 @contextlib.contextmanager

@@ -64,6 +64,7 @@ def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
         "models:Model.save": writers.around_save,
         "models:Model.save_weights": writers.around_save,
         "models:Model.load_weights": saving.drop_windows,
+        "src.saving.saving_lib:load_model": unwrapped.around_load,
         "src.saving.serialization_lib:get_build_and_compile_config": saving.extend_config,
     }
     if backend_of(library) == "tensorflow":

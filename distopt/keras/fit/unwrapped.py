@@ -34,6 +34,15 @@ def around_compile(original: Any) -> Callable[..., Any]:
     return compile
 
 
+def around_load(original: Any) -> Callable[..., Any]:
+    def load_model(*args: Any, **kwargs: Any) -> Any:
+        if hasattr(model := original(*args, **kwargs), "train_step"):
+            _loaded.add(model)
+        return model
+
+    return load_model
+
+
 def remember(model: Any) -> None:
     """Notes where the model's present optimizer came from."""
     if not is_one_of_several() or getattr(model, "optimizer", None) is None:
@@ -46,17 +55,18 @@ def remember(model: Any) -> None:
 
 def check_for(model: Any) -> Callable[[int | None], None] | None:
     """What to call with the fingerprint of the data, if the model is in danger."""
-    if not is_one_of_several() or not is_keras_own(type(model).train_step):
-        return None  # a step of the user's own may exchange through a tape
-    trained = (
-        layer for layer in model._flatten_layers() if layer.trainable and own_trainables(layer)
-    )
-    ranks = next((_shared[layer] for layer in trained if layer in _shared), None)
+    if not is_one_of_several():
+        return None
+    # A step of the user's own may exchange through a tape, unless an optimizer did that before.
+    has_plain_step = is_keras_own(type(model).train_step)
+    layers = filter(own_trainables, model._flatten_layers())
+    known = (each for each in layers if each in _shared and (has_plain_step or each.trainable))
+    ranks = next((_shared[layer] for layer in known), None)
     if ranks is not None:
         if ranks.process_set_id is None or not ranks.included() or ranks.size() == 1:
             return None
         return lambda data: _check(ranks, None, data, _RECOMPILED)
-    if model not in _loaded:
+    if model not in _loaded or not has_plain_step:
         return None
     weights = _core.fingerprint([samples.fingerprint(to_array(w)) for w in model.trainable_weights])
     return lambda data: _check(global_process_set, weights, data, _LOADED)
@@ -85,7 +95,10 @@ def _check(ranks: ProcessSet, weights: int | None, data: int | None, cause: str)
         )
 
 
-_RECOMPILED = "It was compiled anew: pass DistributedOptimizer(optimizer) to every compile()."
+_RECOMPILED = (
+    "It, or a part of it, has had a distributed one: pass DistributedOptimizer(optimizer) to every "
+    "compile()."
+)
 _LOADED = (
     "It was loaded or copied without distopt: use distopt.keras.load_model, or wrap it by "
     "DistributedOptimizer(model.optimizer)."
