@@ -5,12 +5,14 @@ But a metric's variables say how they combine, as they must for `tf.distribute`:
 """
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from distopt.graph_calls import ranks_together
+from distopt.keras.models import is_keras_own
 from distopt.keras.values import to_array
 from distopt.training.active import ActiveRanks
 from distopt.world.process_sets import ProcessSet, global_process_set
@@ -65,14 +67,43 @@ def pool(model: Any, ranks: ActiveRanks, note: Any = None) -> tuple[Results, lis
     ):
         return Results({}, {}), notes
     before = _results(metrics)
+    by_rank = dict(zip(map(id, variables), zip(*states, strict=True), strict=True))
     with contextlib.ExitStack() as undo:
-        for variable, value, parts in zip(variables, own, zip(*states, strict=True), strict=True):
+        for variable, value, parts in zip(variables, own, by_rank.values(), strict=True):
+            undo.callback(variable.assign, value)
             how = getattr(variable.aggregation, "name", variable.aggregation).lower()
             if how in ("sum", "mean") and value.dtype.kind in "iuf":
-                undo.callback(variable.assign, value)
                 total = np.sum(parts, 0) if how == "sum" else np.mean(parts, 0)
                 variable.assign(np.asarray(total, value.dtype))
+        for metric in _users_own(metrics):
+            _average_if_assigned(metric, by_rank)
         return Results(before, _results(metrics)), notes
+
+
+def _users_own(metrics: list[Any]) -> Iterator[Any]:
+    for metric in metrics:
+        if type(metric).__name__ in ("CompileMetrics", "MetricsList"):
+            yield from _users_own(metric.metrics)
+        elif not is_keras_own(type(metric).result):
+            yield metric
+
+
+def _average_if_assigned(metric: Any, by_rank: dict[int, tuple[Array, ...]]) -> None:
+    """Keras calls every variable a sum, also one that is assigned a score or a maximum.
+
+    Sums are right for a result that does not grow in proportion to them, and for counts.
+    """
+    held = vars(metric).get("_variables", vars(metric).get("_non_trainable_weights", ()))
+    variables = [v for v in held if id(v) in by_rank and by_rank[id(v)][0].dtype.kind == "f"]
+    numbers = np.concatenate([[], *(np.ravel(by_rank[id(v)]) for v in variables)])
+    if not variables or ((numbers == numbers.round()).all() and numbers.max(initial=0) > 1):
+        return
+    totals, pooled = [np.array(to_array(v)) for v in variables], _results([metric])
+    for variable, total in zip(variables, totals, strict=True):
+        variable.assign(2 * total)
+    doubles = any(np.allclose(x, 2 * pooled[name]) for name, x in _results([metric]).items())
+    for variable, total in zip(variables, totals, strict=True):
+        variable.assign(np.mean(by_rank[id(variable)], 0) if doubles else total)
 
 
 def average(logs: dict[str, Any], ranks: ActiveRanks) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from distopt.world.queries import rank
 
 # What a generator's seed was made, so that one which is set again is noticed.
 _given: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+_unseeded: weakref.WeakSet[Any] = weakref.WeakSet()  # that their layers made without a seed
 
 
 def separate(model: Any) -> None:
@@ -36,20 +37,45 @@ def _separate_in_keras3(layers: list[Any]) -> None:
         if _given.get(generator) != seed:
             _given[generator] = _own(seed)
             generator.state.assign([_given[generator], counter])
-    has_modules = any(type(layer).__name__ == "TorchModuleWrapper" for layer in layers)
-    if backend_of("keras") == "torch" and (generators or has_modules):
-        torch = importlib.import_module("torch")  # whose own generator Keras's dropout draws from
-        if _given.get(torch) != torch.initial_seed():
-            _given[torch] = _own(torch.initial_seed())
-            torch.manual_seed(_given[torch])
+
+
+def own_streams(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Lends the framework's generator to training. What the script shuffles later stays common."""
+    backend = backend_of(library_of(model))
+    if backend == "torch":
+        return _own_torch_stream(model)
+    has_own = backend == "tensorflow" and rank() > 0
+    return _own_tensorflow_seed() if has_own else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def own_tensorflow_seed(model: Any) -> Iterator[None]:
-    """For `tf.random`. Datasets that the script shuffles later must get the common seed again."""
-    if rank() == 0 or backend_of(library_of(model)) != "tensorflow":
+def _own_torch_stream(model: Any) -> Iterator[None]:
+    """Keras's fast dropout draws from it, if the layer has no seed. Afterwards that takes one."""
+    torch, layers = importlib.import_module("torch"), model._flatten_layers()
+    generators = [generator for layer in layers for generator in layer._seed_generators]
+    may_draw = any(not x.built or type(x).__name__ == "TorchModuleWrapper" for x in layers[1:])
+    if not (generators or may_draw):
         yield
         return
+    for generator in filter(_unseeded.__contains__, generators):
+        generator._initial_seed = None
+    seed = _own(int(torch.randint(1 << 30, (), device="cpu")))
+    gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    try:
+        with torch.random.fork_rng(gpus):
+            torch.default_generator.manual_seed(seed)
+            if gpus:
+                torch.cuda.manual_seed(seed)
+            yield
+    finally:
+        for generator in (g for layer in model._flatten_layers() for g in layer._seed_generators):
+            if generator._initial_seed is None:
+                generator._initial_seed = 0
+                _unseeded.add(generator)
+
+
+@contextlib.contextmanager
+def _own_tensorflow_seed() -> Iterator[None]:
     context = _tensorflow_context()
     # `set_seed` would also start the sequence of the operations' seeds anew.
     common = context._seed

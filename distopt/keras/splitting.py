@@ -13,7 +13,8 @@ import numpy as np
 from distopt.collectives.meeting import meet
 from distopt.errors import MismatchError
 from distopt.graph_calls import ranks_together
-from distopt.keras.library import library_of
+from distopt.keras.fit import samples
+from distopt.keras.library import is_one_of_several, library_of
 from distopt.keras.models import leaves
 from distopt.world.process_sets import ProcessSet, global_process_set
 
@@ -24,6 +25,7 @@ def split(data: Any, *, process_set: ProcessSet = global_process_set) -> Any:
     """This rank's share of data that is the same on every rank: every `size()`-th element.
 
     Nothing is dropped or repeated, so shares may differ by one element, which `fit` allows for.
+    Ranks compare a sample of their arrays, and the seeds of their datasets.
 
     >>> model.fit(*split((x, y)), validation_data=split(validation))
 
@@ -54,6 +56,14 @@ def split(data: Any, *, process_set: ProcessSet = global_process_set) -> Any:
             f"The arrays have different lengths, {lengths}, so they are not parts of the same "
             "samples. Split each set of samples by itself."
         )
+    if size > 1 and is_one_of_several():
+        own = samples.fingerprint(data)
+        met = meet("split of arrays", own, process_set, _PATIENCE_SECONDS)
+        if met and any(other != own for other in met.values()):
+            raise MismatchError(
+                "The ranks pass different arrays to split(), so shares would overlap. Shuffle and "
+                "divide the data by one seed on all ranks, as with random_state=0."
+            )
     return share
 
 

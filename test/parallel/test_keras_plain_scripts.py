@@ -175,6 +175,28 @@ def test_callbacks_decide_by_the_metrics_of_one_process(family):
         model.predict(held_out[0], verbose=0)
 
 
+@sampled("torch", "legacy")
+def test_a_metric_that_assigns_its_score_is_not_added_up(family):
+    kit, whole = kit_of(family), labelled(16, 0)
+
+    class Score(kit.keras.metrics.Metric):
+        def __init__(self):
+            super().__init__(name="score")
+            self.inner = kit.keras.metrics.MeanAbsoluteError()
+            self.score = self.add_weight(name="score", shape=(), initializer="zeros")
+
+        def update_state(self, y_true, y_pred, sample_weight=None):
+            self.score.assign(self.inner(y_true, y_pred))
+
+        def result(self):
+            return self.score
+
+    model, losses, _ = classifier(kit)
+    compiled(kit, model, losses, compile={"metrics": [[Score()], []], "run_eagerly": True})
+    wanted = model.evaluate(*whole, verbose=0, return_dict=True)["a_score"]
+    assert fit(model, *dist.split(whole))["a_score"] == pytest.approx([wanted])
+
+
 @sampled("torch")
 def test_one_rank_may_resume_or_validate_for_all_with_kerass_own_list(family):
     kit, whole, held_out = kit_of(family), data(8), data(5, 1)
@@ -230,6 +252,10 @@ def test_ranks_draw_noise_of_their_own_and_the_same_in_each_run(family):
     assert len(set(dist.allgather_object(np.random.random()))) == 1
     if family in ON_TENSORFLOW:
         dist.split(kit.tf.data.Dataset.range(9).shuffle(9))  # which refuses different seeds
+    if family == "torch":
+        assert (
+            len(set(dist.allgather_object(float(importlib.import_module("torch").rand(()))))) == 1
+        )
     if family in ("torch", "jax"):
         np.testing.assert_array_equal(first, run())
 

@@ -34,6 +34,8 @@ def test_arrays_keep_their_structure(family):
 
     with pytest.raises(ValueError, match=r"different lengths, \[8, 7\]"):
         dist.split((rows, rows[1:]))
+    with pytest.raises(dist.MismatchError, match="different arrays"):
+        dist.split(np.roll(rows, dist.rank()))
     for wrong in "text", 3, torch.utils.data.DataLoader(dataset):
         with pytest.raises(TypeError, match=f"not {type(wrong).__name__}"):
             dist.split(wrong)

@@ -71,7 +71,7 @@ def _enter(model: Any, undo: contextlib.ExitStack) -> list[Pipeline]:
     if len(sets) == 1 or (not sets and is_keras_own(type(model).train_step)):
         undo.enter_context(synchronized.over(next(iter(sets), None)))
     if any(pipeline.ranks.size() > 1 for pipeline in pipelines):
-        undo.enter_context(seeds.own_tensorflow_seed(model))
+        undo.enter_context(seeds.own_streams(model))
         undo.enter_context(_recovering(pipelines))
         if pipelines[0].framework.is_functional:
             undo.enter_context(_carrying(model, pipelines))

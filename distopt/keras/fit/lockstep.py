@@ -150,7 +150,9 @@ class Fit:
 
     def end(self) -> None:
         if self.ranks and self._broadcasting:
-            self.ranks.gather_objects(None, "the end of fit (every rank needs the same epochs)")
+            self.ranks.gather_objects(
+                None, "the end of fit (ranks need equal epochs, and data for all)"
+            )
             if self._restores_weights:  # which only some ranks may have done
                 weights = shared_weights(self.model, self.model.weights)
                 self._broadcasting[0].ranks.broadcast(weights, "restored weights")
