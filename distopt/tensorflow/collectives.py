@@ -26,6 +26,7 @@ from distopt.collectives.compression import Compressor, NoCompression
 from distopt.errors import DistoptError
 from distopt.tensorflow import gradients, native, slices
 from distopt.tensorflow.variables import backend_variable
+from distopt.training.keras_models import is_own_seed
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 
@@ -110,7 +111,8 @@ def broadcast_(
     if tf.executing_eagerly():
         rejoining.prepare_broadcast(variables, root_rank, process_set)
     for target, value in zip(targets, native.exchange(call, native.dense(targets)), strict=True):
-        target.assign(value)
+        if not is_own_seed(target):
+            target.assign(value)
     if tf.executing_eagerly():
         adapted.refresh_owners(variables)
     return variables

@@ -1,6 +1,7 @@
 """What must be equal on the ranks of a tape: its variables, and the models around them."""
 
 import dataclasses
+import importlib
 import sys
 import weakref
 from collections.abc import Sequence
@@ -25,19 +26,33 @@ from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 _REPLICAS = "_distopt_replicas"
 _MOST_REPLICAS = 16  # of one variable, among those that no graph uses
 
-# By job, when the search for its models began; and the jobs in which that search is over.
+# By job, when the search for its models began, and when a tape last took gradients.
 _observed_since: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
-_has_gradients: weakref.WeakSet[Group] = weakref.WeakSet()
+_last_gradients: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
+_separated: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
-def observe() -> None:
-    """Until the job's first gradients. A script may wrap its tape only after the forward pass."""
+def observe(has_tape: bool = False) -> None:
+    """A script may wrap its tape only after the forward pass, and go on to another model at any
+    time. So this lasts for the job, unless an optimizer's first pass comes before any tape."""
     job = group_of(global_process_set)
-    if job.place.size > 1 and job not in _has_gradients:
+    if job.place.size > 1:
         keras, tf_keras = map(sys.modules.get, ("keras", "tf_keras"))
         is_ours = keras and keras.backend.backend() == "tensorflow"
         for library in filter(None, (is_ours and keras, tf_keras)):
-            _observed_since.setdefault(job, keras_observer.start(library, could_possibly_record))
+            time = keras_observer.start(library, could_possibly_record, job if has_tape else None)
+            _observed_since.setdefault(job, time)
+
+
+def separate_noise(things: Sequence[Any]) -> None:
+    """Gives each rank's models dropout of their own, once."""
+    for model in filter(keras_models.is_layer, things):
+        if model not in _separated and model.built and global_process_set.size() > 1:
+            _separated.add(model)
+            with tf.init_scope():
+                # Not at import, because distopt.keras builds on this package.
+                importlib.import_module("distopt.keras.seeds").separate(model)
+                keras_models.note_own_seeds(model, backend_variable)
 
 
 def replica_of(sources: Sequence[Any], process_set: ProcessSet) -> "Replica | None":
@@ -62,7 +77,10 @@ class Replica(Learner):
         super().__init__(process_set)
         within = "" if process_set is global_process_set else ", process_set"
         call = f"broadcast_variables(variables, {process_set.ranks[0]}{within})"
-        remedy = f"call {call} with all of the model's and the optimizer's that are not local"
+        remedy = (
+            f"set hyper-parameters alike on all ranks, and call {call} with all of the model's and "
+            "the optimizer's that are not local"
+        )
         self.check = Check(process_set, variables, remedy)
         self.has_met = False
         self._trained = trained
@@ -81,17 +99,17 @@ class Replica(Learner):
     def meet(self, local_sources: Sequence[Any]) -> None:
         """All ranks call this when it is new to any of them."""
         models, job = self._models, group_of(global_process_set)
-        _has_gradients.add(job)
-        keras_observer.stop()
         if not (self.has_met or models.has_model()) and job in _observed_since:
-            models.observe(_observed_since[job], self._trained)
+            models.observe(_observed_since[job], self._trained, _last_gradients.get(job, 0))
         labels = [*map(label_of, [*self._trained, *local_sources]), *models.names([])]
         keras_models.check_names(self._names, labels)
         models.agree(self.check.ranks)
+        separate_noise([*models.attached, *(model for _, model in models.observed)])
         self.has_met, self._listing = True, None
 
     def exchange(self, call: GraphCall, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         """Reduces the dense gradients, and the count of ranks that follows them."""
+        _last_gradients[group_of(global_process_set)] = keras_observer.now()
         listing = self._listed()
         if self._models.attached or self._models.observed:
             self.note_training()

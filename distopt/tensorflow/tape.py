@@ -104,7 +104,8 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         self._local_layers, variables, self._local_names = tensorflow_arguments.check_local(local)
         for variable in variables:
             self.register_local_source(variable)
-        replica.observe()
+        replica.observe(has_tape=True)
+        replica.separate_noise(self._attached)
 
     def register_local_source(self, source: Any) -> None:
         """Keeps the gradient of a variable or tensor on this rank.

@@ -22,6 +22,7 @@ from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 # In the attributes of a variable or a layer: the members of the set that trains it, or _LOCAL.
 _TRAINED_BY, _LOCAL = "_distopt_trained_by", "local"
+_OWN_SEED = "_distopt_own_seed"
 _AROUND = "model"  # begins the keys of what is not trained here
 _NOT_NUMBERS = ("string", "variant", "resource")
 _PLAIN = {type(None), bool, int, float, str}
@@ -92,11 +93,11 @@ class Models:
 
         return Probe(check, plain, [item.variable for item in scalars] + listing.hashed, items)
 
-    def observe(self, since: int, trained: Sequence[Variable]) -> None:
-        """Takes the models that were called with `trained`, if one of them holds any of those."""
+    def observe(self, since: int, trained: Sequence[Variable], step_began: int = 0) -> None:
+        """Takes the models that hold any of `trained`, and then the others of the same step."""
         places = {id(self._inner(variable)): i for i, variable in enumerate(trained)}
         found, counts, is_training = [], Counter[Hashable](), False
-        for model, takes_part in keras_observer.models_since(since):
+        for model, takes_part in keras_observer.models_since(since, max(since, step_began)):
             weights = [w for layer in model._flatten_layers() for w in _own_weights(layer)]
             held = [places[key] for w in weights if (key := id(self._inner(w))) in places]
             # Names would not do: Keras numbers them by all the layers that a rank has made.
@@ -206,6 +207,18 @@ def is_variable(thing: Any) -> bool:
 def keep_local(thing: Any) -> None:
     """Tells all optimizers and tapes that a layer, or a framework's variable, may differ."""
     vars(thing)[_TRAINED_BY] = _LOCAL
+
+
+def note_own_seeds(model: Any, inner: Callable[[Variable], Any]) -> None:
+    """Scripts broadcast `model.variables`, which in Keras 3 lists the states of its generators."""
+    for layer in model._flatten_layers():
+        for generator in vars(layer).get("_seed_generators", ()):
+            vars(inner(generator.state))[_OWN_SEED] = True
+
+
+def is_own_seed(variable: Any) -> bool:
+    """Takes a framework's variable."""
+    return _OWN_SEED in vars(variable)
 
 
 def is_named(label: str, names: Iterable[str]) -> bool:

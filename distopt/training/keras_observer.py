@@ -1,7 +1,8 @@
 """Notices which Keras layers a script calls, for one that does not say what its model is.
 
-Keras has no hook for that, so `Layer.__call__` is wrapped until the first gradients arrive. Nothing
-here communicates, since one rank may call a model alone.
+Keras has no hook for that, so `Layer.__call__` is wrapped: for an optimizer until its first pass,
+and for tapes as long as the job lasts. Nothing here communicates, since one rank may call a model
+alone.
 """
 
 import functools
@@ -43,9 +44,14 @@ def stop(waiter: Any = None) -> None:
             del _wrapped[kind]
 
 
-def models_since(time: int) -> list[tuple[Any, bool]]:
-    """The outermost layers, the latest first; and whether each was differentiated, or is frozen."""
-    calls = sorted((call for call in list(_calls.values()) if call.time > time), key=_lateness)
+def now() -> int:
+    return next(_clock)
+
+
+def models_since(start: int, time: int) -> list[tuple[Any, bool]]:
+    """The outermost layers since `start`, the latest first; and whether each was differentiated, or
+    ran frozen, after `time`."""
+    calls = sorted((call for call in list(_calls.values()) if call.time > start), key=_lateness)
     models = [(layer, c.training_time > time) for c in calls if (layer := c.layer()) is not None]
     inner = {id(part) for layer, _ in models for part in layer._flatten_layers(include_self=False)}
     return [each for each in models if id(each[0]) not in inner]

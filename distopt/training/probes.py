@@ -38,7 +38,8 @@ _SETTING_CAUSES = (
 _VARIABLE_CAUSES = (
     "Likely causes: weights that were initialised, loaded or set on each rank by itself; a layer "
     "that changes its variables in call(); a second optimizer that is not distributed; gradients "
-    "or hyper-parameters that differ on their way from a tape to a plain optimizer."
+    "or hyper-parameters that differ on their way from a tape to a plain optimizer; weights "
+    "copied from moving statistics within a window, when those are still each rank's own."
 )
 
 _numbers = itertools.count()

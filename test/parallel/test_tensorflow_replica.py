@@ -132,3 +132,20 @@ def test_a_graph_orders_the_check_without_naming_variables_of_another_device():
     on_rank_1(model.weights[0], lambda values: values + 1)
     with parting("the weight"):
         step(*batch)
+
+
+def test_each_model_of_a_job_is_observed_and_keeps_its_own_dropout_in_a_broadcast():
+    import distopt.tensorflow as dist
+
+    kit, batch = kit_of("tensorflow"), own(*data(8))
+    dist.init()
+    for mode in "eager", "graph":
+        dropout = kit.layers.Dropout(0.5, seed=1)
+        model = kit.keras.Sequential([kit.keras.Input((4,)), dropout, network(kit)])
+        step = loop(model, kit.optimizers.SGD(), mode)
+        step(*batch)
+        dist.broadcast_variables(model.variables, 0)
+        step(*batch)
+        assert_same_on_all_ranks(model.weights)
+        first, second = dist.allgather_object(np.array(dropout(np.ones(64, "f"), training=True)))
+        assert (first != second).any()

@@ -82,9 +82,10 @@ def _enter(model: Any, undo: contextlib.ExitStack) -> list[Pipeline]:
 def _recovering(pipelines: list[Pipeline]) -> Iterator[None]:
     try:
         yield
-    except Exception:
-        for pipeline in pipelines:
-            pipeline.recover()
+    except Exception as caught:
+        errors = [error for pipeline in pipelines if (error := pipeline.recover())]
+        if errors and isinstance(caught, ValueError):  # as JAX refuses a failed step's results
+            raise errors[0] from caught
         raise
     for pipeline in pipelines:
         if error := pipeline.recover():  # which Keras can swallow, as it reads JAX's logs

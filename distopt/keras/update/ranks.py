@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from distopt.collectives.arguments import Max, ReduceOp
 from distopt.graph_calls import label_of, ranks_together
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
+from distopt.training.keras_models import is_own_seed
 from distopt.world.process_sets import ProcessSet
 from distopt.world.queries import rank
 
@@ -53,7 +54,7 @@ class Ranks:
                 own, root, name, self.process_set, labels=labels, context=context
             )
             for variable, old, new in zip(group, own, roots, strict=True):
-                if rank() != root:
+                if rank() != root and not is_own_seed(framework.inner(variable)):
                     if compare:
                         changes.append(framework.tensor(framework.any(old != new), "int32"))
                     variable.assign(new)

@@ -245,6 +245,7 @@ class Replica:
             with self._framework.outside_graph():
                 for model in filter(keras_models.is_layer, things):
                     seeds.separate(model)
+                    keras_models.note_own_seeds(model, self._framework.inner)
 
     def _fail(self, probe: Probe) -> None:
         if not probe.is_compiled:

@@ -35,6 +35,9 @@ def carrying(pipelines: Sequence[Pipeline], model: Any, train_step: Step) -> Ste
             extended = model.optimizer.variables  # by the verdicts of the checks
             with given:
                 values = [variable.value for variable in extended]
+            # Older Keras looks up a sharding for each value. The first is that of a scalar too.
+            if shardings := getattr(model, "_optimizer_variable_shardings", None):
+                shardings += shardings[:1] * (len(values) - len(shardings))
             logs, state = train_step((*state[:2], values, *state[3:]), data)
         finally:
             for replica in replicas:
