@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from distopt.errors import MismatchError
 from distopt.graph_calls import ranks_together
-from distopt.keras.models import is_keras_own
+from distopt.keras.fit import samples
+from distopt.keras.models import is_keras_own, shared_weights
 from distopt.keras.values import to_array
 from distopt.training.active import ActiveRanks
 from distopt.world.process_sets import ProcessSet, global_process_set
@@ -33,7 +35,15 @@ def evaluate(
     logs: dict[str, Any] = model.evaluate(*args, **kwargs | {"return_dict": True})
     if is_shared:
         ranks = ActiveRanks(process_set, "evaluate")
-        pool(model, ranks)[0].replace_in(logs)
+        weights = shared_weights(model, model.trainable_weights)
+        own = [samples.fingerprint(np.ravel(to_array(weight))) for weight in weights]
+        results, everyone = pool(model, ranks, own)
+        if any(other != own for other in everyone):
+            raise MismatchError(
+                "The ranks have different weights, so no one model has these results. After "
+                "loading on one rank, call broadcast_variables(model.weights, 0)."
+            )
+        results.replace_in(logs)
         logs.update(average(logs, ranks))
     return logs
 

@@ -39,9 +39,9 @@ def split(data: Any, *, process_set: ProcessSet = global_process_set) -> Any:
     index = process_set.rank() if size > 1 else 0
     tf, torch_data = sys.modules.get("tensorflow"), sys.modules.get("torch.utils.data")
     if tf and isinstance(data, tf.data.Dataset):
-        if size > 1:
-            _check_order(data, process_set)
-        return data.shard(size, index)
+        is_shuffled = size > 1 and _check_order(data, process_set)
+        share = data.shard(size, index)
+        return samples.counting_passes(share) if is_shuffled else share
     if library_of(data) and hasattr(data, "on_epoch_end"):
         return _share_of(data, index, size)
     is_torch = torch_data and isinstance(data, torch_data.Dataset) and hasattr(data, "__len__")
@@ -90,15 +90,16 @@ def _has_rows(data: Any) -> bool:
     return len(getattr(data, "shape", ())) > 0 and hasattr(data, "__getitem__")
 
 
-def _check_order(dataset: Any, process_set: ProcessSet) -> None:
-    """Shares of different orders would overlap, and leave samples out."""
+def _check_order(dataset: Any, process_set: ProcessSet) -> bool:
+    """Shares of different orders would overlap. Returns whether the order changes in each pass."""
     seeds: list[tuple[int | None, ...]] = []
-    pending = [dataset]
+    pending, reshuffles = [dataset], False
     while pending:
         stage = pending.pop()
         pending += stage._inputs()
         if hasattr(stage, "_seed2"):
             seeds.append((int(stage._seed), int(stage._seed2)))
+            reshuffles |= bool(getattr(stage, "_reshuffle_each_iteration", False))
         for each in stage._functions():  # of flat_map and interleave
             shuffles = [op for op in each.function.graph.get_operations() if "Shuffle" in op.type]
             seeds += [_seeds_of(op) for op in shuffles if "Dataset" in op.type]
@@ -112,6 +113,7 @@ def _check_order(dataset: Any, process_set: ProcessSet) -> None:
         raise MismatchError(
             f"The ranks shuffle the dataset by different seeds, so shares would overlap. {remedy}"
         )
+    return reshuffles
 
 
 def _seeds_of(shuffle: Any) -> tuple[int | None, ...]:

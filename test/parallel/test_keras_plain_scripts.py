@@ -173,6 +173,9 @@ def test_callbacks_decide_by_the_metrics_of_one_process(family):
     if dist.rank() == 0:
         assert model.evaluate(*held_out, verbose=0, return_dict=True) == pytest.approx(wanted, 1e-4)
         model.predict(held_out[0], verbose=0)
+        kit.seeded(model, 1)
+    with pytest.raises(dist.MismatchError, match="different weights"):
+        dist.evaluate(model, *held_out, verbose=0)
 
 
 @sampled("torch", "legacy")
@@ -354,6 +357,9 @@ def test_a_vocabulary_outside_the_model_is_compared_too(family):
         fit(model, *dist.split(whole))
     lookup.set_vocabulary(dist.broadcast_object(lookup.get_vocabulary()))
     fit(model, *dist.split(whole))
+    lookup = kit.layers.IntegerLookup(vocabulary=[1, 2 + dist.rank()])
+    with pytest.raises(dist.MismatchError, match="the vocabulary of the layer"):
+        fit(model, *dist.split(whole))
 
 
 @sampled("torch", "tf_keras")

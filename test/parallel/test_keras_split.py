@@ -58,6 +58,25 @@ def test_a_dataset_must_have_one_order_on_all_ranks(family):
         dist.split(tf.data.Dataset.range(10).shuffle(10, seed=dist.rank() + 1))
 
 
+@families("tensorflow")
+def test_fit_refuses_a_shuffle_that_is_out_of_step_and_a_rank_without_samples(family):
+    kit, whole = kit_of(family), data(7)
+    create = lambda: kit.tf.data.Dataset.from_tensor_slices(tuple(whole)).shuffle(7, 1)  # noqa: E731
+    model, expected = compiled(kit, compile={"run_eagerly": True}), plain(kit)
+    share, dataset = dist.split(create()).batch(1), create().batch(3)
+    assert len(share) == [3, 2, 2][dist.rank()]
+    for _ in range(2):
+        fit(model, share, epochs=2)
+        fit(expected, dataset, epochs=2)
+    assert_in_step(model.weights, expected.weights, 1e-5)
+    if dist.rank() == 0:
+        next(iter(share))
+    with pytest.raises(dist.MismatchError, match="more often than others"):
+        fit(model, share)
+    with pytest.raises(dist.DistoptError, match="Rank 2 has no samples"):
+        fit(model, *dist.split(data(2)))
+
+
 @sampled("tf_keras", of=ON_TENSORFLOW)
 def test_fit_on_a_dataset_of_unknown_length(family):
     kit, whole = kit_of(family), data(13)

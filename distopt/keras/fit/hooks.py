@@ -25,6 +25,7 @@ from distopt.keras.wrapping import distribute_scaling, explain_missing_hook
 Hook = Callable[[Any], Callable[..., Any]]
 
 _HDF5 = "src.legacy.saving.legacy_h5_format"
+_LOOKUP = "src.layers.preprocessing.index_lookup:IndexLookup"
 _installed: set[str] = set()
 
 
@@ -60,7 +61,7 @@ def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
         "models:Model.train_on_batch": entry.around_batch,
         "models:Model.train_step": functools.partial(weighing.around_step, framework),
         "losses:Loss.__call__": functools.partial(weighing.around_loss, framework),
-        "layers:StringLookup.finalize_state": _after(preprocessing.note_adapted),  # all lookups'
+        f"{_LOOKUP}.__init__": _after(preprocessing.note_lookup),
         "models:Model.save": writers.around_save,
         "models:Model.save_weights": writers.around_save,
         "models:Model.load_weights": saving.drop_windows,

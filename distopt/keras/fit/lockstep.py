@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distopt.collectives.arguments import Max
-from distopt.errors import DistoptError
+from distopt.errors import DistoptError, MismatchError
 from distopt.keras import seeds
 from distopt.keras.callbacks.base import Callback, Logs, in_order
 from distopt.keras.callbacks.joining import JoinCallback
@@ -31,6 +31,8 @@ class _Plan(NamedTuple):
     restores_weights: bool
     periods: list[writers.Period]
     initial_epoch: int
+    is_empty: bool
+    passes: list[int]  # so far, over datasets that were shuffled and then split
 
 
 class _Decisions(NamedTuple):
@@ -69,9 +71,16 @@ class Fit:
         restores = any(getattr(callback, "restore_best_weights", False) for callback in given)
         periods = [period for callback in given if (period := writers.period_of(callback))]
         own = _Plan(
-            list(self._writers), "TerminateOnNaN" in kinds, restores, periods, self.initial_epoch
+            list(self._writers),
+            "TerminateOnNaN" in kinds,
+            restores,
+            periods,
+            self.initial_epoch,
+            samples.is_empty(self._data),
+            samples.passes_over(self._data[0]),
         )
         plans = ranks.gather_objects(own, "the start of fit")
+        _check_data(plans)
         self.is_whole = len(plans) == len(ranks.process_set.ranks)
         self._restores_weights = any(plan.restores_weights for plan in plans.values())
         self._joins = JoinCallback.__name__ in kinds
@@ -192,6 +201,19 @@ class Fit:
     def _after_first_step(self) -> None:
         if self.pipelines[0].framework.builds_in_first_step:
             seeds.separate(self.model)
+
+
+def _check_data(plans: dict[int, _Plan]) -> None:
+    if empty := [rank for rank, plan in plans.items() if plan.is_empty]:
+        raise DistoptError(
+            f"Rank {empty[0]} has no samples, and Keras cannot fit on none. Use fewer ranks, or "
+            "more data."
+        )
+    if len({tuple(plan.passes) for plan in plans.values() if plan.passes}) > 1:
+        raise MismatchError(
+            "Some ranks have read the dataset more often than others. It is shuffled anew in each "
+            "pass, so their shares would now overlap. Split it before you shuffle it."
+        )
 
 
 class _First(Callback):

@@ -23,13 +23,12 @@ _CONSTANTS = {
 
 
 # A vocabulary often works in the data's pipeline, where the model does not show it.
-_adapted: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_lookups: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _order = itertools.count()
 
 
-def note_adapted(lookup: Any) -> None:
-    if not any(lookup is known for known in _adapted.values()):
-        _adapted[next(_order)] = lookup
+def note_lookup(lookup: Any) -> None:
+    _lookups[next(_order)] = lookup
 
 
 def check(model: Any, ranks: ActiveRanks) -> None:
@@ -38,7 +37,7 @@ def check(model: Any, ranks: ActiveRanks) -> None:
 
     def outside() -> Learned:
         inside = set(map(id, layers))
-        return _learned_by([each for each in _adapted.values() if id(each) not in inside])
+        return _learned_by([each for each in _lookups.values() if id(each) not in inside])
 
     def gather(learned: Callable[[], Learned]) -> dict[int, Learned]:
         # Each rank's own embedding may go with a vocabulary of its own.
@@ -51,7 +50,7 @@ def check(model: Any, ranks: ActiveRanks) -> None:
     if _difference(gather(outside)):
         gc.collect()  # which leaves those that are still in use
         by_rank = gather(outside)
-        # Where only some have adapted one, they have given the others its vocabulary.
+        # Some ranks may have made one more, to give the others its vocabulary.
         if len(set(map(len, by_rank.values()))) == 1 and (error := _difference(by_rank)):
             raise MismatchError(f"{error} If it has no part in training this model, delete it.")
 

@@ -26,6 +26,26 @@ def fingerprint(data: Any) -> int | None:
     return _core.fingerprint(found) if found else None
 
 
+def is_empty(data: Any) -> bool:
+    return any(leaf.shape[0] == 0 for leaf in filter(_is_dense, leaves(data)))
+
+
+def counting_passes(dataset: Any) -> Any:
+    """A `tf.data.Dataset` with the same elements, of which `passes_over` knows."""
+    tf = importlib.import_module("tensorflow")
+    passes, tick = tf.Variable(0, trainable=False), tf.data.Dataset.from_tensors(0)
+    ticks = tick.map(lambda _: passes.assign_add(1)).concatenate(tick.repeat())
+    counted = tf.data.Dataset.zip((ticks, dataset)).map(lambda _, element: element)
+    counted._distopt_passes = passes
+    return counted
+
+
+def passes_over(dataset: Any) -> list[int]:
+    own = [int(dataset._distopt_passes)] if hasattr(dataset, "_distopt_passes") else []
+    inputs = dataset._inputs() if hasattr(dataset, "_variant_tensor") else ()
+    return own + [passes for stage in inputs for passes in passes_over(stage)]
+
+
 def _is_dense(leaf: Any) -> bool:
     is_array = hasattr(leaf, "__array__") and len(getattr(leaf, "shape", ())) > 0
     return is_array and not getattr(leaf, "is_sparse", False)
