@@ -9,6 +9,7 @@ import pytest
 import distopt.keras as dist
 from distopt.log import logger
 from keras_kits import (
+    ON_TENSORFLOW,
     Twins,
     arrays,
     assert_close,
@@ -369,7 +370,7 @@ def test_an_attached_model_draws_noise_of_its_own(family):
     assert (first != second).any()
 
 
-@sampled("torch")
+@sampled("torch", of=("torch", *ON_TENSORFLOW))  # JAX's stepper passes no statistics
 def test_statistics_count_by_weight_and_never_a_ranks_nan(family):
     kit, rank = kit_of(family), dist.rank()
     for options in {}, {"op": dist.Sum}, {"compression": dist.Compression.fp16}:
