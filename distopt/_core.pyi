@@ -167,8 +167,11 @@ def fingerprint(
     are integers, or strings that are not `ignored`.
     """
 
-def forms_of(tensors: list[Any]) -> bytes:
-    """Is equal for equal dtypes, shapes and layouts. The tensors must be dense and on the CPU."""
+def forms_of(tensors: list[Any], sampled: int) -> tuple[bytes, int]:
+    """Is equal for equal dtypes, shapes and layouts. The tensors must be dense and on the CPU.
+
+    With them, a fingerprint of the first bytes of each of the first `sampled` tensors.
+    """
 
 def shard_gather(request: Request) -> None:
     """Makes an allreduce give every rank the other ranks' even parts instead."""

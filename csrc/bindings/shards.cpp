@@ -5,6 +5,7 @@
 #include "bindings/module.h"
 #include "bindings/tensors.h"
 #include "collectives/sharded.h"
+#include "hash.h"
 
 namespace distopt::python {
 namespace {
@@ -39,7 +40,8 @@ void shard_gather(nb::handle call) {
   request.shards = shards_over(request, ShardStage::Gather);
 }
 
-nb::bytes forms_of(const nb::list& tensors) {
+nb::tuple forms_of(const nb::list& tensors, std::size_t sampled) {
+  std::vector<std::span<const std::byte>> starts;
   std::vector<std::int64_t> forms;
   for (const nb::handle source : tensors) {
     const Tensor tensor = view_of(source, false);
@@ -47,8 +49,14 @@ nb::bytes forms_of(const nb::list& tensors) {
                                std::ssize(tensor.axis_order)});
     forms.insert(forms.end(), tensor.shape.begin(), tensor.shape.end());
     forms.insert(forms.end(), tensor.axis_order.begin(), tensor.axis_order.end());
+    if (starts.size() < sampled) {
+      __builtin_prefetch(tensor.in);
+      starts.emplace_back(tensor.in, std::min(tensor.bytes(), kCacheLine));
+    }
   }
-  return nb::bytes(forms.data(), forms.size() * sizeof forms[0]);
+  Hash hash;
+  for (const auto start : starts) hash.add(kernels().checksum(start.data(), start.size()));
+  return nb::make_tuple(nb::bytes(forms.data(), forms.size() * sizeof forms[0]), hash.value());
 }
 
 Floats floats_of(const Tensor& tensor) {
@@ -114,7 +122,7 @@ void shard_update(nb::handle call, const nb::list& rows, int rank, int size, boo
 }  // namespace
 
 void bind_shards(nb::module_& module) {
-  module.def("forms_of", forms_of, "tensors"_a);
+  module.def("forms_of", forms_of, "tensors"_a, "sampled"_a);
   module.def("shard_reduce", shard_reduce, "request"_a, "owners"_a);
   module.def("shard_gather", shard_gather, "request"_a);
   module.def("shard_update", shard_update, "request"_a, "rows"_a, "rank"_a, "size"_a, "reduces"_a);

@@ -20,19 +20,22 @@ _given: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 _unseeded: weakref.WeakSet[Any] = weakref.WeakSet()  # that their layers made without a seed
 
 
-def separate(model: Any) -> None:
+def separate(model: Any, may_be_tracing: bool = False) -> None:
+    """If `may_be_tracing`, no generator is made: that would have only some ranks trace again."""
     layers = list(model._flatten_layers())
     if library_of(model) == "tf_keras":
         for position, layer in enumerate(layers):
             if generator := getattr(layer, "_random_generator", None):
                 _separate_in_tf_keras(generator, position)
     elif rank() > 0:
-        _separate_in_keras3(layers)
+        _separate_in_keras3(layers, may_be_tracing)
 
 
-def _separate_in_keras3(layers: list[Any]) -> None:
+def _separate_in_keras3(layers: list[Any], may_be_tracing: bool) -> None:
     generators = [generator for layer in layers for generator in layer._seed_generators]
-    for generator in (*generators, _global_generator()):
+    state = importlib.import_module("keras.src.backend.common.global_state")
+    made = state.get_global_attribute("global_seed_generator")
+    for generator in filter(None, (*generators, made if may_be_tracing else _global_generator())):
         seed, counter = generator.state.numpy().tolist()
         if _given.get(generator) != seed:
             _given[generator] = _own(seed)

@@ -51,7 +51,7 @@ def separate_noise(things: Sequence[Any]) -> None:
             _separated.add(model)
             with tf.init_scope():
                 # Not at import, because distopt.keras builds on this package.
-                importlib.import_module("distopt.keras.seeds").separate(model)
+                importlib.import_module("distopt.keras.seeds").separate(model, may_be_tracing=True)
                 keras_models.note_own_seeds(model, backend_variable)
 
 

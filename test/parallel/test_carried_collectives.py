@@ -146,11 +146,11 @@ def test_a_gpu_that_only_lags_when_the_job_breaks_does_not_abort_it():
         mock.patch.object(gpus.Ordering, "is_done", is_done),
         mock.patch.object(channel.Channel, "_carry", lambda _, sent: sent.gpus.append("a GPU")),
         mock.patch.object(channel, "_GRACE_SECONDS", 1e6),
-        mock.patch.object(channel.mpi, "abort") as abort,
+        mock.patch.object(channel.exits, "fail") as fail,
     ):
         dist.allreduce(torch.ones(1))
         has_caught_up.wait()
-    assert not abort.called
+    assert not fail.called
 
 
 @on_gloo(2)

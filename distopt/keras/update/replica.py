@@ -244,7 +244,7 @@ class Replica:
         if self._pipeline.ranks.size() > 1 and backend_of(self._pipeline.family.library) != "torch":
             with self._framework.outside_graph():
                 for model in filter(keras_models.is_layer, things):
-                    seeds.separate(model)
+                    seeds.separate(model, may_be_tracing=True)
                     keras_models.note_own_seeds(model, self._framework.inner)
 
     def _fail(self, probe: Probe) -> None:

@@ -61,7 +61,7 @@ class _Fingerprints(NamedTuple):
     optimizer: int
     abstains: int
     replica: int
-    first_bytes: int | None  # a sharded update would overwrite a weight before its slice is due
+    first_bytes: int | None
     moved_to: int | None
     gradients: int | None  # a few, where the script may have edited them since the exchange
     data: int | None
@@ -77,6 +77,7 @@ class ReplicaCheck:
         if model is not None:
             self.parts.add_model(model if isinstance(model, nn.Module) else holding(model))
         self.number: Callable[[], int] = int  # the optimizer's, once it has one
+        self.first_bytes: int | None = None  # of all weights, where a sharded step has read them
         self._optimizer, self._rule = weakref.ref(optimizer), rule
         self._ranks = ActiveRanks(rule.process_set, "the check of the replica")
         self._tensors, ignored = TorchTensors(), NOT_HYPER_PARAMETERS | local.names
@@ -169,7 +170,7 @@ class ReplicaCheck:
         return self._describe(self._begun)
 
     def end(self) -> None:
-        self._begun, self._is_ahead = None, False
+        self._begun, self._is_ahead, self.first_bytes = None, False, None
 
     def check_ahead(self, window: Window) -> None:
         """Makes this update's check now, before its exchange."""
@@ -195,12 +196,11 @@ class ReplicaCheck:
     def _fingerprints(self, window: Window, abstains: bool) -> _Fingerprints:
         self._prepare(window)
         self._is_whole = self._replica.turn < 0
-        is_sampled = window.waits_for_step and window.may_read()
         return _Fingerprints(
             self.number(),
             abstains,
             self._replica.fingerprint(),
-            first_bytes_of(window.parameters.exchanged) if is_sampled else None,
+            self.first_bytes,
             self._weights.moved_to,
             first_bytes_of(list(edited.values())) if (edited := _some_gradients(window)) else None,
             self._data.fingerprint,
@@ -334,7 +334,7 @@ _waiting: weakref.WeakKeyDictionary[ReplicaCheck, weakref.ref[Window]] = weakref
 
 
 def _some_gradients(window: Window) -> dict[str, Tensor]:
-    if window.state is not State.REDUCED or window.rule.is_alone or not window.may_read():
+    if window.state is not State.REDUCED or window.rule.is_local or not window.may_read():
         return {}
     params, labels = window.parameters.exchanged, window.parameters.labels
     count = len(params)

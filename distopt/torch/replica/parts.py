@@ -36,6 +36,7 @@ class Parts:
         self._optimizer, self.names, self._process_set = weakref.ref(optimizer), names, process_set
         self._given: list[nn.Module] = []  # kept alive, unlike those that were observed
         self._entries: list[Entry] = []
+        self._optimizers = 0
         self._local_slots: set[Hashable] = set()  # a module may replace the tensor that was given
 
     def add_model(self, model: nn.Module) -> None:
@@ -78,9 +79,10 @@ class Parts:
         return self.held.local_ids
 
     def entries(self) -> list[Entry]:
-        """A module can gain or lose a tensor unseen, so the modules are searched each time."""
-        before = self.slots
-        if self.list_slots() != before or not self._entries:
+        """They stay until `forget_entries`, or until another optimizer is wrapped or dropped."""
+        before, self._optimizers = self._optimizers, len(all_parameters())
+        if not self._entries or before != self._optimizers:
+            self.list_slots()
             attached = self.attached if self.checks_attached else []
             self._entries = [
                 *self.held.entries(),

@@ -10,6 +10,7 @@ from torch import Tensor
 from distopt import _core
 from distopt.torch.gradients.snapshot import Gradients
 from distopt.torch.optimizer_tensors import params_of
+from distopt.torch.replica.passes import first_bytes_of
 from distopt.torch.sharding.kernels import copies_and_averages
 from distopt.world.process_sets import ProcessSet, group_of
 
@@ -35,6 +36,10 @@ class Layout(ABC):
         """Whether it still suits the optimizer, which the script may have changed."""
         params = params_of(optimizer)
         return len(params) == len(self.params) and all(map(is_, params, self.params))
+
+    def first_bytes(self) -> int:
+        """A fingerprint of the start of each parameter."""
+        return first_bytes_of(self.params)
 
     @abstractmethod
     def own_part(self, position: int, gradient: Tensor) -> Tensor | None:

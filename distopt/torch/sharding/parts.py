@@ -72,6 +72,7 @@ class Parts(Layout):
         self._copies = [copy for copy, _ in self.extras]
         self._averages = [average for _, average in self.extras]
         self._written = [*self.params, *extras]
+        self._first_bytes = 0
         self._forms = self._present_forms()
         self._shapes = [(param.shape, param.stride()) for param in self.params]
         cut = {
@@ -87,6 +88,10 @@ class Parts(Layout):
             and all(map(self._kernel.supports, optimizer.param_groups))
             and self._present_forms() == self._forms
         )
+
+    def first_bytes(self) -> int:
+        """`fits` has just read them, along with the forms."""
+        return self._first_bytes
 
     def own_part(self, position: int, gradient: Tensor) -> Tensor:
         count = gradient.numel()
@@ -199,7 +204,8 @@ class Parts(Layout):
 
     def _present_forms(self) -> bytes | None:
         try:
-            return _core.forms_of(export(self._written))
+            forms, self._first_bytes = _core.forms_of(export(self._written), len(self.params))
+            return forms
         except (_core.NeedsCopy, BufferError, RuntimeError):
             return None
 

@@ -121,6 +121,8 @@ class ShardedUpdate(Update):
             route = Route("reduced to their owners", layout.reduce_only, overwrites=True)
         else:
             route = Route("reduced and updated", in_one_pass, overwrites=False)
+        # The update would overwrite a weight that differs before the check has come to it.
+        self._replica.first_bytes = layout.first_bytes() if self._window.may_read() else None
         demand = super().demand(optimizer, is_inspected)
         owns_all = len(self._window.parameters.exchanged) == len(layout.params)
         return demand._replace(route=route) if owns_all else demand
