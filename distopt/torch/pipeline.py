@@ -50,6 +50,7 @@ class _Skipped(Exception):
         self.loss = loss
 
 
+_NO_DEMAND, _NO_OUTCOME = Demand(), Outcome()
 _live: weakref.WeakKeyDictionary[Pipeline, None] = weakref.WeakKeyDictionary()  # oldest first
 _weighted_pass: _WeightedPass | None = None  # during `Pipeline.backward`
 
@@ -154,13 +155,14 @@ class Pipeline:
         exchange, in_step = self.exchange, demand is not None
         if (unhooked := self.parameters.refresh()) and in_step:
             self.window.check_unhooked(unhooked)
-        exchange.demand, exchange.outcome = demand or Demand(), Outcome()
+        exchange.demand, exchange.outcome = demand or _NO_DEMAND, _NO_OUTCOME
         try:
             run_exchanges([exchange, *exchange.owners_due()], in_step)
+            self.unscale.check_passes(self.window)
+            return exchange.outcome
         finally:
-            exchange.demand = Demand()
-        self.unscale.check_passes(self.window)
-        return exchange.outcome
+            # A route would keep the gradients alive through the next pass.
+            exchange.demand, exchange.outcome = _NO_DEMAND, _NO_OUTCOME
 
     # Check, unscale, clip and update.
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import weakref
 
 import pytest
 import torch
@@ -332,3 +333,14 @@ def test_a_parameter_that_is_resized():
     torch.testing.assert_close(
         optimizer.state_dict()["state"][0]["exp_avg"], torch.full((6, 3), 0.1)
     )
+
+
+@pytest.mark.ranks(2)
+@both_layouts
+@pytest.mark.parametrize("clip", [None, dist.ClipNorm(1e9)])
+def test_cleared_gradients_are_freed_at_once(make, clip):
+    twins = Twins(make=make, shard=True, clip=clip)
+    twins.train()
+    gradient = weakref.ref(twins.model[0].weight.grad)
+    twins.zero_grad()
+    assert gradient() is None

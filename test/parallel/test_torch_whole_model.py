@@ -260,7 +260,7 @@ def test_observing_leaves_no_hook_and_keeps_nothing_alive():
     unused_copy = copy.deepcopy(optimizer)
     train(model, optimizer, 1)
     assert unused_copy and not nn.modules.module._global_forward_pre_hooks
-    assert not model[0].weight._backward_hooks
+    assert model[0].weight._backward_hooks is None
     if dist.rank() == 0:
         reference, teacher = weakref.ref(teacher), None
         assert reference() is None

@@ -30,8 +30,8 @@ class Observer:
         self._has_news, self._updates = False, 0
         self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._passes: defaultdict[int, set[int]] = defaultdict(set)  # the modules that each reached
-        self._handles: list[RemovableHandle] = []
-        self._remove_hooks = weakref.finalize(self, remove_all, self._handles)
+        self._hooked: list[tuple[Tensor, RemovableHandle]] = []
+        self._remove_hooks = weakref.finalize(self, _unhook, self._hooked)
         _observers.add(self)
         _install_hook()
 
@@ -103,7 +103,7 @@ class Observer:
         hook = _note_pass(self._passes, id(module))
         for param in module.parameters():
             if param.requires_grad and param.is_leaf and not nn.parameter.is_lazy(param):
-                self._handles.append(param.register_hook(hook))
+                self._hooked.append((param, param.register_hook(hook)))
 
 
 _observers: weakref.WeakSet[Observer] = weakref.WeakSet()
@@ -129,6 +129,15 @@ def _install_hook() -> None:
 def _note(module: nn.Module) -> None:
     for observer in list(_observers):
         observer.note(module)
+
+
+def _unhook(hooked: list[tuple[Tensor, RemovableHandle]]) -> None:
+    while hooked:
+        param, handle = hooked.pop()
+        handle.remove()
+        # Or autograd would still call into Python for this parameter in every pass.
+        if not param._backward_hooks:
+            param._backward_hooks = None
 
 
 def _note_pass(passes: defaultdict[int, set[int]], module_id: int) -> Any:
