@@ -18,8 +18,8 @@ from distopt.torch.replica.check import ReplicaCheck
 from distopt.training.replica import SLICES
 
 ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "1073741824", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
-_ROUNDS = 5  # each of as many steps as there are slices
-_WAYS_IN = ("note_pass", "after_exchange", "_check", "_fingerprints", "_pass")
+_ROUNDS = 4  # each of as many steps as there are slices
+_WAYS_IN = ("note_pass", "after_exchange", "begin", "before_update")
 
 
 class _Stopwatch:
