@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from distopt.torch.compiling import untraced
 from distopt.torch.gradients.allreduce import Allreduce, Flags
+from distopt.torch.gradients.parameters import label_of
 from distopt.torch.gradients.rule import Rule, Terms
 from distopt.torch.memory import as_real
 from distopt.torch.optimizer_tensors import companions_of, params_of
@@ -43,7 +44,7 @@ class AdasumUpdate(Update):
             plain_step = functools.partial(whole, optimizer)
         return super().step(optimizer, plain_step, evaluate, closure, args, kwargs)
 
-    @property
+    @functools.cached_property
     def _rule(self) -> Rule:
         return dataclasses.replace(self._window.rule, is_local=False)
 
@@ -77,7 +78,7 @@ class AdasumUpdate(Update):
         self, params: list[Tensor], weights: list[Tensor], changes: list[Tensor | None]
     ) -> None:
         """The changes travel as the gradients of `weights`."""
-        label = self._window.parameters.label
-        labels = [label(param, position) for position, param in enumerate(params)]
+        names = self._window.parameters.names
+        labels = [label_of(param, position, names) for position, param in enumerate(params)]
         purpose = self._exchange.purpose()
         Allreduce(self._rule, weights, labels, changes, purpose, Terms(), Flags()).run()

@@ -43,6 +43,12 @@ def dense_on_device(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape).copy_(tensor.detach())
 
 
+def bytes_of(dense: Tensor) -> Tensor:
+    """A view of its memory, whatever its dtype and the order of its axes."""
+    # An empty or one-element tensor counts as contiguous whatever its stride, which view() minds.
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
 def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 

@@ -46,11 +46,8 @@ class Update:
     @contextlib.contextmanager
     def gradients(self, optimizer: Any, outcome: Outcome) -> Iterator[WholeGradients]:
         """As the exchange has left them. Afterwards, `p.grad` holds what was done to them."""
-        rule, local, factor = (
-            self._window.rule,
-            self._window.parameters.local,
-            1 / outcome.kept_scale,
-        )
+        rule, local = self._window.rule, self._window.parameters.local
+        factor = 1 / outcome.kept_scale
         if local and not rule.is_alone:
             gradients: WholeGradients = PartlyLocalGradients(optimizer, factor, local, rule.ranks)
         else:

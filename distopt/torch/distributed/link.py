@@ -12,6 +12,7 @@ from torch import Tensor
 
 from distopt.log import logger
 from distopt.torch.distributed import addresses, gpus, host
+from distopt.torch.memory import bytes_of
 from distopt.world import mpi
 from distopt.world.group import Group
 from distopt.world.lifecycle import current_place, is_initialized
@@ -48,10 +49,10 @@ class Link:
             self._backend.reduce(tensor, owner).wait()
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
-        self._backend.broadcast(_bytes_of(tensor), root).wait()
+        self._backend.broadcast(bytes_of(tensor), root).wait()
 
     def allgather(self, whole: Tensor, own: Tensor) -> None:
-        self._backend._allgather_base(_bytes_of(whole), _bytes_of(own)).wait()
+        self._backend._allgather_base(bytes_of(whole), bytes_of(own)).wait()
 
     def alltoall(
         self, received: Tensor, sent: Tensor, from_each: Sequence[int], to_each: Sequence[int]
@@ -59,7 +60,7 @@ class Link:
         """The counts are in elements."""
         sizes = [[count * sent.itemsize for count in counts] for counts in (from_each, to_each)]
         options = dist.AllToAllOptions()
-        self._backend.alltoall_base(_bytes_of(received), _bytes_of(sent), *sizes, options).wait()
+        self._backend.alltoall_base(bytes_of(received), bytes_of(sent), *sizes, options).wait()
 
     def close(self) -> None:
         # Before torch 2.7, only NCCL has it, under the second name.
@@ -84,7 +85,7 @@ class _Alone(Link):
         pass
 
     def allgather(self, whole: Tensor, own: Tensor) -> None:
-        _bytes_of(whole).copy_(_bytes_of(own))
+        bytes_of(whole).copy_(bytes_of(own))
 
     def alltoall(
         self, received: Tensor, sent: Tensor, from_each: Sequence[int], to_each: Sequence[int]
@@ -196,9 +197,3 @@ def _is_whole_job_on_one_host() -> bool:
     from mpi4py import MPI
 
     return current_place().local_size == MPI.COMM_WORLD.size
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    """The backends lack many dtypes, and a move needs none."""
-    # An empty or one-element tensor counts as contiguous whatever its stride, which view() minds.
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -62,16 +62,15 @@ class Parameters:
         _assign_owners(changed=self)
         return unhooked
 
-    def label(self, param: Tensor, position: int) -> str:
-        return check_name(self.names.get(id(param), f"parameter {position}"))
-
     def _take(self, owners: Mapping[int, Parameters], is_changed: bool) -> None:
         self.owners = weakref.WeakSet({owners[id(param)] for param in self.held} - {self})
         own = {id(p): p for p in self.held if owners[id(p)] is self}
         exchanged = [param for key, param in own.items() if key not in self._local_ids]
         if not is_changed and list(map(id, exchanged)) == list(map(id, self.exchanged)):
             return
-        labels = {id(p): self.label(p, i) for i, p in reversed(list(enumerate(self.held)))}
+        labels = {
+            id(p): label_of(p, i, self.names) for i, p in reversed(list(enumerate(self.held)))
+        }
         sizes = [0 if is_lazy(param) else param.numel() for param in exchanged]
         former, self.exchanged = self.exchanged, exchanged
         self.local = [param for key, param in own.items() if key in self._local_ids]
@@ -79,6 +78,10 @@ class Parameters:
         self.smallest_first = sorted(range(len(exchanged)), key=sizes.__getitem__)
         if listener := self.on_change():
             listener(former)
+
+
+def label_of(param: Tensor, position: int, names: Mapping[int, str]) -> str:
+    return check_name(names.get(id(param), f"parameter {position}"))
 
 
 def all_parameters() -> list[Parameters]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from distopt.collectives.arguments import check_name
+from distopt.torch.gradients.parameters import label_of
 from distopt.torch.optimizer_state import broadcast_state_of
 from distopt.torch.optimizer_tensors import inner_optimizers, params_of, weights_of
 from distopt.torch.state import broadcast_tensors
@@ -36,9 +36,7 @@ class Held:
         self.local_ids: set[int] = set()  # of parameters
         self.local_keys = local_keys  # of groups
         self.shares_settings = self.shares_state = True
-        self.partial_ids: frozenset[int] = (
-            frozenset()
-        )  # of weights of which each rank keeps a part current
+        self.partial_ids = frozenset[int]()  # of weights of which a rank keeps only a part current
 
     def entries(self) -> Iterator[Entry]:
         optimizer: Any = self._optimizer()
@@ -47,10 +45,8 @@ class Held:
                 read, nbytes = functools.partial(_itself, weight), _nbytes(weight)
                 yield Entry(("weight", position), f"the weight {label!r}", read, nbytes, True)
         for depth, each in enumerate([optimizer, *inner_optimizers(optimizer)]):
-            reference, owner = (
-                weakref.ref(each),
-                f" of the inner {type(each).__name__}" * bool(depth),
-            )
+            reference = weakref.ref(each)
+            owner = f" of the inner {type(each).__name__}" if depth else ""
             for number in range(len(each.param_groups) * self.shares_settings):
                 read = functools.partial(_group, reference, number)
                 yield Entry(
@@ -80,7 +76,7 @@ class Held:
     def _weights(self) -> Iterator[tuple[int, str, Tensor]]:
         for position, weight in enumerate(weights_of(self._optimizer())):
             if id(weight) not in self.local_ids:
-                yield position, self._label(weight, position), weight
+                yield position, label_of(weight, position, self._names), weight
 
     def _state_entries(
         self, optimizer: weakref.ref[Any], depth: int, owner: str
@@ -90,12 +86,9 @@ class Held:
         yield Entry(("state", depth), label, functools.partial(_named_state, optimizer), 0)
         for position, param in enumerate(params_of(optimizer())):
             if id(param) not in self.local_ids:
-                key, name = ("state", depth, position), self._label(param, position)
+                key, name = ("state", depth, position), label_of(param, position, self._names)
                 read = functools.partial(_state, optimizer, param)
                 yield Entry(key, f"{label} for {name!r}", read, 2 * _nbytes(param))
-
-    def _label(self, tensor: Tensor, position: int) -> str:
-        return check_name(self._names.get(id(tensor), f"parameter {position}"))
 
 
 def _itself(tensor: Tensor) -> Tensor:

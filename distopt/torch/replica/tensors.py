@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distopt import _core
 from distopt.torch.gradients.snapshot import is_on_host
-from distopt.torch.memory import axis_order, dense_on_device, export, row_major_copy
+from distopt.torch.memory import bytes_of, dense_on_device, export, row_major_copy
 from distopt.torch.tensors import has_plain_values
 from distopt.training.active import Table
 from distopt.training.comparison import Array
@@ -33,7 +33,7 @@ class TorchTensors:
             return value.name
         if (tensor := _dense(value)) is None:
             return None
-        memory = _bytes_of(tensor)
+        memory = bytes_of(dense_on_device(tensor))
         if is_on_host(tensor):
             return export([memory])
         begin, end = (math.ceil(share * len(memory)) for share in (first, last))
@@ -103,9 +103,3 @@ def _dense(value: Any) -> Tensor | None:
     if isinstance(value, Tensor) and value.is_sparse:
         value = value.detach().coalesce().values()
     return value.detach() if has_plain_values(value) else None
-
-
-def _bytes_of(tensor: Tensor) -> Tensor:
-    tensor = dense_on_device(tensor)
-    in_memory_order = tensor.permute(order) if (order := axis_order(tensor)) else tensor
-    return in_memory_order.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
