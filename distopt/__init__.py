@@ -10,8 +10,11 @@ from distopt.collectives.asynchronous import Asynchronous as _Asynchronous
 from distopt.collectives.blocking import Blocking as _Blocking
 from distopt.collectives.compression import Compression
 from distopt.common import *  # noqa: F403
+from distopt.training import pickles as _pickles
 
 __version__ = "0.1.0"
+
+_pickles.register_former_modules()
 
 _blocking = _Blocking(_ArrayRequests())
 _asynchronous = _Asynchronous(_ArrayRequests())

@@ -1,17 +1,17 @@
 """The names that do not depend on a framework. `distopt` and every adapter export them."""
 
-from distopt.batches.evaluation import WeightedMean, evaluation_split
-from distopt.batches.plan import BatchPlan, plan_batches
-from distopt.batches.sampler import BatchSampler
-from distopt.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, Gradients
+from distopt.base.errors import DistoptError, HorovodInternalError, MismatchError, StallError
+from distopt.base.not_offered import elastic
 from distopt.collectives.arguments import Adasum, Average, Max, Min, Product, ReduceOp, Sum
 from distopt.collectives.calls import barrier, poll, synchronize
 from distopt.collectives.compression import Compressor
 from distopt.collectives.joining import join
 from distopt.collectives.objects import allgather_object, broadcast_object
-from distopt.errors import DistoptError, HorovodInternalError, MismatchError, StallError
-from distopt.loss_scale import LossScale
-from distopt.not_offered import elastic
+from distopt.training.batches.evaluation import WeightedMean, evaluation_split
+from distopt.training.batches.plan import BatchPlan, plan_batches
+from distopt.training.batches.sampler import BatchSampler
+from distopt.training.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, Gradients
+from distopt.training.loss_scale import LossScale
 from distopt.world.capabilities import (
     ccl_built,
     cuda_built,

@@ -13,7 +13,7 @@ from distopt.cli import flags, hosts, library, run, starter
 from distopt.cli.installed import check_frameworks
 from distopt.cli.mpirun import invocation_of
 from distopt.cli.output import Stream, make_folders
-from distopt.settings import read_settings
+from distopt.world.settings import read_settings
 
 _HOSTFILE = "# our nodes, in München\nnode-1 slots=2\n\n10.0.0.7:3  # the new one\nspare\n"
 _SLOTS = {"node-1": 2, "10.0.0.7": 3, "spare": 1}

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import distopt
-from distopt.loss_scale import check_loss_scale
+from distopt.training.loss_scale import check_loss_scale
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import math
 import pytest
 
 from distopt import DistoptError
-from distopt.settings import Settings, read_settings, unknown_variables
 from distopt.world.launcher import find_launcher
+from distopt.world.settings import Settings, read_settings, unknown_variables
 from distopt.world.topology import cpu_quota
 
 

@@ -37,7 +37,7 @@ struct CallHeader {
   std::int8_t counts_active, is_checked;
 };
 
-// As distopt/training/probes.py packs it.
+// As distopt/traced/probes.py packs it.
 struct ProbeHeader {
   std::int64_t check, probe;
   std::uint64_t seed;
@@ -75,16 +75,16 @@ nb::bytes write_call(int kind, const std::string& name, int op, double prescale,
   return nb::bytes(call.data(), call.size());
 }
 
-// Gives `ask` the module distopt.graph_calls, and turns Python's errors into the core's.
+// Gives `ask` the module distopt.traced.graph_calls, and turns Python's errors into the core's.
 template <class Ask>
 auto ask_python(Ask ask) {
   if (!nb::is_alive()) throw Error("a graph made a collective while Python was exiting.");
   const nb::gil_scoped_acquire gil;
   try {
-    return ask(nb::module_::import_("distopt.graph_calls"));
+    return ask(nb::module_::import_("distopt.traced.graph_calls"));
   } catch (const nb::python_error& error) {
     const std::string message = nb::str(error.value()).c_str();
-    const nb::module_ errors = nb::module_::import_("distopt.errors");
+    const nb::module_ errors = nb::module_::import_("distopt.base.errors");
     if (error.matches(errors.attr("MismatchError"))) throw MismatchError(message);
     if (error.matches(errors.attr("StallError"))) throw StallError(message);
     if (error.matches(PyExc_ValueError)) throw std::invalid_argument(message);

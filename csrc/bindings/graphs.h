@@ -14,7 +14,7 @@
 
 namespace distopt::graphs {
 
-// distopt/graph_calls.py explains the fields.
+// distopt/traced/graph_calls.py explains the fields.
 struct Call {
   std::shared_ptr<Request> request;
   std::string members;

@@ -169,7 +169,7 @@ class PyEngine {
   pid_t owner_ = getpid();
 };
 
-// The classes of distopt.errors.
+// The classes of distopt.base.errors.
 struct ErrorTypes {
   nb::handle failure = PyExc_RuntimeError, mismatch = failure, stall = failure;
 } error_types;

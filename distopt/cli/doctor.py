@@ -15,6 +15,7 @@ import numpy as np
 
 import distopt
 from distopt import _core
+from distopt.base.errors import DistoptError
 from distopt.cli import installed
 from distopt.cli.findings import (
     Finding,
@@ -26,10 +27,9 @@ from distopt.cli.findings import (
     warning,
 )
 from distopt.cli.library import Library, find_mpirun, identify, load_library
-from distopt.errors import DistoptError
-from distopt.settings import read_settings, unknown_variables
 from distopt.world import lifecycle, segment
 from distopt.world.launcher import Launcher, find_launcher, needs_mpi
+from distopt.world.settings import read_settings, unknown_variables
 from distopt.world.topology import Place, place_alone
 
 _DEADLINE_SECONDS = installed.PROBE_SECONDS + 30

@@ -9,7 +9,7 @@ from typing import Any
 
 import distopt
 from distopt.cli.hosts import MOST_RANKS
-from distopt.settings import LONGEST_WAIT_SECONDS
+from distopt.world.settings import LONGEST_WAIT_SECONDS
 
 START_TIMEOUT_SECONDS = 120
 

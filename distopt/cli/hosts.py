@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Iterable
 
-from distopt.errors import DistoptError
+from distopt.base.errors import DistoptError
 
 LARGEST_FILE_BYTES = 10_000_000
 MOST_RANKS = 1_000_000

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from importlib import metadata
 
 import distopt
+from distopt.base.errors import DistoptError
 from distopt.cli.findings import Finding, counted, problem, warning
 from distopt.cli.library import load_library
-from distopt.errors import DistoptError
 
 PROBE_SECONDS = 90
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from distopt.errors import DistoptError
+from distopt.base.errors import DistoptError
 from distopt.world import mpi
 from distopt.world.launcher import short_name
 

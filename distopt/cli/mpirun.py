@@ -9,9 +9,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from distopt.base.errors import DistoptError
 from distopt.cli import starter
 from distopt.cli.library import OPEN_MPI, Mpirun
-from distopt.errors import DistoptError
 from distopt.world.launcher import ANNOUNCE_ABORT
 
 # What describes this host, this login or an outer job would be wrong on the ranks.

@@ -13,8 +13,8 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from distopt.base.errors import DistoptError
 from distopt.cli.starter import DISGUISES, STARTED, VANISHED
-from distopt.errors import DistoptError
 from distopt.world.launcher import ABORTING
 
 STREAMS = ("stdout", "stderr")

@@ -8,6 +8,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from distopt.base.errors import DistoptError
 from distopt.cli import hosts
 from distopt.cli.findings import abridged
 from distopt.cli.flags import START_TIMEOUT_SECONDS, parse
@@ -16,8 +17,7 @@ from distopt.cli.library import find_mpirun, load_library
 from distopt.cli.mpirun import invocation_of
 from distopt.cli.output import make_folders, note
 from distopt.cli.supervisor import Supervisor
-from distopt.errors import DistoptError
-from distopt.settings import read_settings
+from distopt.world.settings import read_settings
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from distopt.base.errors import DistoptError
 from distopt.cli.mpirun import Invocation
 from distopt.cli.output import STREAMS, Stream
 from distopt.cli.starter import STAND_INS
-from distopt.errors import DistoptError
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PR_SET_PDEATHSIG = 1

@@ -6,7 +6,7 @@ from typing import Any, Final
 
 import numpy as np
 
-from distopt.checks import check_integer, check_real
+from distopt.base.checks import check_integer, check_real
 
 # The values of Kind in csrc/engine/request.h.
 ALLREDUCE, BROADCAST, ALLGATHER, REDUCESCATTER, ALLTOALL, BARRIER = range(6)

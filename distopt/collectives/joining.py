@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 
 from distopt import _core
-from distopt.checks import check_integer
+from distopt.base.checks import check_integer
+from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import BARRIER
-from distopt.errors import DistoptError
 from distopt.world import companions, registry
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, registered

@@ -7,8 +7,8 @@ from typing import TypeVar
 import numpy as np
 
 from distopt import _core
+from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import ALLGATHER
-from distopt.errors import DistoptError
 from distopt.world.process_sets import ProcessSet, group_of
 
 T = TypeVar("T")

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import check_name
 from distopt.collectives.arrays import Array, ArrayRequests
-from distopt.errors import DistoptError
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
 
 _requests = ArrayRequests()

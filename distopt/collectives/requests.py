@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distopt import _core
-from distopt.checks import check_real
+from distopt.base.checks import check_real
 from distopt.collectives import arguments
 from distopt.collectives.arguments import ALLREDUCE, ReduceOp, check_name
 from distopt.collectives.calls import Call, check_name_is_free

@@ -1,6 +1,6 @@
 """`horovod.common.exceptions`."""
 
-from distopt.errors import HorovodInternalError
+from distopt.base.errors import HorovodInternalError
 
 __all__ = ["HorovodInternalError", "HorovodVersionMismatchError", "HostsUpdatedInterrupt"]
 

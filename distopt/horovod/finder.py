@@ -7,9 +7,9 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from distopt.base.not_offered import stand_in
 from distopt.horovod.adjustments import adjusted
 from distopt.horovod.modules import REFUSALS, SOURCES, VERSION
-from distopt.not_offered import stand_in
 
 
 def is_horovod(name: str) -> bool:

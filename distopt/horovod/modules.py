@@ -2,7 +2,7 @@
 
 from typing import Final
 
-from distopt.not_offered import ELASTIC
+from distopt.base.not_offered import ELASTIC
 
 # The release whose API distopt follows. Libraries compare it to decide what they may call.
 VERSION: Final = "0.28.1"

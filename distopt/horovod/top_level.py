@@ -1,7 +1,7 @@
 """distopt under Horovod's names."""
 
+from distopt.base.not_offered import stand_in
 from distopt.horovod.modules import LAUNCHING
-from distopt.not_offered import stand_in
 
 __all__ = ["run"]
 

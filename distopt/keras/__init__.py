@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 if _TYPE_CHECKING:  # mypy keeps the first definition of a name, and Python the last
-    from distopt.sessions import allgather_object as allgather_object
-    from distopt.sessions import broadcast_object as broadcast_object
+    from distopt.traced.sessions import allgather_object as allgather_object
+    from distopt.traced.sessions import broadcast_object as broadcast_object
 
 from distopt import common as _common
 from distopt.common import *  # type: ignore[assignment]  # noqa: F403
@@ -23,7 +23,7 @@ from distopt.keras.values import (
     init,  # noqa: F401
     reducescatter,
 )
-from distopt.sessions import (
+from distopt.traced.sessions import (
     allgather_object,  # noqa: F401
     broadcast_global_variables,
     broadcast_object,  # noqa: F401

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from distopt.base.log import logger
 from distopt.keras.families.base import Distributed
-from distopt.log import logger
 
 _WINDOW = "distopt_window"
 

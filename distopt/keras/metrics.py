@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from distopt.errors import MismatchError
-from distopt.graph_calls import ranks_together
+from distopt.base.errors import MismatchError
 from distopt.keras.fit import samples
 from distopt.keras.models import is_keras_own, shared_weights
 from distopt.keras.values import to_array
+from distopt.traced.graph_calls import ranks_together
 from distopt.training.active import ActiveRanks
 from distopt.world.process_sets import ProcessSet, global_process_set
 

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from distopt.clipping import Clip
 from distopt.collectives.arguments import Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.keras.families import family_of
 from distopt.keras.settings import Settings
 from distopt.keras.wrapping import distribute
-from distopt.loss_scale import LossScale
-from distopt.tensorflow_arguments import check_attached, check_groups, check_layers, check_local
-from distopt.training.keras_models import is_layer
+from distopt.traced.arguments import check_attached, check_groups, check_layers, check_local
+from distopt.traced.keras_models import is_layer
+from distopt.training.clipping import Clip
+from distopt.training.loss_scale import LossScale
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 

@@ -19,14 +19,14 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from distopt.errors import DistoptError
+from distopt.base.errors import DistoptError
+from distopt.base.log import logger
 from distopt.keras import hdf5
 from distopt.keras.families.base import Distributed
 from distopt.keras.library import MODULES
 from distopt.keras.models import optimizers_of, pipelines_of
 from distopt.keras.settings import Settings
 from distopt.keras.wrapping import distribute
-from distopt.log import logger
 from distopt.world.process_sets import global_process_set, is_member
 
 _KEY = "distopt"

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from distopt import graph_calls
-from distopt.checks import check_integer
-from distopt.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, NoClip, check_clip
+from distopt.base.checks import check_integer
+from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import (
     Adasum,
     Average,
@@ -20,9 +19,10 @@ from distopt.collectives.arguments import (
     check_predivide,
 )
 from distopt.collectives.compression import Compressor, NoCompression
-from distopt.errors import DistoptError
 from distopt.keras import compression as compressors
-from distopt.loss_scale import (
+from distopt.traced import graph_calls
+from distopt.training.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, NoClip, check_clip
+from distopt.training.loss_scale import (
     DynamicScale,
     FixedScale,
     LossScale,

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from distopt.base.errors import MismatchError
 from distopt.collectives.meeting import meet
-from distopt.errors import MismatchError
-from distopt.graph_calls import ranks_together
 from distopt.keras.fit import samples
 from distopt.keras.library import is_one_of_several, library_of
 from distopt.keras.models import leaves
+from distopt.traced.graph_calls import ranks_together
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 _PATIENCE_SECONDS = 5.0

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 import distopt
-from distopt import adapted, rejoining
 from distopt.collectives.arguments import Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.keras.frameworks import framework_named
 from distopt.keras.library import backend_of, is_one_of_several, library_in_use, library_of
 from distopt.keras.update.ranks import Ranks
+from distopt.traced import adapted, rejoining
 from distopt.world.lifecycle import current_place
 from distopt.world.process_sets import ProcessSet, global_process_set, root_in
 

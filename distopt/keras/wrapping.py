@@ -5,13 +5,13 @@ import inspect
 from collections.abc import Sequence
 from typing import Any
 
+from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Adasum
-from distopt.errors import DistoptError
 from distopt.keras.families import family_of
 from distopt.keras.families.base import Distributed, Family, Reading
 from distopt.keras.settings import Settings
 from distopt.keras.update.pipeline import Pipeline
-from distopt.tensorflow_arguments import Local
+from distopt.traced.arguments import Local
 
 
 def distribute(

@@ -5,20 +5,13 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
 if _TYPE_CHECKING:  # mypy keeps the first definition of a name, and Python the last
-    from distopt.sessions import allgather_object as allgather_object
-    from distopt.sessions import broadcast_object as broadcast_object
     from distopt.tensorflow.queries import join as join
+    from distopt.traced.sessions import allgather_object as allgather_object
+    from distopt.traced.sessions import broadcast_object as broadcast_object
 
 from distopt import common as _common
-from distopt import not_offered as _not_offered
+from distopt.base import not_offered as _not_offered
 from distopt.common import *  # type: ignore[assignment]  # noqa: F403
-from distopt.graph_calls import PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET
-from distopt.sessions import (
-    allgather_object,  # noqa: F401
-    broadcast_global_variables,
-    broadcast_object,  # noqa: F401
-    broadcast_object_fn,
-)
 from distopt.tensorflow.collectives import (
     allgather,
     allreduce,
@@ -43,6 +36,13 @@ from distopt.tensorflow.queries import (
 )
 from distopt.tensorflow.tape import DistributedGradientTape, PartialDistributedGradientTape
 from distopt.tensorflow.threads import init  # noqa: F401
+from distopt.traced.graph_calls import PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET
+from distopt.traced.sessions import (
+    allgather_object,  # noqa: F401
+    broadcast_global_variables,
+    broadcast_object,  # noqa: F401
+    broadcast_object_fn,
+)
 
 BroadcastGlobalVariablesHook = _not_offered.stand_in(
     "BroadcastGlobalVariablesHook", _not_offered.SESSIONS

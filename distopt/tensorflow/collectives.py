@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from distopt import adapted, graph_calls, rejoining
+from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import (
     ALLGATHER,
     ALLREDUCE,
@@ -23,10 +23,10 @@ from distopt.collectives.arguments import (
     check_splits,
 )
 from distopt.collectives.compression import Compressor, NoCompression
-from distopt.errors import DistoptError
 from distopt.tensorflow import gradients, native, slices
 from distopt.tensorflow.variables import backend_variable
-from distopt.training.keras_models import is_own_seed
+from distopt.traced import adapted, graph_calls, rejoining
+from distopt.traced.keras_models import is_own_seed
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 

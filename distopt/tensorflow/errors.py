@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from distopt import errors
+from distopt.base import errors
 
 _TEXT = re.compile(
     r"(MismatchError|StallError|DistoptError|ValueError): (.*?)(?: \[Op:\w+\].*)?$", re.DOTALL

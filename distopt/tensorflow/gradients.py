@@ -22,8 +22,8 @@ from distopt.collectives.arguments import (
     Product,
     Sum,
 )
-from distopt.graph_calls import GraphCall
 from distopt.tensorflow import native, xla
+from distopt.traced.graph_calls import GraphCall
 
 Tensors = list[tf.Tensor]
 # From the gradients of the floating-point results, their positions, and all the results.

@@ -9,13 +9,14 @@ import tensorflow as tf
 from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_library
 
-from distopt import _core, graph_calls
+from distopt import _core
+from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import ALLGATHER, ALLTOALL, REDUCESCATTER
-from distopt.errors import DistoptError
-from distopt.graph_calls import GraphCall
 from distopt.tensorflow import errors, order, xla
 from distopt.tensorflow.variables import backend_variable, watched_by
-from distopt.training.probes import Probe
+from distopt.traced import graph_calls
+from distopt.traced.graph_calls import GraphCall
+from distopt.traced.probes import Probe
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from distopt.base.not_offered import SESSIONS, NotOfferedError
 from distopt.collectives.arguments import Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
-from distopt.not_offered import SESSIONS, NotOfferedError
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 

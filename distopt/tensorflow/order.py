@@ -11,7 +11,7 @@ import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 from tensorflow.python.saved_model.save_context import in_save_context
 
-from distopt.not_offered import SESSIONS, NotOfferedError
+from distopt.base.not_offered import SESSIONS, NotOfferedError
 
 
 def token() -> tf.Tensor | None:

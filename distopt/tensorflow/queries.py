@@ -2,11 +2,11 @@
 
 import tensorflow as tf
 
-from distopt import graph_calls, rejoining
-from distopt.checks import check_integer
-from distopt.errors import DistoptError
+from distopt.base.checks import check_integer
+from distopt.base.errors import DistoptError
 from distopt.tensorflow import native, xla
 from distopt.tensorflow.variables import backend_variable
+from distopt.traced import graph_calls, rejoining
 
 
 def rank_op(name: str | None = None) -> tf.Tensor:

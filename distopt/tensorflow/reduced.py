@@ -10,11 +10,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from distopt import graph_calls
 from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp
-from distopt.rejoining import Learner
 from distopt.tensorflow import native
 from distopt.tensorflow.variables import backend_variable
+from distopt.traced import graph_calls
+from distopt.traced.rejoining import Learner
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 _RANDOM_OPS = ("Random", "StatelessRandom", "TruncatedNormal", "StatelessTruncatedNormal")

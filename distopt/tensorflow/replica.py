@@ -10,16 +10,15 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager.record import could_possibly_record, stop_recording
 
-from distopt import graph_calls
 from distopt.collectives.arguments import ALLREDUCE, Average, Sum
-from distopt.graph_calls import GraphCall, label_of
-from distopt.rejoining import Learner
 from distopt.tensorflow import gradients, native, order, variables, xla
 from distopt.tensorflow.variables import backend_variable, peek, repeat_while
-from distopt.training import keras_models, keras_observer
-from distopt.training.keras_models import Listing, Models
-from distopt.training.keras_statistics import LABEL, Mean
-from distopt.training.probes import Check, Item, Probe, Variable
+from distopt.traced import graph_calls, keras_models, keras_observer
+from distopt.traced.graph_calls import GraphCall, label_of
+from distopt.traced.keras_models import Listing, Models
+from distopt.traced.keras_statistics import LABEL, Mean
+from distopt.traced.probes import Check, Item, Probe, Variable
+from distopt.traced.rejoining import Learner
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 

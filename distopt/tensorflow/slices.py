@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from distopt.collectives.arguments import ALLGATHER, Average, Sum
 from distopt.collectives.compression import Compressor
-from distopt.graph_calls import GraphCall
 from distopt.tensorflow import gradients, native, xla
+from distopt.traced.graph_calls import GraphCall
 
 
 def stays_sparse(tensor: Any, call: GraphCall) -> bool:

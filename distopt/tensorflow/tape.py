@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager.record import could_possibly_record
 
-from distopt import graph_calls, tensorflow_arguments
 from distopt.collectives.arguments import (
     ALLREDUCE,
     Average,
@@ -20,12 +19,13 @@ from distopt.collectives.arguments import (
 )
 from distopt.collectives.arrays import ArrayRequests
 from distopt.collectives.compression import Compressor, NoCompression, check_compression
-from distopt.graph_calls import GraphCall, label_of
 from distopt.tensorflow import gradients, native, replica, slices
 from distopt.tensorflow.collectives import check_devices
 from distopt.tensorflow.reduced import remember
 from distopt.tensorflow.variables import backend_variable
-from distopt.training.keras_models import is_named, is_variable, keep_local
+from distopt.traced import arguments, graph_calls
+from distopt.traced.graph_calls import GraphCall, label_of
+from distopt.traced.keras_models import is_named, is_variable, keep_local
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, is_member
 
@@ -90,7 +90,7 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         if isinstance(gradtape, DistributedGradientTape):
             raise ValueError("gradtape is already a DistributedGradientTape; wrap a tape once.")
         check_devices(device_dense, device_sparse)
-        tensorflow_arguments.check_groups(num_groups, groups)
+        arguments.check_groups(num_groups, groups)
         factor = check_predivide(gradient_predivide_factor, check_op(op))
         self.__dict__ = gradtape.__dict__  # type: ignore[misc]
         self._inner = gradtape
@@ -100,8 +100,8 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         self._sparse_as_dense = sparse_as_dense
         self._scales_local = scale_local_gradients
         self._local: dict[int, Any] = {}
-        self._attached = tensorflow_arguments.check_attached(attach)
-        self._local_layers, variables, self._local_names = tensorflow_arguments.check_local(local)
+        self._attached = arguments.check_attached(attach)
+        self._local_layers, variables, self._local_names = arguments.check_local(local)
         for variable in variables:
             self.register_local_source(variable)
         replica.observe(has_tape=True)
@@ -231,7 +231,7 @@ def PartialDistributedGradientTape(
 
     That is a layer or a list of them, built or not. Their shapes may differ between ranks.
     """
-    layers = tensorflow_arguments.check_layers(local_layers)
+    layers = arguments.check_layers(local_layers)
     tape: DistributedGradientTape = DistributedGradientTape(
         *(gradtape, device_dense, device_sparse, compression, sparse_as_dense, op),
         *(gradient_predivide_factor, num_groups, groups, process_set, scale_local_gradients),

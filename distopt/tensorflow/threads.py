@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from distopt.log import logger
+from distopt.base.log import logger
 from distopt.tensorflow import replica
 from distopt.world import lifecycle
 

@@ -6,8 +6,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager.record import stop_recording
 
+from distopt.traced.probes import Probe
 from distopt.training.active import Table
-from distopt.training.probes import Probe
 
 
 def backend_variable(source: Any) -> Any:

@@ -6,10 +6,10 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from distopt import _core
-from distopt.errors import DistoptError
-from distopt.graph_calls import XLA_TARGET, GraphCall
+from distopt.base.errors import DistoptError
 from distopt.tensorflow import order
 from distopt.tensorflow.variables import watched_by
+from distopt.traced.graph_calls import XLA_TARGET, GraphCall
 
 # The dtypes that the core can send, as MLIR spells them.
 ELEMENT_TYPES = {

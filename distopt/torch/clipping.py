@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distopt.clipping import Gradients
 from distopt.torch import norms
 from distopt.torch.optimizer_tensors import compute_params_of, params_of
 from distopt.training.active import ActiveRanks
+from distopt.training.clipping import Gradients
 
 
 class WholeGradients(Gradients):

@@ -9,8 +9,8 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler, OptState
 from torch.optim.lr_scheduler import LRScheduler
 
+from distopt.base.log import logger
 from distopt.collectives.objects import broadcast_object
-from distopt.log import logger
 from distopt.world.process_sets import ProcessSet
 
 

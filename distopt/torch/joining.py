@@ -5,9 +5,9 @@ import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from distopt.base.errors import DistoptError
 from distopt.collectives import joining
 from distopt.collectives.objects import allgather_object, broadcast_object
-from distopt.errors import DistoptError
 from distopt.torch.compiling import untraced
 from distopt.torch.followers import broadcast_followers
 from distopt.torch.gradients import bucketed

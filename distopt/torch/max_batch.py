@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import torch
 
-from distopt.checks import check_integer
+from distopt.base.checks import check_integer
+from distopt.base.errors import DistoptError, MismatchError, StallError
 from distopt.collectives.objects import allgather_object
-from distopt.errors import DistoptError, MismatchError, StallError
 
 # Only the CUDA allocator has an exception class. These failures are plain RuntimeErrors.
 _OUT_OF_MEMORY_TEXTS = (

@@ -13,11 +13,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from distopt.clipping import Clip, NoClip
+from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Adasum, Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
-from distopt.errors import DistoptError
-from distopt.loss_scale import LossScale
 from distopt.torch.adasum import AdasumUpdate, check_combinable
 from distopt.torch.compiling import untraced
 from distopt.torch.gradients.exchange import Exchange
@@ -45,6 +43,8 @@ from distopt.torch.sharding.safety import check_shardable
 from distopt.torch.sharding.update import ShardedUpdate
 from distopt.torch.unscale import KEY
 from distopt.torch.update import Update
+from distopt.training.clipping import Clip, NoClip
+from distopt.training.loss_scale import LossScale
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member, registered
 
 T = TypeVar("T")

@@ -8,16 +8,16 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from distopt.checks import check_integer
-from distopt.clipping import Clip, NoClip, check_clip
+from distopt.base.checks import check_integer
 from distopt.collectives.arguments import Adasum, Average, check_op, check_predivide
 from distopt.collectives.compression import check_compression
-from distopt.loss_scale import ScalePolicy, check_loss_scale
 from distopt.torch.gradients.buckets import Grouping
 from distopt.torch.gradients.rule import Rule
 from distopt.torch.optimizer_tensors import compute_params_of, params_of
 from distopt.torch.replica.check import Model
 from distopt.torch.replica.modules import uncompiled
+from distopt.training.clipping import Clip, NoClip, check_clip
+from distopt.training.loss_scale import ScalePolicy, check_loss_scale
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 _MOST_GROUPS = 1 << 31

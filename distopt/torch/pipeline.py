@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from distopt.clipping import NoClip
+from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Adasum
-from distopt.errors import DistoptError
 from distopt.torch.clipping import WholeGradients
 from distopt.torch.compiling import untraced
 from distopt.torch.gradients.allreduce import reduce_loss
@@ -34,6 +33,7 @@ from distopt.torch.options import Options
 from distopt.torch.replica.check import ReplicaCheck
 from distopt.torch.unscale import Unscale
 from distopt.torch.update import Update
+from distopt.training.clipping import NoClip
 from distopt.world.lifecycle import is_initialized
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from distopt.log import logger
+from distopt.base.log import logger
 from distopt.torch.distributed.gpus import select_device
 from distopt.world import lifecycle
 from distopt.world.process_sets import ProcessSet

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from distopt import _core
+from distopt.base.errors import DistoptError
 from distopt.collectives import arguments
 from distopt.collectives.objects import broadcast_object
-from distopt.errors import DistoptError
 from distopt.torch.compiling import untraced
 from distopt.torch.distributed import Transfer, any_carried, runner_of
 from distopt.torch.memory import axis_order, dense_on_device, export, readable

@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from distopt.checks import check_integer
-from distopt.errors import DistoptError
-from distopt.loss_scale import ScalePolicy, check_scale
+from distopt.base.checks import check_integer
+from distopt.base.errors import DistoptError
 from distopt.torch.gradients.weighting import Weighting
 from distopt.torch.gradients.window import Window
+from distopt.training.loss_scale import ScalePolicy, check_scale
 
 KEY = "distopt_loss_scale"
 _FORMAT = 1

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from distopt import _core
-from distopt.errors import MismatchError
+from distopt.base.errors import MismatchError
 from distopt.training.active import ActiveRanks, Table
 
 FLOAT32_EPSILON = 2.0**-23

@@ -2,7 +2,7 @@
 
 import weakref
 
-from distopt.log import logger
+from distopt.base.log import logger
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, group_of
 

@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from distopt.errors import MismatchError, StallError
-from distopt.log import logger
-from distopt.settings import Settings
+from distopt.base.errors import MismatchError, StallError
+from distopt.base.log import logger
 from distopt.world import mpi
+from distopt.world.settings import Settings
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Comm, Intracomm

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 
 from distopt import _core
 from distopt.collectives.arguments import BARRIER
-from distopt.settings import Settings
 from distopt.world import communicators, mpi
 from distopt.world.group import Group
 from distopt.world.segment import NO_SEGMENT
+from distopt.world.settings import Settings
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

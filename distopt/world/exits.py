@@ -17,13 +17,14 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import TYPE_CHECKING
 
-from distopt import _core, log
-from distopt.errors import DistoptError, StallError
-from distopt.settings import GRACE_SECONDS, Settings
+from distopt import _core
+from distopt.base import log
+from distopt.base.errors import DistoptError, StallError
 from distopt.world import companions, lifeline, mpi
 from distopt.world.exit_barrier import ExitBarrier, clear_away
 from distopt.world.group import Group
 from distopt.world.launcher import find_launcher, leaves_others_waiting
+from distopt.world.settings import GRACE_SECONDS, Settings
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from distopt import _core
-from distopt.errors import DistoptError
-from distopt.settings import Settings
+from distopt.base.errors import DistoptError
 from distopt.world import communicators, mpi, topology
 from distopt.world.segment import NO_SEGMENT, open_segment
+from distopt.world.settings import Settings
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

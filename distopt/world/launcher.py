@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from distopt.errors import DistoptError
+from distopt.base.errors import DistoptError
 
 # Where distoptrun sets this variable, a rank tells it of an abort by this line, which it hides.
 ANNOUNCE_ABORT = "_DISTOPT_ANNOUNCE_ABORT"

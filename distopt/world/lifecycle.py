@@ -8,13 +8,13 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from distopt import log
-from distopt.errors import DistoptError
-from distopt.settings import Settings, read_settings, unknown_variables
+from distopt.base import log
+from distopt.base.errors import DistoptError
 from distopt.world import communicators, companions, exits, membership, mpi, registry, workers
 from distopt.world.group import Group
 from distopt.world.launcher import Launcher, find_launcher, needs_mpi
 from distopt.world.membership import ProcessSet
+from distopt.world.settings import Settings, read_settings, unknown_variables
 from distopt.world.topology import Place
 
 if TYPE_CHECKING:

@@ -11,8 +11,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NoReturn
 
 from distopt import _core
-from distopt.errors import DistoptError
-from distopt.settings import Settings
+from distopt.base.errors import DistoptError
 from distopt.world import lifeline
 from distopt.world.launcher import (
     Launcher,
@@ -22,6 +21,7 @@ from distopt.world.launcher import (
     command_to_end_step,
     leaves_others_waiting,
 )
+from distopt.world.settings import Settings
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from distopt.checks import check_integer
+from distopt.base.checks import check_integer
 from distopt.world import lifecycle, membership, registry
 from distopt.world.group import Group
 from distopt.world.lifecycle import current_place, current_world

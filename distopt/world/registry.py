@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 
 from distopt import _core
+from distopt.base.errors import MismatchError
 from distopt.collectives.arguments import ALLGATHER
-from distopt.errors import MismatchError
 from distopt.world import communicators, companions, exits, membership
 from distopt.world.group import Group
 from distopt.world.membership import ProcessSet, Registration

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from distopt import _core
-from distopt.log import logger
+from distopt.base.log import logger
 
 if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm

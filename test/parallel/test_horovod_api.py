@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import distopt
-from distopt import settings
 from distopt.cli import flags
 from distopt.horovod.finder import Finder
 from distopt.horovod.modules import REFUSALS, SOURCES
+from distopt.world import settings
 from distopt.world.lifecycle import current_world
 
 GUIDE = (Path(__file__).parents[2] / "docs/migrating.md").read_text()

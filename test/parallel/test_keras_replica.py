@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import distopt.keras as dist
-from distopt.log import logger
+from distopt.base.log import logger
 from keras_kits import (
     ON_TENSORFLOW,
     Twins,

@@ -27,11 +27,11 @@ from distopt import (
     remove_process_set,
 )
 from distopt.collectives.arguments import BARRIER
-from distopt.settings import read_settings
 from distopt.world import communicators
 from distopt.world.group import Group
 from distopt.world.lifecycle import current_world
 from distopt.world.process_sets import group_of, registered
+from distopt.world.settings import read_settings
 
 on_each_transport = pytest.mark.ranks(4, transports=["auto", "mpi"])
 

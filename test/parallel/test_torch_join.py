@@ -12,7 +12,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, SequentialLR, StepLR
 
 import distopt.torch as dist
-from distopt.log import logger
+from distopt.base.log import logger
 from distopt.torch import joining
 from twins import Twins, assert_same_on_all_ranks, batch, mean_loss, mlp, overlapping
 

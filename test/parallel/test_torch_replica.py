@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import distopt.torch as dist
-from distopt.log import logger
+from distopt.base.log import logger
 from distopt.torch.replica import tensors
 from distopt.training import replica, same_data
 from sharded import adamw, rmsprop

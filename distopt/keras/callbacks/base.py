@@ -4,8 +4,8 @@ import importlib
 import math
 from typing import Any, ClassVar
 
-from distopt.graph_calls import ranks_together
 from distopt.keras.library import library_in_use
+from distopt.traced.graph_calls import ranks_together
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 Logs = dict[str, Any] | None

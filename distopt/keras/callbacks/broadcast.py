@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from distopt import adapted, rejoining
-from distopt.checks import check_integer
+from distopt.base.checks import check_integer
 from distopt.collectives.objects import allgather_object
 from distopt.keras.callbacks.base import Callback, Logs
 from distopt.keras.frameworks import framework_named
 from distopt.keras.library import backend_of, library_of
 from distopt.keras.models import pipelines_of, shared_weights
 from distopt.keras.update.ranks import Ranks
+from distopt.traced import adapted, rejoining
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member, root_in
 
 _NAME = "BroadcastGlobalVariablesCallback"

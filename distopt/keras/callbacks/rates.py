@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from distopt.checks import check_integer, check_real
+from distopt.base.checks import check_integer, check_real
 from distopt.collectives.objects import allgather_object
 from distopt.keras.callbacks.base import Callback, Logs, check_set
 from distopt.keras.library import library_of

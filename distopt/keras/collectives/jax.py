@@ -17,12 +17,13 @@ from jax._src import core, dispatch, effects
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from distopt import _core, graph_calls
+from distopt import _core
+from distopt.base.errors import DistoptError
 from distopt.collectives import joining
 from distopt.collectives.arguments import ALLREDUCE, Sum
 from distopt.collectives.arrays import ArrayRequests
-from distopt.errors import DistoptError
-from distopt.graph_calls import XLA_TARGET, GraphCall
+from distopt.traced import graph_calls
+from distopt.traced.graph_calls import XLA_TARGET, GraphCall
 from distopt.world import lifecycle
 from distopt.world.process_sets import ProcessSet, global_process_set
 

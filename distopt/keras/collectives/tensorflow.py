@@ -5,10 +5,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from distopt import graph_calls
 from distopt.collectives.arguments import ALLREDUCE, Sum
 from distopt.tensorflow import gradients, native
 from distopt.tensorflow.xla import can_compile
+from distopt.traced import graph_calls
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 __all__ = ["allreduce", "broadcast", "can_compile", "fail", "sum_over_ranks"]

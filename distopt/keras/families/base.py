@@ -9,10 +9,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from distopt.graph_calls import label_of
 from distopt.keras.families.saved import Saved, checkpoint_attributes
 from distopt.keras.frameworks.base import Framework, Tensor, Variable
-from distopt.tensorflow_arguments import check_attached
+from distopt.traced.arguments import check_attached
+from distopt.traced.graph_calls import label_of
 
 if TYPE_CHECKING:
     from distopt.keras.update.pipeline import Pipeline

@@ -11,15 +11,15 @@ import keras
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.saving.keras_saveable import KerasSaveable
 
-from distopt.errors import DistoptError
-from distopt.graph_calls import label_of
+from distopt.base.errors import DistoptError
 from distopt.keras.families.base import Distributed, Family, listed_slots
 from distopt.keras.families.saved import Saved
 from distopt.keras.frameworks import framework_named
 from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.update.pipeline import Update
 from distopt.keras.update.scaling import Scaler, policy_of
-from distopt.training.keras_models import is_layer
+from distopt.traced.graph_calls import label_of
+from distopt.traced.keras_models import is_layer
 
 if int(keras.__version__.partition(".")[0]) < 3:
     raise DistoptError(

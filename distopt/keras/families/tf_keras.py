@@ -11,14 +11,14 @@ from typing import Any, cast
 import tensorflow as tf
 import tf_keras
 
-from distopt.errors import DistoptError
-from distopt.graph_calls import label_of
+from distopt.base.errors import DistoptError
 from distopt.keras.families.base import Distributed, Family, Reading, listed_slots
 from distopt.keras.families.saved import Saved
 from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.frameworks.tensorflow import FRAMEWORK as _FRAMEWORK
 from distopt.keras.update.scaling import Scaler, policy_of
-from distopt.loss_scale import NoScale
+from distopt.traced.graph_calls import label_of
+from distopt.training.loss_scale import NoScale
 
 _Pairs = list[tuple[Any, Variable]]
 

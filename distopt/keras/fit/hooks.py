@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from distopt.errors import DistoptError
+from distopt.base.errors import DistoptError
 from distopt.keras import hdf5, saving
 from distopt.keras.families.base import Distributed, Family
 from distopt.keras.fit import entry, preprocessing, unwrapped, weighing, writers

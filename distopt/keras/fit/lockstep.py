@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from distopt.base.errors import DistoptError, MismatchError
+from distopt.base.log import logger
 from distopt.collectives.arguments import Max
-from distopt.errors import DistoptError, MismatchError
 from distopt.keras import seeds
 from distopt.keras.callbacks.base import Callback, Logs, in_order
 from distopt.keras.callbacks.joining import JoinCallback
@@ -15,7 +16,6 @@ from distopt.keras.callbacks.metrics import MetricAverageCallback
 from distopt.keras.fit import samples, start, uneven, writers
 from distopt.keras.models import has_local_variables, shadow, shared_weights
 from distopt.keras.update.pipeline import Pipeline
-from distopt.log import logger
 from distopt.training import same_data
 from distopt.training.active import ActiveRanks
 from distopt.world.queries import rank

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from distopt import _core
-from distopt.errors import MismatchError
+from distopt.base.errors import MismatchError
 from distopt.keras.models import has_local_variables
 from distopt.keras.values import to_array
 from distopt.training.active import ActiveRanks

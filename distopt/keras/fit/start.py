@@ -3,12 +3,12 @@
 import weakref
 from typing import Any
 
-from distopt import adapted
+from distopt.base.log import logger
 from distopt.keras import seeds
 from distopt.keras.fit import preprocessing
 from distopt.keras.models import shared_weights
 from distopt.keras.update.pipeline import Pipeline
-from distopt.log import logger
+from distopt.traced import adapted
 from distopt.training.active import ActiveRanks
 from distopt.world.queries import rank
 

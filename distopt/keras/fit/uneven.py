@@ -6,14 +6,14 @@ all ran out together, which one small collective shows, nothing else happens.
 
 from typing import Any
 
+from distopt.base.errors import DistoptError
 from distopt.collectives.joining import stand_in
 from distopt.collectives.meeting import meet
-from distopt.errors import DistoptError
 from distopt.keras.layers.normalization import Accumulation
 from distopt.keras.layers.synchronized import mixes_ranks
 from distopt.keras.update.pipeline import Pipeline
 from distopt.keras.values import to_array
-from distopt.rejoining import trained_learners
+from distopt.traced.rejoining import trained_learners
 from distopt.training.active import ActiveRanks
 from distopt.world import companions
 from distopt.world.process_sets import group_of, registered

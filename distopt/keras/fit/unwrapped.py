@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 from distopt import _core
+from distopt.base.errors import DistoptError
 from distopt.collectives.meeting import meet
-from distopt.errors import DistoptError
 from distopt.keras.families import family_of
 from distopt.keras.fit import samples
 from distopt.keras.library import is_one_of_several

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Sum
-from distopt.errors import DistoptError
 from distopt.keras.families.base import Distributed
 from distopt.keras.frameworks.base import Framework, Tensor
 from distopt.keras.layers.synchronized import mixes_ranks

@@ -3,7 +3,7 @@
 import functools
 import importlib
 
-from distopt.errors import DistoptError
+from distopt.base.errors import DistoptError
 from distopt.keras.frameworks.base import Framework
 
 _NAMES = ("tensorflow", "torch", "jax")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from distopt.errors import DistoptError
+from distopt.base.errors import DistoptError
 from distopt.training.active import Table
 from distopt.world.process_sets import ProcessSet
 

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
-from distopt.errors import DistoptError
+from distopt.base.errors import DistoptError
 from distopt.keras.collectives import tensorflow as collectives
 from distopt.keras.frameworks.base import (
     Action,

@@ -7,11 +7,11 @@ import keras
 import ml_dtypes
 import torch
 
-from distopt import graph_calls
 from distopt.collectives.arguments import ALLREDUCE, Average
 from distopt.keras.collectives import torch as collectives
 from distopt.keras.frameworks.base import Framework, Function, Tensor, Variable
 from distopt.torch.tensors import requests
+from distopt.traced import graph_calls
 from distopt.training.active import Table
 
 

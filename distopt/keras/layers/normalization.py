@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, ClassVar
 
-from distopt import graph_calls
-from distopt.checks import check_integer
+from distopt.base.checks import check_integer
+from distopt.traced import graph_calls
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 Tensor = Any

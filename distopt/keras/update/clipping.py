@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 
-from distopt import clipping
 from distopt.collectives.arguments import Max, Sum
 from distopt.keras.frameworks.base import Tensor, widened
 from distopt.keras.update.exchange import sparse
 from distopt.keras.update.gradients import Gradient, multiply
 from distopt.keras.update.ranks import Ranks
+from distopt.training import clipping
 
 
 class Gradients(clipping.Gradients):

@@ -14,13 +14,13 @@ import distopt
 from distopt.collectives.arguments import Adasum, Average, Max, Sum
 from distopt.collectives.compression import NoCompression, wire_of
 from distopt.collectives.objects import broadcast_object
-from distopt.graph_calls import label_of
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, negated
 from distopt.keras.settings import Settings
 from distopt.keras.update.gradients import Gradient, are_finite, multiply
 from distopt.keras.update.ranks import Ranks
-from distopt.training.keras_statistics import LABEL, Mean
-from distopt.training.probes import Probe
+from distopt.traced.graph_calls import label_of
+from distopt.traced.keras_statistics import LABEL, Mean
+from distopt.traced.probes import Probe
 
 _NAME = "gradients"
 

@@ -4,9 +4,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from distopt.graph_calls import label_of
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
-from distopt.training.keras_models import is_named, keep_local
+from distopt.traced.graph_calls import label_of
+from distopt.traced.keras_models import is_named, keep_local
 
 
 @dataclass

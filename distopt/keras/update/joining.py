@@ -6,10 +6,10 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from distopt.adapted import adapted_layers
 from distopt.keras.frameworks.base import Variable, nothing
 from distopt.keras.models import shared_weights
-from distopt.rejoining import Learner
+from distopt.traced.adapted import adapted_layers
+from distopt.traced.rejoining import Learner
 
 if TYPE_CHECKING:
     from distopt.keras.update.pipeline import Pipeline

@@ -8,10 +8,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distopt.clipping import NoClip
+from distopt.base.errors import DistoptError, MismatchError
 from distopt.collectives.arguments import Adasum, Average, Sum
-from distopt.errors import DistoptError, MismatchError
-from distopt.graph_calls import label_of
 from distopt.keras.families.base import Family
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, both, nothing
 from distopt.keras.models import pipelines_of
@@ -26,7 +24,9 @@ from distopt.keras.update.resuming import Resuming
 from distopt.keras.update.scaling import Scaler
 from distopt.keras.update.start import Start
 from distopt.keras.update.windows import window_for
-from distopt.tensorflow_arguments import Local
+from distopt.traced.arguments import Local
+from distopt.traced.graph_calls import label_of
+from distopt.training.clipping import NoClip
 
 # The plain optimizer's own update, from gradients (or None) and their variables.
 Update = Callable[[list[Any], list[Variable]], object]

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from distopt.collectives.arguments import Max, ReduceOp
-from distopt.graph_calls import label_of, ranks_together
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
-from distopt.training.keras_models import is_own_seed
+from distopt.traced.graph_calls import label_of, ranks_together
+from distopt.traced.keras_models import is_own_seed
 from distopt.world.process_sets import ProcessSet
 from distopt.world.queries import rank
 

@@ -7,19 +7,18 @@ import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from distopt import adapted
+from distopt.base.errors import DistoptError, MismatchError
 from distopt.collectives.arguments import Adasum
 from distopt.collectives.objects import broadcast_object
-from distopt.errors import DistoptError, MismatchError
-from distopt.graph_calls import label_of
 from distopt.keras import seeds
 from distopt.keras.frameworks.base import Tensor, Variable, nothing
 from distopt.keras.library import backend_of
 from distopt.keras.update.exchange import Passenger
-from distopt.training import keras_models, keras_observer, probes
-from distopt.training.keras_models import Contents, Listing, Models
-from distopt.training.keras_statistics import Mean
-from distopt.training.probes import Check, Item, Probe
+from distopt.traced import adapted, keras_models, keras_observer, probes
+from distopt.traced.graph_calls import label_of
+from distopt.traced.keras_models import Contents, Listing, Models
+from distopt.traced.keras_statistics import Mean
+from distopt.traced.probes import Check, Item, Probe
 
 if TYPE_CHECKING:
     from distopt.keras.update.pipeline import Pipeline

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from distopt import _core
+from distopt.base.errors import DistoptError
+from distopt.base.log import logger
 from distopt.collectives.arguments import Adasum, Max, Sum
-from distopt.errors import DistoptError
-from distopt.log import logger
 from distopt.training.active import Table
 from distopt.world.queries import rank
 

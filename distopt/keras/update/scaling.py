@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
-from distopt.loss_scale import DynamicScale, ScalePolicy, check_scale
+from distopt.training.loss_scale import DynamicScale, ScalePolicy, check_scale
 
 
 @dataclass

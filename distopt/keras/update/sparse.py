@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from distopt import graph_calls
 from distopt.collectives.arguments import ALLGATHER
-from distopt.graph_calls import label_of
 from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.update.gradients import Gradient
 from distopt.tensorflow import native
 from distopt.tensorflow.xla import is_compiling
+from distopt.traced import graph_calls
+from distopt.traced.graph_calls import label_of
 from distopt.world.process_sets import ProcessSet
 
 __all__ = ["is_compiling"]

@@ -4,12 +4,12 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from distopt.base.log import logger
 from distopt.keras.families.base import Family
 from distopt.keras.frameworks.base import Moment, Truth, Variable, negated, nothing
 from distopt.keras.update.gradients import Gradient, Variables
 from distopt.keras.update.ranks import Ranks
 from distopt.keras.update.replica import Replica
-from distopt.log import logger
 
 
 class Start:

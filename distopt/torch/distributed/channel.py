@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 
 from distopt import _core
+from distopt.base.errors import DistoptError
 from distopt.collectives import arguments
-from distopt.errors import DistoptError
 from distopt.torch.distributed import host, moves, reductions
 from distopt.torch.distributed.gpus import Streams
 from distopt.torch.distributed.link import Link, connect

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from distopt.log import logger
+from distopt.base.log import logger
 from distopt.torch.distributed import addresses, gpus, host
 from distopt.torch.memory import bytes_of
 from distopt.world import mpi

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from distopt import _core
+from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import ALLREDUCE, BROADCAST, REDUCESCATTER, ReduceOp, Sum
-from distopt.errors import DistoptError
 from distopt.torch.distributed.gpus import Ordering
 from distopt.torch.memory import export
 

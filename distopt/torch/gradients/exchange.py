@@ -6,8 +6,8 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
+from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Average
-from distopt.errors import DistoptError
 from distopt.torch.gradients.allreduce import Allreduce, Flags, Route
 from distopt.torch.gradients.numbering import Number
 from distopt.torch.gradients.overlap import Overlap

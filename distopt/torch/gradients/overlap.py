@@ -13,15 +13,15 @@ from typing import Any
 
 from torch import Tensor
 
+from distopt.base.errors import DistoptError
 from distopt.collectives.compression import NoCompression
-from distopt.errors import DistoptError
-from distopt.settings import read_settings
 from distopt.torch.distributed import Producers
 from distopt.torch.gradients.allreduce import Allreduce, gradient_dtype
 from distopt.torch.gradients.bucketed import BucketedAllreduce, BucketRequests
 from distopt.torch.gradients.buckets import Bucket, Grouping, agree_on_buckets
 from distopt.torch.gradients.rule import Rule, Terms
 from distopt.world.group import Group
+from distopt.world.settings import read_settings
 
 _IDLE_EXCHANGES = 16  # after so many without a gradient, a parameter loses its place
 _STRIKES = 3  # and so does one whose gradient has changed after it was sent, so often in a row

@@ -7,7 +7,7 @@ order in which the optimizers were wrapped.
 
 from typing import NamedTuple
 
-from distopt.errors import DistoptError
+from distopt.base.errors import DistoptError
 from distopt.torch.gradients import bucketed
 from distopt.torch.gradients.allreduce import Allreduce
 from distopt.torch.gradients.exchange import Exchange, numbered_in

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distopt.checks import check_real
+from distopt.base.checks import check_real
 
 _LIGHTEST, _HEAVIEST = 1e-12, 1e15
 _SLACK = 64  # every change of unit costs a slower exchange

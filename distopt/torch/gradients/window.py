@@ -14,8 +14,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from distopt.base.errors import DistoptError
 from distopt.collectives.compression import NoCompression
-from distopt.errors import DistoptError
 from distopt.torch.gradients.hooks import Hooks
 from distopt.torch.gradients.parameters import Parameters
 from distopt.torch.gradients.snapshot import (

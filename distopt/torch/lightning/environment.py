@@ -4,8 +4,8 @@ import torch
 from lightning.fabric.plugins.environments.cluster_environment import ClusterEnvironment
 from lightning.pytorch.accelerators import Accelerator
 
-from distopt.errors import DistoptError
-from distopt.log import logger
+from distopt.base.errors import DistoptError
+from distopt.base.log import logger
 from distopt.world import queries
 from distopt.world.lifecycle import current_place, is_initialized
 

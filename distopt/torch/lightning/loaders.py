@@ -10,9 +10,9 @@ from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning.pytorch import Trainer
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler
 
+from distopt.base.errors import DistoptError
+from distopt.base.log import logger
 from distopt.collectives.objects import allgather_object
-from distopt.errors import DistoptError
-from distopt.log import logger
 
 
 def check_same_updates(trainer: Trainer) -> None:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
+from distopt.base.errors import MismatchError
 from distopt.collectives.arguments import Adasum
-from distopt.errors import MismatchError
 from distopt.torch.followers import rewind_scalers
 from distopt.torch.gradients.allreduce import Flags
 from distopt.torch.gradients.rule import Rule

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from distopt.errors import DistoptError
+from distopt.base.errors import DistoptError
 from distopt.torch.replica.tensors import fingerprint_now
 
 _SAMPLED_UPDATES = 2

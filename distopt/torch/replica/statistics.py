@@ -10,8 +10,8 @@ from torch import nn
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.modules.batchnorm import _NormBase
 
+from distopt.base.log import logger
 from distopt.collectives.arguments import Sum
-from distopt.log import logger
 from distopt.torch.gradients.rule import Rule, Terms
 from distopt.torch.replica.modules import Slot
 from distopt.torch.replica.tensors import fingerprint_now

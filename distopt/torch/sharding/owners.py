@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from distopt import _core
+from distopt.base.errors import DistoptError
 from distopt.collectives.objects import allgather_object
-from distopt.errors import DistoptError
 from distopt.torch.distributed import Transfer
 from distopt.torch.gradients.snapshot import Gradients
 from distopt.torch.optimizer_tensors import compute_params_of

@@ -11,9 +11,9 @@ import torch
 from torch.optim import Optimizer
 
 from distopt import _core
+from distopt.base.errors import DistoptError, MismatchError
 from distopt.collectives.calls import require_same
 from distopt.collectives.objects import allgather_object
-from distopt.errors import DistoptError, MismatchError
 from distopt.torch.clipping import WholeGradients
 from distopt.torch.compiling import untraced
 from distopt.torch.fused.settings import check_scalar

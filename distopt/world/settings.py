@@ -6,7 +6,7 @@ import os
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from distopt.errors import DistoptError
+from distopt.base.errors import DistoptError
 
 GRACE_SECONDS = 30.0
 LONGEST_WAIT_SECONDS = 1e7

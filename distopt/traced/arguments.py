@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from distopt.checks import check_integer
-from distopt.training.keras_models import is_layer, is_variable
+from distopt.base.checks import check_integer
+from distopt.traced.keras_models import is_layer, is_variable
 
 
 class Local(NamedTuple):

@@ -12,10 +12,10 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from distopt.graph_calls import label_of, members_of
-from distopt.training import keras_observer
+from distopt.traced import keras_observer
+from distopt.traced.graph_calls import label_of, members_of
+from distopt.traced.probes import Check, Item, Probe, Variable, setting
 from distopt.training.active import ActiveRanks
-from distopt.training.probes import Check, Item, Probe, Variable, setting
 from distopt.training.replica import SMALL_MODEL_BYTES
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of

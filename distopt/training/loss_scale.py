@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from distopt.checks import check_integer, check_real
+from distopt.base.checks import check_integer, check_real
 
 Value = Any  # a Python number or bool, or a framework's scalar tensor
 Where = Callable[[Value, Value, Value], Value]

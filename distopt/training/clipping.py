@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from distopt.checks import check_real
+from distopt.base.checks import check_real
 
 Tensor = Any  # the framework's own; in a graph it has no value yet, so never branch on one
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from distopt.base.not_offered import SESSIONS, NotOfferedError
 from distopt.collectives import objects
-from distopt.not_offered import SESSIONS, NotOfferedError
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 

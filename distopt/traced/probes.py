@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from distopt import _core
-from distopt.errors import DistoptError, MismatchError
+from distopt.base.errors import DistoptError, MismatchError
 from distopt.training import same_data
 from distopt.training.active import ActiveRanks, Table
 from distopt.training.comparison import Array, Leaf, Plain, Repairs, compare, mismatch

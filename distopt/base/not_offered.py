@@ -2,7 +2,7 @@
 
 from typing import Any, Final, NoReturn
 
-from distopt.errors import DistoptError
+from distopt.base.errors import DistoptError
 
 ELASTIC: Final = (
     "elastic training. Run with a fixed number of ranks, save checkpoints, and have the scheduler "

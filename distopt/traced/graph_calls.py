@@ -11,14 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distopt import _core
-from distopt.checks import check_real
+from distopt.base.checks import check_real
+from distopt.base.errors import DistoptError
+from distopt.base.log import logger
 from distopt.collectives import arguments, joining
 from distopt.collectives.arguments import ReduceOp, check_name
 from distopt.collectives.compression import Compressor, NoCompression, check_compression, wire_of
 from distopt.collectives.requests import Requests
-from distopt.errors import DistoptError
-from distopt.log import logger
-from distopt.training.probes import Probe, look, sample  # noqa: F401  (the core calls both)
+from distopt.traced.probes import Probe, look, sample  # noqa: F401  (the core calls both)
 from distopt.world import lifecycle, process_sets, queries
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, is_member, root_in
 

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from distopt.batches.plan import BatchPlan
-from distopt.checks import check_integer
+from distopt.base.checks import check_integer
+from distopt.base.errors import DistoptError
 from distopt.collectives.calls import require_same
-from distopt.errors import DistoptError
+from distopt.training.batches.plan import BatchPlan
 from distopt.world import queries
 from distopt.world.process_sets import global_process_set
 

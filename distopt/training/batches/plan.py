@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from distopt.checks import check_integer
+from distopt.base.checks import check_integer
 from distopt.world.queries import size
 
 

@@ -11,9 +11,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from distopt.base.log import logger
 from distopt.collectives import joining
 from distopt.collectives.objects import allgather_object, broadcast_object
-from distopt.log import logger
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 

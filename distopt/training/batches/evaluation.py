@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sized
 from typing import Any
 
-from distopt.batches.plan import share
-from distopt.batches.sampler import length_of
-from distopt.checks import check_integer, check_real
+from distopt.base.checks import check_integer, check_real
 from distopt.collectives.objects import allgather_object
+from distopt.training.batches.plan import share
+from distopt.training.batches.sampler import length_of
 from distopt.world import queries
 
 

@@ -1,0 +1,1 @@
+"""What the adapters that trace graphs, TensorFlow and Keras, share. It loads no framework."""
