@@ -19,7 +19,7 @@ class Request:
     splits: Sequence[int]
     context: str
     labels: Sequence[str]
-    tally: Sequence[float]
+    sums: Sequence[float]
     weighted: bool
     tentative: bool
     yields: bool
@@ -48,15 +48,12 @@ class Request:
     def results(self) -> list[tuple[NDArray[np.uint8], list[int]]]:
         """For each tensor whose result the core allocated: its bytes, and the rows by rank."""
 
-class MpiHandles:
-    def __init__(
-        self,
-        module_path: str,
-        handle_bytes: int,
-        communicator: int,
-        byte_type: int,
-        any_source: int,
-    ) -> None: ...
+class Network:
+    """Messages between two ranks: see csrc/transport/network.h."""
+
+def mpi_network(
+    module_path: str, handle_bytes: int, communicator: int, byte_type: int, any_source: int
+) -> Network: ...
 
 class Limits:
     def __init__(
@@ -70,13 +67,13 @@ class Limits:
         """Without a `timeout`, `silence` is the deadline for ranks that do not answer."""
 
 class Abort:
-    """A way to end the job: by MPI, and without it by this process's end, perhaps `by_signal`.
+    """A way to end the job: by the network, or else by this process's end, perhaps `by_signal`.
 
     First `announcement` goes to standard error, and a newline to the descriptor `lifeline`.
     """
 
     def __init__(
-        self, mpi: MpiHandles | None, by_signal: bool, announcement: bytes, lifeline: int, /
+        self, network: Network | None, by_signal: bool, announcement: bytes, lifeline: int, /
     ) -> None: ...
     def __call__(self, status: int, /) -> NoReturn: ...
 
@@ -102,13 +99,13 @@ def exit_with(status: int, /) -> None:
     """Makes this the status of the process, once Python has been finalised."""
 
 class Wiring:
-    """How a rank reaches the others: its host's shared segment `segment_fd` unless -1, and MPI."""
+    """How a rank reaches others: the network, and its host's `segment_fd` unless that is -1."""
 
     def __init__(
         self,
         rank: int,
         host_of: Sequence[int],
-        mpi: MpiHandles | None,
+        network: Network | None,
         segment_fd: int,
         crowded: bool,
         only_barriers: bool = False,
@@ -291,8 +288,8 @@ def write_call(
 def postpone_check(check: int, updates: int, /) -> None:
     """Lets so many updates pass before the replica's check of this number is due again."""
 
-def check_tally(check: int, fingerprint: int, abstains: bool, /) -> list[float]:
-    """Counts an update, and returns the tally for its exchange: see csrc/bindings/checks.h."""
+def sums_for_check(check: int, fingerprint: int, abstains: bool, /) -> list[float]:
+    """Counts an update, and returns the sums for its exchange: see csrc/bindings/checks.h."""
 
 def check_updates(check: int, /) -> int: ...
 def forget_check(check: int, /) -> None: ...
@@ -318,7 +315,7 @@ def describe(request: Request, tensors: list[object], apart: bool) -> None:
 def follow_up(request: Request) -> None:
     """Marks a request that distopt's own thread makes, to carry out a described one."""
 
-def watch_elsewhere(engine: Engine, request: Request, waited: Stopwatch) -> None:
+def watch_external(engine: Engine, request: Request, waited: Stopwatch) -> None:
     """Probes, warns and enforces the deadlines while a request's bytes move. Raises once broken."""
 
 def give_up(engine: Engine, reason: str, interrupted: bool = False) -> None:

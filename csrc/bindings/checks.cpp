@@ -49,19 +49,19 @@ void forget(std::int64_t check) {
 
 }  // namespace
 
-Tally tally_of(std::int64_t check, std::uint64_t fingerprint, bool abstains) {
+Sums sums_of(std::int64_t check, std::uint64_t fingerprint, bool abstains) {
   const double part = fingerprint >> (64 - kBits);
-  Tally tally{};
-  tally[kFingerprint] = part;
-  tally[kSquare] = part * part;
-  tally[kAbstains] = abstains;
-  tally[kDue] = !abstains && count_update(check);
-  return tally;
+  Sums sums{};
+  sums[kFingerprint] = part;
+  sums[kSquare] = part * part;
+  sums[kAbstains] = abstains;
+  sums[kDue] = !abstains && count_update(check);
+  return sums;
 }
 
-bool is_due(const Tally& own) { return own[kDue] > 0; }
+bool is_due(const Sums& own) { return own[kDue] > 0; }
 
-bool needs_look(const Tally& sum, int ranks) {
+bool needs_look(const Sums& sum, int ranks) {
   // Numbers are all equal just when the mean of their squares is the square of their mean.
   const double mean = sum[kFingerprint] / ranks;
   const bool is_whole = mean == static_cast<std::int64_t>(mean);
@@ -77,7 +77,7 @@ void bind_checks(nanobind::module_& module) {
   module.def("postpone_check", checks::postpone);
   module.def("forget_check", checks::forget);
   module.def("check_updates", checks::updates_of);
-  module.def("check_tally", checks::tally_of);
+  module.def("sums_for_check", checks::sums_of);
   module.def("check_is_due", checks::is_due);
   module.def("check_needs_look", checks::needs_look);
 }

@@ -1,6 +1,6 @@
 // The replica's check in Keras and TensorFlow, as far as every update runs it.
 //
-// A fingerprint rides in the tally of the gradients' exchange. Python looks at the whole replica
+// A fingerprint rides in the sums of the gradients' exchange. Python looks at the whole replica
 // only if fingerprints differ, or some rank's check is due: see distopt/traced/probes.py.
 #pragma once
 
@@ -11,12 +11,12 @@
 namespace distopt::checks {
 
 // Counts an update of the check with this number. If any rank `abstains`, none looks.
-Tally tally_of(std::int64_t check, std::uint64_t fingerprint, bool abstains);
+Sums sums_of(std::int64_t check, std::uint64_t fingerprint, bool abstains);
 
-// Takes one rank's tally.
-bool is_due(const Tally& own);
+// Takes one rank's terms of the sums.
+bool is_due(const Sums& own);
 
-// Takes the sum of the tallies of `ranks` ranks, so all get the same answer.
-bool needs_look(const Tally& sum, int ranks);
+// Takes the sums over `ranks` ranks, so all get the same answer.
+bool needs_look(const Sums& sum, int ranks);
 
 }  // namespace distopt::checks

@@ -26,7 +26,7 @@ void describe(nb::handle request, nb::list sources, bool apart) {
   for (Tensor& tensor : tensors) {
     tensor.in = tensor.out = nullptr;
     tensor.axis_order.clear();
-    tensor.elsewhere = true;
+    tensor.external = true;
   }
   request_of(request).tensors = std::move(tensors);
 }
@@ -73,11 +73,11 @@ struct Stopwatch {
   Clock::time_point start = Clock::now();
 };
 
-void watch_elsewhere(nb::handle engine_object, nb::handle request_object, const Stopwatch& waited) {
+void watch_external(nb::handle engine_object, nb::handle request_object, const Stopwatch& waited) {
   const std::shared_ptr<Engine> engine = engine_of(engine_object);
   const std::shared_ptr<Request> request = shared_request_of(request_object);
   const WithoutGil release;
-  engine->watch_elsewhere(*request, waited.start);
+  engine->watch_external(*request, waited.start);
 }
 
 }  // namespace
@@ -85,7 +85,7 @@ void watch_elsewhere(nb::handle engine_object, nb::handle request_object, const 
 void bind_descriptions(nb::module_& module) {
   module.def("describe", describe);
   module.def("follow_up", [](nb::handle request) { request_of(request).follows_up = true; });
-  module.def("watch_elsewhere", watch_elsewhere);
+  module.def("watch_external", watch_external);
   module.def(
       "give_up",
       [](nb::handle engine, std::string reason, bool interrupted) {

@@ -1,5 +1,4 @@
 // What ends a job without Python, whose main thread may be stuck or hold the GIL for good.
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <semaphore.h>
 #include <signal.h>
@@ -43,7 +42,7 @@ void block_signals() {
 }
 
 struct Abort {
-  std::optional<MpiHandles> mpi;
+  std::shared_ptr<Network> network;
   bool by_signal;  // before MPI has reached it, MPICH's launcher ends the others only for that
   std::string announcement;
   int lifeline;
@@ -54,8 +53,8 @@ struct Abort {
     untie();
     std::fputs(announcement.c_str(), stderr);
     await_output();
-    if (mpi) {
-      std::thread(abort_mpi, *mpi, status).detach();
+    if (network) {
+      std::thread(&Network::abort, network, status).detach();
       std::this_thread::sleep_for(5s);  // MPI_Abort can hang, as beside MPI_Finalize
     }
     if (by_signal) raise(SIGKILL);
@@ -172,8 +171,11 @@ void bind_exits(nb::module_& module) {
   nb::class_<Abort>(module, "Abort")
       .def(
           "__init__",
-          [](Abort* self, std::optional<MpiHandles> mpi, bool by_signal, const nb::bytes& text,
-             int lifeline) { new (self) Abort{std::move(mpi), by_signal, text.c_str(), lifeline}; },
+          [](Abort* self, const PyNetwork* network, bool by_signal, const nb::bytes& text,
+             int lifeline) {
+            new (self)
+                Abort{network ? network->shared : nullptr, by_signal, text.c_str(), lifeline};
+          },
           nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("__call__", [](const Abort& self, int status) { self(status); });
   nb::class_<Alarm>(module, "Alarm")

@@ -17,7 +17,7 @@ constexpr int kDeepest = 8;
 enum Tag : std::uint64_t { kReal = 2, kInteger, kText, kSequence };
 
 // A subclass of PyTorch's tensor that handles operations in Python may export memory it lacks.
-bool is_stand_in(nb::handle source) {
+bool is_wrapper_subclass(nb::handle source) {
   static const nb::handle name = PyUnicode_InternFromString("__torch_dispatch__");
   const nb::object handler = nb::getattr(source.type(), name, nb::none());
   return !handler.is_none() && !PyCFunction_Check(handler.ptr());
@@ -76,7 +76,7 @@ class Fingerprint {
   }
 
   std::optional<std::uint64_t> of_tensor(nb::handle source) const {
-    if (!can_view(source) || is_stand_in(source)) return std::nullopt;
+    if (!can_view(source) || is_wrapper_subclass(source)) return std::nullopt;
     Tensor tensor;
     try {
       tensor = view_of(source, false);

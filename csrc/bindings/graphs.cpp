@@ -249,15 +249,15 @@ std::shared_ptr<Engine> run_checked(const Call& call, const Watched& watched) {
     const Tensor tensor = operand(i);
     hash.add(kernels().checksum(tensor.in, tensor.bytes()));
   }
-  request.tally = checks::tally_of(probe.check, hash.value(), probe.abstains);
-  if (checks::is_due(request.tally)) {
+  request.sums = checks::sums_of(probe.check, hash.value(), probe.abstains);
+  if (checks::is_due(request.sums)) {
     ask_python([&](const nb::module_& calls) {
       const auto sent = [&](int i) { return request.tensors.at(i); };
       calls.attr("sample")(probe.probe, views_of(probe.gradients, sent));
     });
   }
   const std::shared_ptr<Engine> engine = run_collective(call);
-  needs_repair = checks::needs_look(request.tally, engine->size() - request.joined) &&
+  needs_repair = checks::needs_look(request.sums, engine->size() - request.joined) &&
                  ask_python([&](const nb::module_& calls) {
                    const nb::list views = views_of(probe.operands, operand);
                    return nb::cast<bool>(calls.attr("look")(probe.probe, views));

@@ -9,6 +9,11 @@
 
 namespace distopt::python {
 
+// nanobind's own shared_ptr would take the GIL in whichever thread drops the network last.
+struct PyNetwork {
+  std::shared_ptr<Network> shared;
+};
+
 void bind_checks(nanobind::module_& module);
 void bind_descriptions(nanobind::module_& module);
 void bind_exits(nanobind::module_& module);

@@ -211,7 +211,7 @@ void bind_request(nb::module_& module) {
   add_field<&Request::splits>(cls, "splits");
   add_field<&Request::context>(cls, "context");
   add_field<&Request::labels>(cls, "labels");
-  add_field<&Request::tally>(cls, "tally");
+  add_field<&Request::sums>(cls, "sums");
   add_field<&Request::weighted>(cls, "weighted");
   add_field<&Request::tentative>(cls, "tentative");
   add_field<&Request::yields>(cls, "yields");

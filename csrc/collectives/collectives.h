@@ -12,7 +12,7 @@
 namespace distopt {
 
 // A few numbers that are summed over the ranks while they agree, and so cost no round of their own.
-using Tally = std::array<double, 4>;
+using Sums = std::array<double, 4>;
 
 // Reductions. `dtype` is what travels, so for a stream that rounds it is the wire's.
 

@@ -1,11 +1,11 @@
 // Each host answers for one stream. The streams are cut into *chunks*, and a chunk has one *piece*
-// for each lane and host. A lane's pieces are its *block*. An allreduce takes a chunk through three
+// for each rail and host. A rail's pieces are its *block*. An allreduce takes a chunk through three
 // stages:
 //
-//   1. A host's ranks reduce each block to the rank in its lane, which sends each piece to its
+//   1. A host's ranks reduce each block to the rank in its rail, which sends each piece to its
 //   host.
-//   2. That host reduces what it gets, and shares the result within the lane.
-//   3. The rank in each lane shares the block within its host.
+//   2. That host reduces what it gets, and shares the result within the rail.
+//   3. The rank in each rail shares the block within its host.
 //
 // So a host sends and receives 2 (H - 1) / H of the data, however many ranks it has. Each stage
 // runs several chunks behind the one before, which keeps the network busy while ranks compute or
@@ -20,7 +20,7 @@
 namespace distopt::hosts {
 namespace {
 
-constexpr std::size_t kSmallestPiece = 16 << 10;  // below which fewer lanes are used
+constexpr std::size_t kSmallestPiece = 16 << 10;  // below which fewer rails are used
 constexpr std::size_t kLargestTreeBroadcast = 32 << 10;
 constexpr std::size_t kWidenedBytes = 4 << 20;  // of float16 at a time
 constexpr int kNoHost = -1;
@@ -85,10 +85,10 @@ class Pipeline {
         by_host_(std::move(by_host)),
         sizes_(by_host_.size()) {
     const std::size_t longest = longest_of(by_host_);
-    lanes_ = std::clamp<std::size_t>(longest / kSmallestPiece, 1, hierarchy.lanes);
-    lane_ = local_.rank < lanes_ ? hierarchy.lane.get() : nullptr;
-    chunks_ = divide_up(longest, lanes_ * hierarchy.piece_bytes);
-    piece_ = chunks_ ? divide_up(longest, chunks_ * lanes_ * kCacheLine) * kCacheLine : 0;
+    rails_ = std::clamp<std::size_t>(longest / kSmallestPiece, 1, hierarchy.rails);
+    rail_ = local_.rank < rails_ ? hierarchy.rail.get() : nullptr;
+    chunks_ = divide_up(longest, rails_ * hierarchy.piece_bytes);
+    piece_ = chunks_ ? divide_up(longest, chunks_ * rails_ * kCacheLine) * kCacheLine : 0;
   }
 
   ~Pipeline() {
@@ -96,7 +96,7 @@ class Pipeline {
     local_.waiter.nap = {};
   }
 
-  // All stages but the last post a step in the lane, and all but the first release one.
+  // All stages but the last post a step in the rail, and all but the first release one.
   void run(std::initializer_list<Stage> stages) {
     const std::size_t lag = (steps_ - 2) / (stages.size() - 1);
     const Clock::time_point start = Clock::now();
@@ -114,34 +114,34 @@ class Pipeline {
 
   void reduce_and_scatter(std::size_t chunk, DType dtype, const Reduction& reduction) {
     Stream outbox;
-    for (int host = 0; lane_ && host < lane_->size; ++host) {
-      outbox.append(nullptr, lane_->outbox() + host * lane_->piece_bytes, bytes_of(chunk, host));
+    for (int host = 0; rail_ && host < rail_->size; ++host) {
+      outbox.append(nullptr, rail_->outbox() + host * rail_->piece_bytes, bytes_of(chunk, host));
     }
     locally([&] { reduce_parts(local_, blocks(chunk), &outbox, dtype, reduction); });
-    if (!lane_) return;
-    lane_->scatter(sizes(chunk), std::vector(sizes_.size(), bytes_of(chunk, host_)));
+    if (!rail_) return;
+    rail_->scatter(sizes(chunk), std::vector(sizes_.size(), bytes_of(chunk, host_)));
   }
 
   void reduce_and_share(std::size_t chunk, DType dtype, const Reduction& reduction) {
-    if (!lane_) return;
+    if (!rail_) return;
     reduce_to_outbox(chunk, dtype, reduction);
-    lane_->share(sizes(chunk));
+    rail_->share(sizes(chunk));
   }
 
   void reduce_and_keep(std::size_t chunk, DType dtype, const Reduction& reduction) {
     Stream reduced;
-    if (lane_) {
+    if (rail_) {
       reduce_to_outbox(chunk, dtype, reduction);
-      reduced.append(lane_->outbox(), nullptr, bytes_of(chunk, host_));
+      reduced.append(rail_->outbox(), nullptr, bytes_of(chunk, host_));
     }
     const auto is_own = [this](int host) { return host == host_; };
     spread(blocks(chunk, is_own), reduced);
   }
 
   void share_own(std::size_t chunk) {
-    if (!lane_) return;
-    by_host_[host_].read(begin_of(chunk, local_.rank), bytes_of(chunk, host_), lane_->outbox());
-    lane_->share(sizes(chunk));
+    if (!rail_) return;
+    by_host_[host_].read(begin_of(chunk, local_.rank), bytes_of(chunk, host_), rail_->outbox());
+    rail_->share(sizes(chunk));
   }
 
   // `root` is a rank's number on the host `source`.
@@ -150,58 +150,58 @@ class Pipeline {
     if (host_ != source) {
       std::vector<std::size_t> received = none;
       received[source] = bytes_of(chunk, host_);
-      return lane_ ? lane_->scatter(none, received) : void();
+      return rail_ ? rail_->scatter(none, received) : void();
     }
     Stream whole;
     for (const Stream& stream : by_host_) {
-      whole.append_part(stream, begin_of(chunk, 0), lanes_ * piece_);
+      whole.append_part(stream, begin_of(chunk, 0), rails_ * piece_);
     }
     locally([&] { distopt::broadcast(local_, whole, root); });
-    if (!lane_) return;
-    for (int host = 0; host < lane_->size; ++host) {
+    if (!rail_) return;
+    for (int host = 0; host < rail_->size; ++host) {
       Stream piece;
       piece.append_part(by_host_[host], begin_of(chunk, local_.rank), piece_);
-      piece.results().read(0, piece.bytes(), lane_->outbox() + host * lane_->piece_bytes);
+      piece.results().read(0, piece.bytes(), rail_->outbox() + host * rail_->piece_bytes);
     }
-    lane_->scatter(sizes(chunk), none);
+    rail_->scatter(sizes(chunk), none);
   }
 
   // Gives the piece that came from `source` to all other hosts.
   void pass_on(std::size_t chunk, int source) {
-    if (!lane_) return;
+    if (!rail_) return;
     std::vector<std::size_t> sent(sizes_.size(), bytes_of(chunk, host_));
-    std::memcpy(lane_->outbox(), lane_->receive()[source], sent[host_]);
-    lane_->release();
+    std::memcpy(rail_->outbox(), rail_->receive()[source], sent[host_]);
+    rail_->release();
     sent[source] = 0;
-    lane_->multicast(sent, host_ == source ? sent : sizes(chunk));
+    rail_->multicast(sent, host_ == source ? sent : sizes(chunk));
   }
 
-  // Writes the pieces of the lane's oldest step, but for that of `skipped`, on all local ranks.
+  // Writes the pieces of the rail's oldest step, but for that of `skipped`, on all local ranks.
   void collect(std::size_t chunk, int skipped = kNoHost) {
     const auto is_wanted = [skipped](int host) { return host != skipped; };
     Stream block;
-    if (lane_) {
-      const Inbox inbox = lane_->receive();
-      for (int host = 0; host < lane_->size; ++host) {
+    if (rail_) {
+      const Inbox inbox = rail_->receive();
+      for (int host = 0; host < rail_->size; ++host) {
         if (is_wanted(host)) block.append(inbox[host], nullptr, bytes_of(chunk, host));
       }
     }
     spread(blocks(chunk, is_wanted), block);
-    if (lane_) lane_->release();
+    if (rail_) rail_->release();
   }
 
   void discard() {
-    if (!lane_) return;
-    lane_->receive();
-    lane_->release();
+    if (!rail_) return;
+    rail_->receive();
+    rail_->release();
   }
 
  private:
-  std::size_t begin_of(std::size_t chunk, int lane) const {
-    return (chunk * lanes_ + lane) * piece_;
+  std::size_t begin_of(std::size_t chunk, int rail) const {
+    return (chunk * rails_ + rail) * piece_;
   }
 
-  // Of a piece in this rank's lane.
+  // Of a piece in this rank's rail.
   std::size_t bytes_of(std::size_t chunk, int host) const {
     return by_host_[host].bytes_at(begin_of(chunk, local_.rank), piece_);
   }
@@ -215,23 +215,23 @@ class Pipeline {
   std::vector<Stream> blocks(std::size_t chunk,
                              const std::function<bool(int)>& is_wanted = {}) const {
     std::vector<Stream> blocks(local_.size);
-    for (int lane = 0; lane < lanes_; ++lane) {
+    for (int rail = 0; rail < rails_; ++rail) {
       for (std::size_t host = 0; host < by_host_.size(); ++host) {
         if (is_wanted && !is_wanted(host)) continue;
-        blocks[lane].append_part(by_host_[host], begin_of(chunk, lane), piece_);
+        blocks[rail].append_part(by_host_[host], begin_of(chunk, rail), piece_);
       }
     }
     return blocks;
   }
 
   void reduce_to_outbox(std::size_t chunk, DType dtype, const Reduction& reduction) {
-    const Inbox inbox = lane_->receive();
-    kernels().reduce({reduction, dtype, inbox.data(), lane_->size,
-                      bytes_of(chunk, host_) / size_of(dtype), lane_->outbox(), nullptr});
-    lane_->release();
+    const Inbox inbox = rail_->receive();
+    kernels().reduce({reduction, dtype, inbox.data(), rail_->size,
+                      bytes_of(chunk, host_) / size_of(dtype), rail_->outbox(), nullptr});
+    rail_->release();
   }
 
-  // Writes every lane's block on all local ranks. This rank's lies in `source`.
+  // Writes every rail's block on all local ranks. This rank's lies in `source`.
   void spread(const std::vector<Stream>& blocks, const Stream& source) {
     if (local_.size > 1) return locally([&] { share_parts(local_, blocks, source); });
     source.for_each(0, source.bytes(), [&](const std::byte* in, auto, auto at, auto bytes) {
@@ -239,19 +239,19 @@ class Pipeline {
     });
   }
 
-  // The lane's messages must move while this rank waits for those of its own host.
+  // The rail's messages must move while this rank waits for those of its own host.
   void locally(const std::function<void()>& work) {
-    if (lane_) local_.waiter.meanwhile = [this] { lane_->advance(); };
+    if (rail_) local_.waiter.meanwhile = [this] { rail_->advance(); };
     work();
     local_.waiter.meanwhile = nullptr;
   }
 
   int host_, steps_;
   Transport& local_;
-  MessageTransport* lane_;  // null on ranks whose lane, if any, is not needed
+  MessageTransport* rail_;  // null on ranks whose rail, if any, is not needed
   std::vector<Stream> by_host_;
   std::vector<std::size_t> sizes_;
-  int lanes_;
+  int rails_;
   std::size_t chunks_, piece_;
 };
 
@@ -326,7 +326,7 @@ void broadcast(Hierarchy& hierarchy, const Stream& stream, int root) {
   const bool is_source = hierarchy.host == source;
   if (stream.bytes() <= kLargestTreeBroadcast) {
     if (is_source) distopt::broadcast(*hierarchy.local, stream, local_root);
-    if (hierarchy.local->rank == 0) distopt::broadcast(*hierarchy.lane, stream.results(), source);
+    if (hierarchy.local->rank == 0) distopt::broadcast(*hierarchy.rail, stream.results(), source);
     if (!is_source) distopt::broadcast(*hierarchy.local, stream.results(), 0);
     return;
   }

@@ -18,20 +18,21 @@ void reducescatter(Hierarchy& hierarchy, std::span<const Stream> streams, DType 
 void broadcast(Hierarchy& hierarchy, const Stream& stream, int root);
 void allgather(Hierarchy& hierarchy, std::span<const Stream> streams);
 
-// Notes: small messages that are reduced in a logarithmic number of steps, whether or not the ranks
-// agree on what they are.
+// Packets: small messages that are reduced in a logarithmic number of steps, whether or not the
+// ranks agree on what they are.
 
-bool fits_note(const Hierarchy& hierarchy, const Stream& stream, DType dtype,
-               const Reduction& reduction);
+bool fits_packet(const Hierarchy& hierarchy, const Stream& stream, DType dtype,
+                 const Reduction& reduction);
 
 // If all ranks pass one `fingerprint`, returns the total of their `sums`, and keeps the reduction
-// of their streams for read_note(). A stream must fit, and may be empty. No tensor is written, and
-// the reduction's divisor and postscale need not be known yet.
-std::optional<Tally> reduce_notes(Hierarchy& hierarchy, std::uint64_t fingerprint,
-                                  const Tally& sums, const Stream& stream, DType dtype,
-                                  const Reduction& reduction);
+// of their streams for read_packet(). A stream must fit, and may be empty. No tensor is written,
+// and the reduction's divisor and postscale need not be known yet.
+std::optional<Sums> reduce_packets(Hierarchy& hierarchy, std::uint64_t fingerprint,
+                                   const Sums& sums, const Stream& stream, DType dtype,
+                                   const Reduction& reduction);
 
-void read_note(Hierarchy& hierarchy, const Stream& stream, DType dtype, const Reduction& reduction);
+void read_packet(Hierarchy& hierarchy, const Stream& stream, DType dtype,
+                 const Reduction& reduction);
 
 inline bool is_16_bit_float(DType dtype) {
   return dtype == DType::Float16 || dtype == DType::BFloat16;

@@ -150,9 +150,9 @@ void allreduce(Transport& transport, const Stream& stream, DType dtype,
                                      : stream.copy_through();
   }
   if (Hierarchy* hierarchy = transport.hierarchy.get()) {
-    if (hosts::fits_note(*hierarchy, stream, dtype, reduction)) {
-      hosts::reduce_notes(*hierarchy, 0, {}, stream, dtype, reduction);
-      return hosts::read_note(*hierarchy, stream, dtype, reduction);
+    if (hosts::fits_packet(*hierarchy, stream, dtype, reduction)) {
+      hosts::reduce_packets(*hierarchy, 0, {}, stream, dtype, reduction);
+      return hosts::read_packet(*hierarchy, stream, dtype, reduction);
     }
     if (hosts::reduces_by_host(dtype, reduction)) {
       return hosts::allreduce(*hierarchy, stream, dtype, reduction);

@@ -8,92 +8,92 @@
 
 namespace distopt {
 
-Summary read_greetings(Inbox inbox, std::vector<Greeting>& greetings) {
-  greetings.resize(inbox.size());
+Summary read_headers(Inbox inbox, std::vector<Header>& headers) {
+  headers.resize(inbox.size());
   Summary summary;
-  const Greeting* first = nullptr;
+  const Header* first = nullptr;
   for (std::size_t peer = 0; peer < inbox.size(); ++peer) {
-    Greeting& greeting = greetings[peer];
-    std::memcpy(&greeting, inbox[peer], sizeof greeting);
-    summary.records |= greeting.records;
-    summary.has_events |= greeting.has_events;
-    if (greeting.presence == Presence::StandsIn) {
-      ++summary.stand_ins;
+    Header& header = headers[peer];
+    std::memcpy(&header, inbox[peer], sizeof header);
+    summary.records |= header.records;
+    summary.has_events |= header.has_events;
+    if (header.presence == Presence::Joined) {
+      ++summary.joined;
       continue;
     }
-    if (!first) first = &greeting;
-    if (greeting.presence == Presence::Left) {
+    if (!first) first = &header;
+    if (header.presence == Presence::Left) {
       summary.verdict = Verdict::SomeoneLeft;
-    } else if (greeting.key != first->key) {
+    } else if (header.key != first->key) {
       summary.verdict = std::max(summary.verdict, Verdict::RequestsDiffer);
-    } else if (greeting.signature != first->signature) {
+    } else if (header.signature != first->signature) {
       summary.verdict = std::max(summary.verdict, Verdict::DetailsDiffer);
     }
-    summary.tentative &= greeting.tentative;
-    for (std::size_t i = 0; i < greeting.tally.size(); ++i) summary.tally[i] += greeting.tally[i];
+    summary.tentative &= header.tentative;
+    for (std::size_t i = 0; i < header.sums.size(); ++i) summary.sums[i] += header.sums[i];
   }
   if (!first) summary.verdict = Verdict::AllJoined;
   return summary;
 }
 
-std::vector<int> ranks_with(Presence presence, std::span<const Greeting> greetings) {
+std::vector<int> ranks_with(Presence presence, std::span<const Header> headers) {
   std::vector<int> ranks;
-  for (std::size_t peer = 0; peer < greetings.size(); ++peer) {
-    if (greetings[peer].presence == presence) ranks.push_back(static_cast<int>(peer));
+  for (std::size_t peer = 0; peer < headers.size(); ++peer) {
+    if (headers[peer].presence == presence) ranks.push_back(static_cast<int>(peer));
   }
   return ranks;
 }
 
 std::string find_mismatch(Transport& transport, const Request* request,
-                          std::span<const Greeting> greetings, const Roster& roster) {
+                          std::span<const Header> headers, const Group& group) {
   // One rank speaks for all that have its signature.
   std::map<std::uint64_t, int> first_with;
   std::vector<int> speakers(transport.size, kNoSpeaker);
   for (int peer = 0; peer < transport.size; ++peer) {
-    if (greetings[peer].presence == Presence::StandsIn) continue;
-    speakers[peer] = first_with.try_emplace(greetings[peer].signature, peer).first->second;
+    if (headers[peer].presence == Presence::Joined) continue;
+    speakers[peer] = first_with.try_emplace(headers[peer].signature, peer).first->second;
   }
   const bool speaks = speakers[transport.rank] == transport.rank;
-  const auto descriptions = allgather_text(transport, speaks ? describe(*request, roster) : "");
-  return request ? explain_mismatch(*request, descriptions, speakers, roster) : "";
+  const auto descriptions = allgather_text(transport, speaks ? describe(*request, group) : "");
+  return request ? explain_mismatch(*request, descriptions, speakers, group) : "";
 }
 
-Negotiation::Negotiation(Transport& transport, std::span<const Greeting> greetings, int& in_join)
-    : transport_(transport), greetings_(greetings) {
-  const std::vector<int> active = ranks_with(Presence::Active, greetings);
-  const auto pending_of = [&](int rank) { return greetings[rank].pending; };
+Negotiation::Negotiation(Transport& transport, std::span<const Header> headers, int& in_join)
+    : transport_(transport), headers_(headers) {
+  const std::vector<int> active = ranks_with(Presence::Active, headers);
+  const auto queued_on = [&](int rank) { return headers[rank].queued; };
   std::uint64_t fresh = 0;
-  for (const Greeting& greeting : greetings) fresh += greeting.fresh;
+  for (const Header& header : headers) fresh += header.fresh;
 
   // A rank that joins makes requests ready that are fresh nowhere.
   const int joined_before = in_join;
   in_join = transport.size - static_cast<int>(active.size());
   if (active.empty()) {
-    leader_ = std::ranges::max_element(greetings, {}, &Greeting::pending) - greetings.begin();
-  } else if (const int fewest = std::ranges::min(active, {}, pending_of);
-             in_join != joined_before || pending_of(fewest) <= fresh) {
+    leader_ = std::ranges::max_element(headers, {}, &Header::queued) - headers.begin();
+  } else if (const int fewest = std::ranges::min(active, {}, queued_on);
+             in_join != joined_before || queued_on(fewest) <= fresh) {
     leader_ = fewest;
   }
 }
 
 bool Negotiation::goes_along() const {
-  return greetings_[transport_.rank].presence != Presence::Active && !wants_all_keys();
+  return headers_[transport_.rank].presence != Presence::Active && !wants_all_keys();
 }
 
 std::vector<std::uint64_t> Negotiation::propose(std::span<const std::uint64_t> own) {
   std::vector<std::uint64_t> keys;
   if (leader_ >= 0) {
-    keys.resize(greetings_[leader_].pending);
+    keys.resize(headers_[leader_].queued);
     if (wants_all_keys()) std::ranges::copy(own, keys.begin());
     broadcast(transport_, stream_over(std::span(keys)), leader_);
   } else {
     std::vector<std::size_t> ends{0};
-    for (const Greeting& greeting : greetings_) ends.push_back(ends.back() + greeting.fresh);
+    for (const Header& header : headers_) ends.push_back(ends.back() + header.fresh);
     keys.resize(ends.back());
     std::ranges::copy(own, keys.begin() + ends[transport_.rank]);
     std::vector<Stream> streams;
     for (int peer = 0; peer < transport_.size; ++peer) {
-      streams.push_back(stream_over(std::span(keys).subspan(ends[peer], greetings_[peer].fresh)));
+      streams.push_back(stream_over(std::span(keys).subspan(ends[peer], headers_[peer].fresh)));
     }
     allgather(transport_, streams);
   }

@@ -1,7 +1,7 @@
 // How ranks agree on what to do next, before any tensor is written.
 //
-// A round starts with a greeting: every rank shares a fixed-size note on its next request. If all
-// notes are alike, that request runs. If they name one request with different details, it fails
+// A round starts with every rank sharing a fixed-size header on its next request. If all
+// headers are alike, that request runs. If they name one request with different details, it fails
 // everywhere. If they name different requests, ranks negotiate an order.
 #pragma once
 
@@ -20,46 +20,46 @@ namespace distopt {
 
 enum class Presence : std::uint8_t {
   Active,
-  Joining,   // in join(), and greets with a request that it made before
-  StandsIn,  // in join(), and goes along with the others' request
+  Joining,  // in join(), with a request that it made before
+  Joined,   // in join(), and goes along with the others' request
   Left,
 };
 
-struct Greeting {
+struct Header {
   Presence presence = Presence::Active;
   bool tentative = false;
-  bool records = false;       // rank 0 of the job writes a timeline
-  bool has_events = false;    // for that timeline
-  std::uint32_t pending = 0;  // how many requests the rank has
-  std::uint64_t fresh = 0;    // how many of them are new since the last negotiation
+  bool records = false;      // rank 0 of the job writes a timeline
+  bool has_events = false;   // for that timeline
+  std::uint32_t queued = 0;  // how many requests the rank has
+  std::uint64_t fresh = 0;   // how many of them are new since the last negotiation
   std::uint64_t key = 0;
   std::uint64_t signature = 0;
-  Tally tally{};
+  Sums sums{};
 
-  // If all greetings are plain and have one signature, the request runs and nothing else is needed.
+  // If all headers are plain and have one signature, the request runs and nothing else is needed.
   bool is_plain() const { return presence == Presence::Active && !records && !has_events; }
 };
-static_assert(sizeof(Greeting) == kCacheLine);
+static_assert(sizeof(Header) == kCacheLine);
 
 enum class Verdict { Agreed, DetailsDiffer, RequestsDiffer, AllJoined, SomeoneLeft };
 
-// What the greetings say together.
+// What the headers say together.
 struct Summary {
   Verdict verdict = Verdict::Agreed;
-  Tally tally{};
-  int stand_ins = 0;
+  Sums sums{};
+  int joined = 0;
   bool tentative = true;
   bool records = false;
   bool has_events = false;
 };
 
-// Reads everyone's greeting into `greetings`.
-Summary read_greetings(Inbox inbox, std::vector<Greeting>& greetings);
-std::vector<int> ranks_with(Presence presence, std::span<const Greeting> greetings);
+// Reads everyone's header into `headers`.
+Summary read_headers(Inbox inbox, std::vector<Header>& headers);
+std::vector<int> ranks_with(Presence presence, std::span<const Header> headers);
 
-// The message for Verdict::DetailsDiffer. All ranks call it; those that stand in, with null.
+// The message for Verdict::DetailsDiffer. All ranks call it; joined ones with null.
 std::string find_mismatch(Transport& transport, const Request* request,
-                          std::span<const Greeting> greetings, const Roster& roster);
+                          std::span<const Header> headers, const Group& group);
 
 // Finds the requests that all ranks have. Either one rank proposes all its keys, or all ranks
 // propose their fresh ones, whichever is less. Then a vector of votes is reduced. So a rank's cost
@@ -69,7 +69,7 @@ class Negotiation {
   static constexpr std::uint32_t kAnyNumber = std::numeric_limits<std::uint32_t>::max();
 
   // `in_join` is the number of ranks that were in join() at the last negotiation, and is updated.
-  Negotiation(Transport& transport, std::span<const Greeting> greetings, int& in_join);
+  Negotiation(Transport& transport, std::span<const Header> headers, int& in_join);
 
   bool wants_all_keys() const { return leader_ == transport_.rank; }
 
@@ -84,7 +84,7 @@ class Negotiation {
 
  private:
   Transport& transport_;
-  std::span<const Greeting> greetings_;
+  std::span<const Header> headers_;
   int leader_ = -1;
 };
 

@@ -28,12 +28,12 @@ void keep_until_exit(std::shared_ptr<void> object) {
 Engine::Engine(std::unique_ptr<Transport> transport, std::shared_ptr<Network> network,
                std::vector<std::string> hosts, Limits limits)
     : transport_(std::move(transport)),
-      roster_(std::move(hosts)),
+      group_(std::move(hosts)),
       limits_(limits),
-      greeting_sizes_(size(), transport_->greeting_bytes()) {
-  watchdog_ = std::make_unique<Watchdog>(std::move(network), rank(), roster_, limits,
-                                         [this](std::uint64_t key) { return standing(key); });
-  family_->add(*this);
+      header_sizes_(size(), transport_->header_bytes()) {
+  watchdog_ = std::make_unique<Watchdog>(std::move(network), rank(), group_, limits,
+                                         [this](std::uint64_t key) { return status(key); });
+  process_->add(*this);
   transport_->waiter.on_long_wait = [this](Clock::time_point start) { on_long_wait(start); };
   transport_->waiter.doze = [this](Clock::duration time) {
     Lock lock(mutex_);
@@ -47,7 +47,7 @@ Engine::Engine(std::unique_ptr<Transport> transport, std::shared_ptr<Network> ne
 Engine::~Engine() {
   abandon({});
   progress_thread_.join();
-  family_->remove(*this);
+  process_->remove(*this);
   if (broken_ && size() > 1) {
     // The network may still write to their buffers.
     keep_until_exit(std::move(transport_));
@@ -81,7 +81,7 @@ void Engine::wait(Request& request, const Interrupt& interrupt) {
   await(lock, request, Clock::now(), interrupt);
 }
 
-void Engine::watch_elsewhere(const Request& request, Clock::time_point since) {
+void Engine::watch_external(const Request& request, Clock::time_point since) {
   const auto watch = [&](Engine*) {
     watchdog_->serve();
     watchdog_->watch(&request, since);
@@ -143,7 +143,7 @@ void Engine::enqueue(std::shared_ptr<Request> request) {
   if (leaving_)
     throw Error(title_of(*request) + " was called after shutdown(); call init() first.");
   if (join_) {
-    throw Error(roster_.title_of(*request) +
+    throw Error(group_.title_of(*request) +
                 " was called while this rank is in join(). Have all threads finish their "
                 "collectives before one calls join().");
   }
@@ -227,9 +227,9 @@ void Engine::progress_loop() {
 }
 
 void Engine::serve_probes_for_driver() {
-  const std::lock_guard loan(loan_mutex_);
+  const std::lock_guard guard(watchdog_mutex_);
   try {
-    if (watchdog_is_lent_) watchdog_->serve();
+    if (watchdog_is_shared_) watchdog_->serve();
   } catch (const Error& error) {
     abandon(Failure::of(error, watchdog_->heard_of_failure()));
   }
@@ -256,7 +256,7 @@ void Engine::complete(Request& request, std::exception_ptr error) {
 
 void Engine::end_with(std::function<std::exception_ptr(const Request&)> error_for) {
   ended_ = std::move(error_for);
-  greeted_ = nullptr;
+  current_ = nullptr;
   auto unfinished = queue_.take([](const Request&) { return true; });
   std::ranges::move(std::exchange(stuck_, {}), std::back_inserter(unfinished));
   if (join_) unfinished.push_back(std::move(join_));

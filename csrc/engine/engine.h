@@ -14,9 +14,9 @@
 #include <utility>
 
 #include "engine/agreement.h"
-#include "engine/family.h"
+#include "engine/join.h"
+#include "engine/process_state.h"
 #include "engine/queue.h"
-#include "engine/stand_ins.h"
 #include "engine/watchdog.h"
 
 namespace distopt {
@@ -50,9 +50,10 @@ class Engine {
   void wait(Request& request, const Interrupt& interrupt = {});
   void run(std::shared_ptr<Request> request, const Interrupt& interrupt = {});
 
-  // For a thread that waits while an agreed request's bytes move elsewhere, to call every few
-  // milliseconds. Probes, warns and enforces the deadlines as a wait does, and throws once broken.
-  void watch_elsewhere(const Request& request, Clock::time_point since);
+  // For a thread that waits while an agreed request's bytes move by another library, to call every
+  // few milliseconds. Probes, warns and enforces the deadlines as a wait does, and throws once
+  // broken.
+  void watch_external(const Request& request, Clock::time_point since);
 
   // Breaks the engine as Ctrl-C does, without waiting. The other ranks are told the reason.
   void give_up(std::string reason, bool interrupted);
@@ -80,7 +81,7 @@ class Engine {
     std::thread::id thread;
   };
 
-  // The rank, over all engines of its family.
+  // The rank, over all engines of its process.
   struct Overview {
     bool has_other_groups = false;
     bool job_is_open = false;  // the whole job's engine still runs requests
@@ -107,7 +108,7 @@ class Engine {
   // The driver's, without the lock.
   void progress_loop();
   void run_round();
-  Greeting next_greeting();
+  Header next_header();
   void begin_transfer(const Summary& summary);
   std::exception_ptr run_unusual(const Summary& summary);
   void end_transfer(const Summary& summary, std::exception_ptr error);
@@ -125,22 +126,22 @@ class Engine {
   // The progress thread's, without the lock.
   void serve_probes_for_driver();
 
-  // In family.cpp, without the lock.
+  // In process_state.cpp, without the lock.
   void abandon(Failure failure);
   void break_down(const std::exception& cause);
   Overview look_around();
-  Standing standing(std::uint64_t key);
+  PeerStatus status(std::uint64_t key);
   void trace_wait(const Request& awaited);
 
   std::unique_ptr<Transport> transport_;
-  Roster roster_;
+  Group group_;
   Limits limits_;
-  std::shared_ptr<Family> family_ = std::make_shared<Family>();
+  std::shared_ptr<ProcessState> process_ = std::make_shared<ProcessState>();
   std::unique_ptr<Watchdog> watchdog_;
-  std::vector<Greeting> greetings_;
-  std::vector<std::size_t> greeting_sizes_;
+  std::vector<Header> headers_;
+  std::vector<std::size_t> header_sizes_;
   const Interrupt* interrupt_ = nullptr;
-  Request* greeted_ = nullptr;                   // the request of this round
+  Request* current_ = nullptr;                   // the request of this round
   std::optional<Clock::time_point> agreed_;      // set if the round goes into the timeline
   std::vector<std::shared_ptr<Request>> stuck_;  // while a deadlock is being reported
   Clock::time_point last_check_;
@@ -150,9 +151,10 @@ class Engine {
   bool paused_ = false;
   bool joined_when_paused_ = false, blocked_when_paused_ = false;
 
-  // While the driver runs a signal handler, which may save a model, the watchdog is on loan.
-  std::mutex loan_mutex_;
-  bool watchdog_is_lent_ = false;
+  // While the driver runs a signal handler, which may save a model, the progress thread may use
+  // the watchdog.
+  std::mutex watchdog_mutex_;
+  bool watchdog_is_shared_ = false;
 
   std::mutex mutex_;
   std::condition_variable round_ended_, work_arrived_;

@@ -67,8 +67,8 @@ void Execution::offer_early(std::byte* place, std::size_t room) {
   if (sent_early_) stream.read(0, stream.bytes(), place);
 }
 
-std::optional<Tally> greet_hosts(Transport& transport, std::uint64_t fingerprint,
-                                 const Tally& tally, Execution* execution) {
+std::optional<Sums> reduce_headers(Transport& transport, std::uint64_t fingerprint,
+                                   const Sums& sums, Execution* execution) {
   Hierarchy& hierarchy = *transport.hierarchy;
   const Stream nothing;
   const Stream* early = &nothing;
@@ -76,20 +76,20 @@ std::optional<Tally> greet_hosts(Transport& transport, std::uint64_t fingerprint
   if (fingerprint && execution && execution->allreduced_.size() == 1) {
     auto& [stored, stream] = execution->allreduced_[0];
     method = execution->prepare({&stream, 1}, stored);
-    if (hosts::fits_note(hierarchy, stream, method.dtype, method.reduction)) early = &stream;
+    if (hosts::fits_packet(hierarchy, stream, method.dtype, method.reduction)) early = &stream;
   }
   const auto total =
-      hosts::reduce_notes(hierarchy, fingerprint, tally, *early, method.dtype, method.reduction);
+      hosts::reduce_packets(hierarchy, fingerprint, sums, *early, method.dtype, method.reduction);
   if (!total || !fingerprint) return std::nullopt;
-  if (early->bytes()) execution->is_in_note_ = true;
+  if (early->bytes()) execution->is_in_packet_ = true;
   return total;
 }
 
-void Execution::finish(Inbox greetings, std::size_t offset) {
+void Execution::finish(Inbox headers, std::size_t offset) {
   if (sent_early_) {
     auto& [stored, stream] = allreduced_[0];
     const Method method = prepare({&stream, 1}, stored);
-    reduce_inbox(transport_, greetings, offset, stream, method.dtype, method.reduction);
+    reduce_inbox(transport_, headers, offset, stream, method.dtype, method.reduction);
     return transport_.release();
   }
   transport_.release();
@@ -109,7 +109,7 @@ void Execution::run() {
     case Kind::Alltoall:
       return run_alltoall();
     case Kind::Barrier:
-      return;  // the greeting was one
+      return;  // the header was one
   }
 }
 
@@ -135,7 +135,7 @@ int Execution::averaged_ranks() const {
 Reduction Execution::reduction() const {
   Reduction reduction = request_.reduction;
   if (reduction.op == ReduceOp::Average) {
-    const double total = request_.weighted ? request_.tally[0] : averaged_ranks();
+    const double total = request_.weighted ? request_.sums[0] : averaged_ranks();
     reduction.divisor = total > 0 ? total : 1;
   }
   return reduction;
@@ -143,14 +143,14 @@ Reduction Execution::reduction() const {
 
 void Execution::run_allreduce() {
   if (request_.shards) {
-    const bool has_no_items = request_.weighted && request_.tally[0] == 0;
+    const bool has_no_items = request_.weighted && request_.sums[0] == 0;
     return has_no_items ? void() : run_sharded(transport_, *request_.shards, reduction());
   }
   if (request_.reduction.op == ReduceOp::Adasum) return run_adasum();
   for (auto& [stored, stream] : allreduced_) {
     const auto [dtype, how] = prepare({&stream, 1}, stored);
-    is_in_note_ ? hosts::read_note(*transport_.hierarchy, stream, dtype, how)
-                : allreduce(transport_, stream, dtype, how);
+    is_in_packet_ ? hosts::read_packet(*transport_.hierarchy, stream, dtype, how)
+                  : allreduce(transport_, stream, dtype, how);
   }
 }
 

@@ -16,18 +16,18 @@ class Execution {
  public:
   Execution(Transport& transport, Request& request);
 
-  // A small allreduce sends its data along with the greeting, before ranks know that they agree.
+  // A small allreduce sends its data along with the header, before ranks know that they agree.
   // Writes that data to `place`, if it fits in `room`.
   void offer_early(std::byte* place, std::size_t room);
 
-  // Completes the request. Takes over the greeting's step, in which early data lie at `offset`.
-  void finish(Inbox greetings, std::size_t offset);
+  // Completes the request. Takes over the header's step, in which early data lie at `offset`.
+  void finish(Inbox headers, std::size_t offset);
 
-  // Completes the request when no step is open: after greet_hosts(), or with no greeting at all.
+  // Completes the request when no step is open: after reduce_headers(), or with no header at all.
   void run();
 
  private:
-  friend std::optional<Tally> greet_hosts(Transport&, std::uint64_t, const Tally&, Execution*);
+  friend std::optional<Sums> reduce_headers(Transport&, std::uint64_t, const Sums&, Execution*);
 
   // What the ranks do to the elements of a stream as they travel.
   struct Method {
@@ -51,14 +51,15 @@ class Execution {
   std::vector<std::pair<DType, Stream>> allreduced_;  // one stream for each dtype
   std::optional<KeepSubnormals> subnormals_;
   bool sent_early_ = false;
-  bool is_in_note_ = false;
+  bool is_in_packet_ = false;
 };
 
-// The greeting on a transport that has a hierarchy. It is reduced, not gathered, so its size does
+// The header on a transport that has a hierarchy. It is reduced, not gathered, so its size does
 // not grow with the ranks. If all pass the same `fingerprint`, and it is not 0, this returns the
-// sum of the tallies, and the request can run(). A small allreduce has then sent its data already.
-// Otherwise it returns nothing on all ranks. `execution` is null on a rank that has no request.
-std::optional<Tally> greet_hosts(Transport& transport, std::uint64_t fingerprint,
-                                 const Tally& tally, Execution* execution);
+// total of their `sums`, and the request can run(). A small allreduce has then sent its data
+// already. Otherwise it returns nothing on all ranks. `execution` is null on a rank that has no
+// request.
+std::optional<Sums> reduce_headers(Transport& transport, std::uint64_t fingerprint,
+                                   const Sums& sums, Execution* execution);
 
 }  // namespace distopt

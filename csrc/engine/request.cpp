@@ -22,7 +22,7 @@ std::uint64_t signature_of(const Request& request) {
   for (const Tensor& tensor : request.tensors) {
     const std::size_t first = request.has_own_rows() && !tensor.shape.empty() ? 1 : 0;
     hash.add(tensor.position);
-    hash.add(static_cast<int>(tensor.dtype) << 1 | tensor.elsewhere);
+    hash.add(static_cast<int>(tensor.dtype) << 1 | tensor.external);
     hash.add(tensor.shape.size() - first);
     for (std::size_t axis = first; axis < tensor.shape.size(); ++axis) hash.add(tensor.shape[axis]);
     hash.add(tensor.axis_order.size());
@@ -70,7 +70,7 @@ void check_splits(const Request& request, int size) {
 }  // namespace
 
 std::size_t Tensor::row_bytes() const {
-  std::size_t bytes = elsewhere ? 0 : size_of(dtype);
+  std::size_t bytes = external ? 0 : size_of(dtype);
   for (std::size_t axis = 1; axis < shape.size(); ++axis) bytes *= shape[axis];
   return bytes;
 }

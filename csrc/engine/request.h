@@ -34,7 +34,7 @@ struct Tensor {
   std::vector<int>
       axis_order;            // from the slowest axis in memory to the fastest; empty if row-major
   std::size_t position = 0;  // in the requester's list, which may have gaps
-  bool elsewhere = false;    // another library moves it, so to the core its rows are empty
+  bool external = false;     // another library moves it, so to the core its rows are empty
 
   std::size_t rows() const { return shape.empty() ? 1 : shape[0]; }
   std::size_t row_bytes() const;
@@ -52,13 +52,13 @@ struct Request {
   // Requests of one kind and name match across ranks in the order in which they were made.
   Kind kind{};
   std::string name;
-  bool joins = false;  // a barrier until which this rank stands in for the others' requests
+  bool joins = false;  // a barrier until which this rank adds the identity to others' requests
 
   // What ranks must agree on.
   std::vector<Tensor> tensors;
   Reduction reduction;
   int root = 0;
-  bool weighted = false;      // Average divides by the sum of tally[0], not by the number of ranks
+  bool weighted = false;      // Average divides by the sum of sums[0], not by the number of ranks
   bool over_active = false;   // Average divides by the number of ranks that are not in join()
   std::optional<DType> wire;  // allreduce: wider floats travel as this 16-bit type
   std::string context;        // anything else, in words that suit an error message
@@ -68,7 +68,7 @@ struct Request {
 
   // What may differ.
   std::vector<std::int64_t> splits;  // alltoall: the rows for each rank
-  Tally tally{};                     // replaced by the sum over ranks
+  Sums sums{};                       // replaced by the sum over ranks
   std::vector<std::string> labels;   // by position, for error messages
   bool yields = false;               // is `declined` once an active rank waits for another one
   bool tentative = false;            // a mismatch is expected at times, and sets `declined`
@@ -80,7 +80,7 @@ struct Request {
   bool declined = false;
   int joined = 0;          // the ranks that were in join()
   int last_to_join = 0;    // of a join, as a rank of the whole job
-  std::uint64_t turn = 0;  // counts the agreed requests whose tensors are elsewhere, from 1
+  std::uint64_t turn = 0;  // counts the agreed requests whose tensors are external, from 1
   std::exception_ptr error;
 
   // The engine's own, under its lock.

@@ -14,14 +14,14 @@ constexpr std::chrono::seconds kStuckTransfer{1};
 
 void Engine::run_round() {
   if (paused_) wait_for_news();
-  const Greeting own = next_greeting();
+  const Header own = next_header();
   std::optional<Execution> execution;
-  if (greeted_) execution.emplace(*transport_, *greeted_);
+  if (current_) execution.emplace(*transport_, *current_);
   if (transport_->hierarchy) {
     const std::uint64_t fingerprint = own.is_plain() ? own.signature | 1 : 0;
     Execution* const early = execution ? &*execution : nullptr;
-    if (const auto tally = greet_hosts(*transport_, fingerprint, own.tally, early)) {
-      const Summary summary{.tally = *tally};
+    if (const auto sums = reduce_headers(*transport_, fingerprint, own.sums, early)) {
+      const Summary summary{.sums = *sums};
       begin_transfer(summary);
       execution->run();
       return end_transfer(summary, nullptr);
@@ -31,12 +31,12 @@ void Engine::run_round() {
   std::byte* outbox = transport_->outbox();
   std::memcpy(outbox, &own, sizeof own);
   if (execution) {
-    execution->offer_early(outbox + sizeof own, transport_->greeting_bytes() - sizeof own);
+    execution->offer_early(outbox + sizeof own, transport_->header_bytes() - sizeof own);
   }
-  transport_->share(greeting_sizes_);
+  transport_->share(header_sizes_);
   const Inbox inbox = transport_->receive();
-  const Summary summary = read_greetings(inbox, greetings_);
-  if (summary.verdict == Verdict::Agreed && !summary.stand_ins) {
+  const Summary summary = read_headers(inbox, headers_);
+  if (summary.verdict == Verdict::Agreed && !summary.joined) {
     begin_transfer(summary);
     execution->finish(inbox, sizeof own);
     return end_transfer(summary, nullptr);
@@ -48,45 +48,45 @@ void Engine::run_round() {
   end_transfer(summary, run_unusual(summary));
 }
 
-Greeting Engine::next_greeting() {
-  Greeting own;
-  if (roster_.ranks[0] == 0) {
-    own.records = rank() == 0 && family_->timeline.is_on();
-    own.has_events = family_->timeline.has_events();
+Header Engine::next_header() {
+  Header own;
+  if (group_.ranks[0] == 0) {
+    own.records = rank() == 0 && process_->timeline.is_on();
+    own.has_events = process_->timeline.has_events();
   }
   ++rounds_;
   const Lock lock(mutex_);
   check_not_abandoned();
   // Only the driver removes requests, so this one stays alive.
-  greeted_ = queue_.next();
-  own.pending = static_cast<std::uint32_t>(queue_.size());
+  current_ = queue_.next();
+  own.queued = static_cast<std::uint32_t>(queue_.size());
   own.fresh = queue_.fresh();
-  if (greeted_) {
-    own.tentative = greeted_->tentative;
-    own.key = greeted_->key;
-    own.signature = greeted_->signature;
-    own.tally = greeted_->tally;
+  if (current_) {
+    own.tentative = current_->tentative;
+    own.key = current_->key;
+    own.signature = current_->signature;
+    own.sums = current_->sums;
   }
   if (leaving_ && !queue_.size()) {
     own.presence = Presence::Left;
   } else if (join_) {
-    own.presence = greeted_ ? Presence::Joining : Presence::StandsIn;
+    own.presence = current_ ? Presence::Joining : Presence::Joined;
     if (!join_round_) join_round_ = rounds_;
   }
   return own;
 }
 
 void Engine::begin_transfer(const Summary& summary) {
-  Timeline& timeline = family_->timeline;
-  if (roster_.process_set == 0 && rank() != 0) timeline.turn(summary.records);
+  Timeline& timeline = process_->timeline;
+  if (group_.process_set == 0 && rank() != 0) timeline.turn(summary.records);
   agreed_.reset();
-  if (roster_.ranks[0] == 0 ? summary.records : timeline.is_on()) agreed_ = Clock::now();
-  if (greeted_) {
-    greeted_->tally = summary.tally;
-    greeted_->joined = summary.stand_ins;
-    const bool is_elsewhere = !greeted_->tensors.empty() && greeted_->tensors[0].elsewhere;
-    if (is_elsewhere && summary.verdict == Verdict::Agreed && !summary.stand_ins) {
-      greeted_->turn = ++turns_;
+  if (group_.ranks[0] == 0 ? summary.records : timeline.is_on()) agreed_ = Clock::now();
+  if (current_) {
+    current_->sums = summary.sums;
+    current_->joined = summary.joined;
+    const bool is_external = !current_->tensors.empty() && current_->tensors[0].external;
+    if (is_external && summary.verdict == Verdict::Agreed && !summary.joined) {
+      current_->turn = ++turns_;
     }
   }
   transferring_ = true;
@@ -94,17 +94,17 @@ void Engine::begin_transfer(const Summary& summary) {
 
 std::exception_ptr Engine::run_unusual(const Summary& summary) {
   if (summary.verdict == Verdict::AllJoined) {
-    join_->last_to_join = find_last_to_join(*transport_, {join_round_, join_->submitted}, roster_);
+    join_->last_to_join = find_last_to_join(*transport_, {join_round_, join_->submitted}, group_);
     join_round_ = in_join_ = 0;
   } else if (summary.verdict == Verdict::Agreed) {
     const std::string refusal =
-        run_with_stand_ins(*transport_, greeted_, greetings_, summary, roster_);
+        run_with_joined_ranks(*transport_, current_, headers_, summary, group_);
     if (!refusal.empty()) return std::make_exception_ptr(Error(refusal));
   } else if (summary.tentative) {
-    if (greeted_) greeted_->declined = true;
+    if (current_) current_->declined = true;
   } else {
-    const std::string mismatch = find_mismatch(*transport_, greeted_, greetings_, roster_);
-    if (greeted_) return std::make_exception_ptr(MismatchError(mismatch));
+    const std::string mismatch = find_mismatch(*transport_, current_, headers_, group_);
+    if (current_) return std::make_exception_ptr(MismatchError(mismatch));
   }
   return nullptr;
 }
@@ -113,16 +113,16 @@ void Engine::end_transfer(const Summary& summary, std::exception_ptr error) {
   const bool ends_join = summary.verdict == Verdict::AllJoined;
   Clock::time_point now = Clock::now();
   if (agreed_) {
-    const Request& request = greeted_ ? *greeted_ : *join_;
+    const Request& request = current_ ? *current_ : *join_;
     Outcome outcome = error              ? Outcome::Failed
                       : request.declined ? Outcome::Declined
                                          : Outcome::Done;
-    if (!greeted_ && !ends_join) outcome = Outcome::StoodIn;
-    family_->timeline.record(request, roster_.process_set, outcome,
-                             {waiting_since(request), *agreed_, now});
+    if (!current_ && !ends_join) outcome = Outcome::WhileJoined;
+    process_->timeline.record(request, group_.process_set, outcome,
+                              {waiting_since(request), *agreed_, now});
   }
   if (summary.records || summary.has_events) {
-    family_->timeline.hand_over(*transport_, roster_);
+    process_->timeline.hand_over(*transport_, group_);
     now = Clock::now();
   }
   transferring_ = false;
@@ -131,16 +131,16 @@ void Engine::end_transfer(const Summary& summary, std::exception_ptr error) {
   last_completion_ = now;
   ++matches_;
   if (ends_join) complete(*std::exchange(join_, nullptr), nullptr);
-  if (greeted_) complete(*greeted_, std::move(error));
-  queue_.pop(std::exchange(greeted_, nullptr));
+  if (current_) complete(*current_, std::move(error));
+  queue_.pop(std::exchange(current_, nullptr));
 }
 
 void Engine::reorder() {
-  Negotiation negotiation(*transport_, greetings_, in_join_);
-  const Greeting& own = greetings_[rank()];
+  Negotiation negotiation(*transport_, headers_, in_join_);
+  const Header& own = headers_[rank()];
   Lock lock(mutex_);
-  std::vector<std::uint64_t> keys = queue_.park(own.fresh);
-  if (negotiation.wants_all_keys()) keys = queue_.parked_keys();
+  std::vector<std::uint64_t> keys = queue_.make_pending(own.fresh);
+  if (negotiation.wants_all_keys()) keys = queue_.pending_keys();
   joined_when_paused_ = own.presence != Presence::Active;
   blocked_when_paused_ = blocked();
   const auto yields = [](const Wait& wait) { return wait.request->yields; };
@@ -149,20 +149,20 @@ void Engine::reorder() {
   const bool stuck = blocked_when_paused_ && !has_news() && std::ranges::none_of(waits_, yields);
   lock.unlock();
 
-  // Only the driver changes what is parked.
+  // Only the driver changes what is pending.
   keys = negotiation.propose(keys);
   std::vector<std::uint32_t> votes;
   for (const std::uint64_t key : keys) {
-    votes.push_back(negotiation.goes_along() ? Negotiation::kAnyNumber : queue_.parked(key));
+    votes.push_back(negotiation.goes_along() ? Negotiation::kAnyNumber : queue_.pending(key));
   }
   votes.push_back(is_patient);
   votes.push_back(stuck);
   negotiation.count(votes);
 
-  // With the common requests at the front of every queue, the next greetings match.
+  // With the common requests at the front of every queue, the next headers match.
   bool any_is_ready = false;
   lock.lock();
-  greeted_ = nullptr;
+  current_ = nullptr;
   for (std::size_t i = 0; i < keys.size(); ++i) {
     queue_.make_ready(keys[i], votes[i]);
     any_is_ready |= votes[i] != 0;
@@ -209,8 +209,8 @@ void Engine::report_deadlock() {
       stuck_.empty() ? "join" : (leaving_ ? "exit with an unfinished " : "") + title_of(*stuck_[0]);
   lock.unlock();
   const std::string message =
-      "Ranks wait for different collectives" + roster_.where() +
-      ", so none can complete: " + roster_.list_by_value(allgather_text(*transport_, doing)) +
+      "Ranks wait for different collectives" + group_.where() +
+      ", so none can complete: " + group_.list_by_value(allgather_text(*transport_, doing)) +
       ". No tensor was changed. Make the same calls, with the same names, on every rank, and look "
       "for one that depends on the rank or its data. If ranks have different numbers of batches, "
       "call join() after the last.";
@@ -223,11 +223,11 @@ void Engine::report_deadlock() {
 }
 
 void Engine::close_down(const Summary& summary) {
-  if (summary.has_events) family_->timeline.hand_over(*transport_, roster_);
+  if (summary.has_events) process_->timeline.hand_over(*transport_, group_);
   watchdog_->stop_probing();
   transport_->waiter.until([this] { return watchdog_->settled(); });
   transport_->outbox();
-  transport_->share(greeting_sizes_);
+  transport_->share(header_sizes_);
   transport_->receive();
   transport_->release();
   transport_->waiter.until([this] { return watchdog_->settled(); });
@@ -235,14 +235,13 @@ void Engine::close_down(const Summary& summary) {
   await_own_signal();
 
   const std::string cause =
-      " cannot complete, because " +
-      roster_.list_with_hosts(ranks_with(Presence::Left, greetings_)) +
-      " exited or called shutdown()" + (roster_.process_set ? " or remove_process_set()" : "") +
+      " cannot complete, because " + group_.list_with_hosts(ranks_with(Presence::Left, headers_)) +
+      " exited or called shutdown()" + (group_.process_set ? " or remove_process_set()" : "") +
       ". Every rank must make the same calls; in training, give all ranks the same number of "
       "batches, or have each call join() after its last.";
   const Lock lock(mutex_);
   end_with([this, cause](const Request& request) {
-    return std::make_exception_ptr(Error(roster_.title_of(request) + cause));
+    return std::make_exception_ptr(Error(group_.title_of(request) + cause));
   });
 }
 
@@ -250,8 +249,8 @@ void Engine::serve_probes() { watchdog_->serve(); }
 
 const Request* Engine::awaited() const {
   if (!transferring_ && !waits_.empty()) return waits_.front().request;
-  if (transferring_ && greeted_) return greeted_;
-  return join_ ? join_.get() : greeted_ ? greeted_ : queue_.next();
+  if (transferring_ && current_) return current_;
+  return join_ ? join_.get() : current_ ? current_ : queue_.next();
 }
 
 // Rounds that only negotiate are no progress.
@@ -275,20 +274,20 @@ void Engine::on_long_wait(Clock::time_point start) {
   if (is_mere_offer) return;
   if (!request || transferring_) return watchdog_->watch(request, start);
   // The whole job's engine watches the wait in join(), until a rank leaves.
-  if (request->joins && roster_.process_set && look_around().job_is_open) return;
+  if (request->joins && group_.process_set && look_around().job_is_open) return;
   watchdog_->watch(request, waiting_since(*request));
   trace_wait(*request);
 }
 
 void Engine::check_for_interruption() {
   if (!interrupt_) return;
-  const auto lend_watchdog = [this](bool is_lent) {
-    const std::lock_guard loan(loan_mutex_);
-    watchdog_is_lent_ = is_lent;
+  const auto share_watchdog = [this](bool is_shared) {
+    const std::lock_guard guard(watchdog_mutex_);
+    watchdog_is_shared_ = is_shared;
   };
-  lend_watchdog(true);
+  share_watchdog(true);
   (*interrupt_)();
-  lend_watchdog(false);
+  share_watchdog(false);
 }
 
 // A rank that has ended may have got a signal that is still on its way here. The program must see

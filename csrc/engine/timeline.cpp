@@ -116,7 +116,7 @@ std::string Timeline::take_batch() {
   return batch;
 }
 
-void Timeline::hand_over(Transport& transport, const Roster& roster) {
+void Timeline::hand_over(Transport& transport, const Group& group) {
   struct Notice {
     std::uint64_t bytes, more;
   };
@@ -134,7 +134,7 @@ void Timeline::hand_over(Transport& transport, const Roster& roster) {
       received[peer] = stream_over(std::span(batches[peer]));
     }
     alltoall(transport, sent, received, std::ranges::max(notices, {}, &Notice::bytes).bytes);
-    for (int peer = 0; peer < transport.size; ++peer) write(roster.ranks[peer], batches[peer]);
+    for (int peer = 0; peer < transport.size; ++peer) write(group.ranks[peer], batches[peer]);
   }
 }
 

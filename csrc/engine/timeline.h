@@ -1,6 +1,6 @@
 // Records how long each rank waits for each collective, and how long its data then take.
 //
-// Rank 0 of the job writes the file. Its greeting tells the others that it does, and after such a
+// Rank 0 of the job writes the file. Its header tells the others that it does, and after such a
 // round they hand it their events. Those of a group that lacks rank 0 wait for the next round that
 // has it. So the timeline needs no thread and no messages of its own, and one rank can start it.
 #pragma once
@@ -18,7 +18,7 @@
 
 namespace distopt {
 
-enum class Outcome : std::uint8_t { Done, Declined, Failed, StoodIn, Unfinished };
+enum class Outcome : std::uint8_t { Done, Declined, Failed, WhileJoined, Unfinished };
 
 struct Phases {
   Clock::time_point waiting, agreed, done;
@@ -39,7 +39,7 @@ class Timeline {
   void record(const Request& request, int process_set, Outcome outcome, const Phases& phases);
 
   // All ranks of a group that has rank 0 call this.
-  void hand_over(Transport& transport, const Roster& roster);
+  void hand_over(Transport& transport, const Group& group);
 
   // Writes this rank's own events, if it is rank 0.
   void flush();

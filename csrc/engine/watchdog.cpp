@@ -53,14 +53,14 @@ void Chain::add(const Chain& rest) {
   }
 }
 
-Watchdog::Watchdog(std::shared_ptr<Network> network, int rank, const Roster& roster, Limits limits,
+Watchdog::Watchdog(std::shared_ptr<Network> network, int rank, const Group& group, Limits limits,
                    Answer answer)
     : network_(std::move(network)),
       rank_(rank),
-      roster_(roster),
+      group_(group),
       limits_(limits),
       answer_(std::move(answer)),
-      peers_(roster.ranks.size()) {
+      peers_(group.ranks.size()) {
   if (network_) listen();
 }
 
@@ -68,28 +68,28 @@ void Watchdog::listen() {
   listening_ = network_->receive(&incoming_, sizeof incoming_, Network::kAnyone, kWatchdogTag);
 }
 
-void Watchdog::send(int peer, Note note) {
-  note.sender = rank_;
-  Sent& sent = sent_.emplace_back(note, 0);
-  sent.ticket = network_->send(&sent.note, sizeof note, peer, kWatchdogTag);
+void Watchdog::send(int peer, Notice notice) {
+  notice.sender = rank_;
+  Sent& sent = sent_.emplace_back(notice, 0);
+  sent.ticket = network_->send(&sent.notice, sizeof notice, peer, kWatchdogTag);
 }
 
 void Watchdog::serve() {
   while (listening_ && network_->finished(*listening_)) {
-    const Note note = incoming_;
+    const Notice notice = incoming_;
     listen();
-    Peer& peer = peers_.at(note.sender);
+    Peer& peer = peers_.at(notice.sender);
     peer.heard = Clock::now();
-    if (note.type == Note::Probe) {
-      send(note.sender, {Note::Answer, 0, note.key, answer_(note.key), {}});
-    } else if (note.type == Note::Answer) {
+    if (notice.type == Notice::Probe) {
+      send(notice.sender, {Notice::Answer, 0, notice.key, answer_(notice.key), {}});
+    } else if (notice.type == Notice::Answer) {
       peer.asked = false;
-      peer.key = note.key;
-      peer.standing = note.standing;
+      peer.key = notice.key;
+      peer.status = notice.status;
     } else {
       heard_of_failure_ = true;
-      std::rethrow_exception(Failure{.cause = note.cause}.error(
-          roster_.list_with_hosts({note.sender}) + " gave up: " + note.reason));
+      std::rethrow_exception(Failure{.cause = notice.cause}.error(
+          group_.list_with_hosts({notice.sender}) + " gave up: " + notice.reason));
     }
   }
   sent_.remove_if([&](const Sent& sent) { return network_->finished(sent.ticket); });
@@ -129,16 +129,16 @@ Chain Watchdog::trace(const Request& awaited, std::uint64_t matches) {
     for (std::size_t rank = 0; rank < peers_.size(); ++rank) {
       const Peer& peer = peers_[rank];
       const bool is_there = peer.heard > since_ && peer.key == awaited.key &&
-                            peer.standing.has != Has::Nothing && peer.standing.matches == matches;
+                            peer.status.has != Has::Nothing && peer.status.matches == matches;
       if (!is_there) probe(rank, awaited.key);
     }
     next_trace_ = now + std::min(ticks(Seconds{4}), (now - since_) / 4);
   }
   for (const Peer& peer : peers_) {
     // One with more matches lacks the request because it has run there already.
-    if (peer.key == awaited.key && peer.standing.has == Has::Nothing && peer.standing.is_blocked &&
-        peer.standing.matches <= matches) {
-      return peer.standing.chain;
+    if (peer.key == awaited.key && peer.status.has == Has::Nothing && peer.status.is_blocked &&
+        peer.status.matches <= matches) {
+      return peer.status.chain;
     }
   }
   return {};
@@ -146,7 +146,7 @@ Chain Watchdog::trace(const Request& awaited, std::uint64_t matches) {
 
 void Watchdog::probe(int rank, std::uint64_t key) {
   if (!probing_ || rank == rank_ || std::exchange(peers_[rank].asked, true)) return;
-  send(rank, {Note::Probe, 0, key, {}, {}});
+  send(rank, {Notice::Probe, 0, key, {}, {}});
 }
 
 void Watchdog::report(const Request* awaited, Clock::time_point now) {
@@ -157,19 +157,19 @@ void Watchdog::report(const Request* awaited, Clock::time_point now) {
   bool first_to_wait = true, silent_too_long = false;
   for (int rank = 0; rank < static_cast<int>(peers_.size()); ++rank) {
     const Peer& peer = peers_[rank];
-    const Standing& standing = peer.standing;
+    const PeerStatus& status = peer.status;
     if (rank == rank_) continue;
-    if (!peer.asked) stillness = std::min(stillness, standing.idle);
+    if (!peer.asked) stillness = std::min(stillness, status.idle);
     if (peer.asked && limits_.idle_ranks_answer) {
       silent.push_back(rank);
       const Seconds quiet = now - std::max(since_, peer.heard);
       silent_too_long |= quiet >= limits_.timeout.value_or(limits_.silence);
-    } else if ((peer.asked || standing.has == Has::Nothing) && !(awaited && awaited->done)) {
+    } else if ((peer.asked || status.has == Has::Nothing) && !(awaited && awaited->done)) {
       absent.push_back(rank);
-      if (!peer.asked && standing.chain.length && elsewhere.empty()) {
-        elsewhere = " Meanwhile " + standing.chain.links[0].sentence() + ".";
+      if (!peer.asked && status.chain.length && elsewhere.empty()) {
+        elsewhere = " Meanwhile " + status.chain.links[0].sentence() + ".";
       }
-    } else if (rank < rank_ && (joins || standing.has != Has::Joined)) {
+    } else if (rank < rank_ && (joins || status.has != Has::Joined)) {
       first_to_wait = false;
     }
   }
@@ -181,14 +181,13 @@ void Watchdog::report(const Request* awaited, Clock::time_point now) {
     waited = stillness;
   }
 
-  std::string message = roster_.list({rank_}) + " has waited " + in_seconds(waited) +
-                        (awaited ? " for " + roster_.title_of(*awaited) : " to exit") + ".";
+  std::string message = group_.list({rank_}) + " has waited " + in_seconds(waited) +
+                        (awaited ? " for " + group_.title_of(*awaited) : " to exit") + ".";
   if (awaited && !absent.empty()) {
-    message += " Not there yet: " + roster_.list_with_hosts(absent) + "." + elsewhere;
+    message += " Not there yet: " + group_.list_with_hosts(absent) + "." + elsewhere;
   }
   if (!silent.empty()) {
-    message +=
-        " Not answering (stopped, dead or cut off): " + roster_.list_with_hosts(silent) + ".";
+    message += " Not answering (stopped, dead or cut off): " + group_.list_with_hosts(silent) + ".";
   } else if (absent.empty()) {
     message += " All ranks are there, but its data do not move.";
   }
@@ -205,11 +204,11 @@ void Watchdog::report(const Request* awaited, Clock::time_point now) {
 
 void Watchdog::announce(const Failure& failure) {
   if (!network_) return;
-  Note note{Note::GaveUp, 0, 0, {}, {}, failure.cause};
-  failure.reason.copy(note.reason, sizeof note.reason - 1);
+  Notice notice{Notice::GaveUp, 0, 0, {}, {}, failure.cause};
+  failure.reason.copy(notice.reason, sizeof notice.reason - 1);
   try {
     for (int rank = 0; rank < static_cast<int>(peers_.size()); ++rank) {
-      if (rank != rank_) send(rank, note);
+      if (rank != rank_) send(rank, notice);
     }
   } catch (const Error&) {
     // The network itself may be what failed. The job is aborted after this rank's grace.

@@ -64,7 +64,7 @@ struct Chain {
 enum class Has : std::uint8_t { Nothing, Request, Joined };
 
 // A rank's answer to a probe.
-struct Standing {
+struct PeerStatus {
   Has has = Has::Nothing;
   bool is_blocked = false;    // it makes no request before the chain's first wait has ended
   std::uint64_t matches = 0;  // how many requests have run in this group
@@ -75,9 +75,9 @@ struct Standing {
 // Used by one thread at a time, like the transport.
 class Watchdog {
  public:
-  using Answer = std::function<Standing(std::uint64_t key)>;
+  using Answer = std::function<PeerStatus(std::uint64_t key)>;
 
-  Watchdog(std::shared_ptr<Network> network, int rank, const Roster& roster, Limits limits,
+  Watchdog(std::shared_ptr<Network> network, int rank, const Group& group, Limits limits,
            Answer answer);
 
   // Answers probes. Throws if another rank has given up.
@@ -105,37 +105,37 @@ class Watchdog {
   bool withdraw();
 
  private:
-  struct Note {
+  struct Notice {
     enum Type : int { Probe, Answer, GaveUp } type;
     int sender;
     std::uint64_t key;
-    Standing standing;
+    PeerStatus status;
     char reason[1000];
     Failure::Cause cause = Failure::Fault;
   };
   struct Sent {
-    Note note;
+    Notice notice;
     Network::Ticket ticket;
   };
   struct Peer {
     bool asked = false;     // and has not answered yet
     std::uint64_t key = 0;  // what its last answer was about
-    Standing standing;
+    PeerStatus status;
     Clock::time_point heard;
   };
 
   void listen();
-  void send(int peer, Note note);
+  void send(int peer, Notice notice);
   void probe(int rank, std::uint64_t key);
   void report(const Request* awaited, Clock::time_point now);
 
   std::shared_ptr<Network> network_;
   int rank_;
-  const Roster& roster_;
+  const Group& group_;
   Limits limits_;
   Answer answer_;
 
-  Note incoming_{};
+  Notice incoming_{};
   std::optional<Network::Ticket> listening_;
   std::list<Sent> sent_;
   std::vector<Peer> peers_;

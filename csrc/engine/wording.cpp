@@ -74,20 +74,19 @@ std::string title_of(const Request& request) {
   return request.name.empty() ? kind : kind + ' ' + in_quotes(request.name);
 }
 
-Roster::Roster(std::vector<std::string> hosts)
-    : hosts(std::move(hosts)), ranks(this->hosts.size()) {
+Group::Group(std::vector<std::string> hosts) : hosts(std::move(hosts)), ranks(this->hosts.size()) {
   std::iota(ranks.begin(), ranks.end(), 0);
 }
 
-std::string Roster::where() const {
+std::string Group::where() const {
   return process_set ? " in process set " + std::to_string(process_set) : "";
 }
 
-std::string Roster::title_of(const Request& request) const {
+std::string Group::title_of(const Request& request) const {
   return distopt::title_of(request) + where();
 }
 
-std::string Roster::list(const std::vector<int>& positions) const {
+std::string Group::list(const std::vector<int>& positions) const {
   std::vector<int> listed;
   for (const int position : positions) listed.push_back(ranks[position]);
   std::string text = listed.size() == 1 ? "rank " : "ranks ";
@@ -99,13 +98,13 @@ std::string Roster::list(const std::vector<int>& positions) const {
   return text;
 }
 
-std::string Roster::list_with_hosts(const std::vector<int>& positions) const {
+std::string Group::list_with_hosts(const std::vector<int>& positions) const {
   return join_groups(positions, hosts, [&](const std::string& host, const std::vector<int>& group) {
     return list(group) + " on " + escaped(host);
   });
 }
 
-std::string Roster::list_by_value(const std::vector<std::string>& values) const {
+std::string Group::list_by_value(const std::vector<std::string>& values) const {
   std::vector<int> positions;
   for (std::size_t position = 0; position < values.size(); ++position) {
     if (!values[position].empty()) positions.push_back(static_cast<int>(position));
@@ -116,7 +115,7 @@ std::string Roster::list_by_value(const std::vector<std::string>& values) const 
                      });
 }
 
-std::string describe(const Request& request, const Roster& roster) {
+std::string describe(const Request& request, const Group& group) {
   std::string text;
   const auto add = [&](const std::string& aspect, const std::string& value) {
     text += aspect + '\t' + value + '\n';
@@ -127,13 +126,13 @@ std::string describe(const Request& request, const Roster& roster) {
   add("prescale_factor", shortest(request.reduction.prescale));
   add("postscale_factor", shortest(request.reduction.postscale));
   add("compression", request.wire ? name_of(*request.wire) : "none");
-  add("root_rank", std::to_string(roster.ranks[request.root]));
+  add("root_rank", std::to_string(group.ranks[request.root]));
   add("the number of tensors", std::to_string(request.tensors.size()));
   for (const Tensor& tensor : request.tensors) {
     const std::string label = label_of(request, tensor);
     add("the position of " + label, std::to_string(tensor.position));
     add("the dtype of " + label, name_of(tensor.dtype));
-    add("what carries " + label, tensor.elsewhere ? "torch.distributed" : "the host");
+    add("what carries " + label, tensor.external ? "torch.distributed" : "the host");
     const bool gathers_scalar = request.has_own_rows() && tensor.shape.empty();
     add("the shape of " + label,
         gathers_scalar ? "(any,)" : tuple_of(tensor.shape, request.has_own_rows()));
@@ -144,8 +143,8 @@ std::string describe(const Request& request, const Roster& roster) {
 }
 
 std::string explain_mismatch(const Request& request, const std::vector<std::string>& descriptions,
-                             const std::vector<int>& speakers, const Roster& roster) {
-  const std::string opening = "Ranks disagree in " + roster.title_of(request) + " on ";
+                             const std::vector<int>& speakers, const Group& group) {
+  const std::string opening = "Ranks disagree in " + group.title_of(request) + " on ";
   const std::string remedy = ". No tensor was changed. Make the same call on every rank.";
   std::vector<std::istringstream> readers(descriptions.begin(), descriptions.end());
   std::vector<std::string> aspects(readers.size()), values(readers.size());
@@ -160,7 +159,7 @@ std::string explain_mismatch(const Request& request, const std::vector<std::stri
     if (std::ranges::all_of(speakers, agrees)) continue;
     std::vector<std::string> by_rank;
     for (const int rank : speakers) by_rank.push_back(rank == kNoSpeaker ? "" : values[rank]);
-    return opening + aspects[first] + ": " + roster.list_by_value(by_rank) + remedy;
+    return opening + aspects[first] + ": " + group.list_by_value(by_rank) + remedy;
   }
   return opening + "its details" + remedy;
 }

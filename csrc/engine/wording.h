@@ -12,8 +12,8 @@ namespace distopt {
 std::string title_of(const Request& request);
 
 // The members of a group. Its methods take their positions in it, and name their ranks in the job.
-struct Roster {
-  explicit Roster(std::vector<std::string> hosts);
+struct Group {
+  explicit Group(std::vector<std::string> hosts);
 
   std::vector<std::string> hosts;
   std::vector<int> ranks;  // ascending
@@ -32,11 +32,11 @@ struct Roster {
 };
 
 // What ranks must agree on, as lines of "aspect<TAB>value".
-std::string describe(const Request& request, const Roster& roster);
+std::string describe(const Request& request, const Group& group);
 
 // Names the first aspect in which descriptions differ. Rank r's is descriptions[speakers[r]].
 inline constexpr int kNoSpeaker = -1;  // for a rank in join()
 std::string explain_mismatch(const Request& request, const std::vector<std::string>& descriptions,
-                             const std::vector<int>& speakers, const Roster& roster);
+                             const std::vector<int>& speakers, const Group& group);
 
 }  // namespace distopt

@@ -20,7 +20,7 @@
 namespace distopt {
 namespace {
 
-constexpr std::size_t kGreetingBytes = 2 * kCacheLine;
+constexpr std::size_t kHeaderBytes = 2 * kCacheLine;
 
 struct FreeAligned {
   void operator()(std::byte* data) const { operator delete(data, std::align_val_t{kCacheLine}); }
@@ -103,7 +103,7 @@ class Messages final : public MessageTransport {
     }
   }
 
-  std::size_t greeting_bytes() const override { return kGreetingBytes; }
+  std::size_t header_bytes() const override { return kHeaderBytes; }
 
   std::byte* outbox() override { return step_at(posted_).outbox.get(); }
 
@@ -174,7 +174,7 @@ class Messages final : public MessageTransport {
       all_have_left &= step.sends.all_finished(*network_);
     }
     if (hierarchy) all_have_left &= hierarchy->local->withdraw();
-    if (hierarchy && hierarchy->lane) all_have_left &= hierarchy->lane->withdraw();
+    if (hierarchy && hierarchy->rail) all_have_left &= hierarchy->rail->withdraw();
     return all_have_left;
   }
 

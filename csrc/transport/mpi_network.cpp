@@ -27,12 +27,6 @@ void* find_function(const MpiHandles& handles, const std::string& name) {
 }
 
 template <class Handle>
-void abort_with(const MpiHandles& handles, int status) {
-  const auto abort = reinterpret_cast<int (*)(Handle, int)>(find_function(handles, "MPI_Abort"));
-  abort(static_cast<Handle>(handles.communicator), status);
-}
-
-template <class Handle>
 class MpiNetwork final : public Network {
  public:
   explicit MpiNetwork(const MpiHandles& handles)
@@ -47,6 +41,7 @@ class MpiNetwork final : public Network {
     resolve(test_, "MPI_Test");
     resolve(cancel_, "MPI_Cancel");
     resolve(wait_, "MPI_Wait");
+    resolve(abort_, "MPI_Abort");
     resolve(error_string_, "MPI_Error_string");
   }
 
@@ -78,6 +73,8 @@ class MpiNetwork final : public Network {
     call(wait_, &request, &status);  // returns at once for a cancelled request
   }
 
+  void abort(int status) override { abort_(communicator_, status); }
+
  private:
   template <class Function, class... Args>
   void call(Function function, Args... args) {
@@ -98,6 +95,7 @@ class MpiNetwork final : public Network {
   int (*test_)(Handle*, int*, Status*);
   int (*cancel_)(Handle*);
   int (*wait_)(Handle*, Status*);
+  int (*abort_)(Handle, int);
   int (*error_string_)(int, char*, int*);
 };
 
@@ -106,11 +104,6 @@ class MpiNetwork final : public Network {
 std::shared_ptr<Network> make_mpi_network(const MpiHandles& handles) {
   if (handles.handle_bytes == 4) return std::make_shared<MpiNetwork<std::uint32_t>>(handles);
   return std::make_shared<MpiNetwork<std::uintptr_t>>(handles);
-}
-
-void abort_mpi(const MpiHandles& handles, int status) {
-  if (handles.handle_bytes == 4) return abort_with<std::uint32_t>(handles, status);
-  abort_with<std::uintptr_t>(handles, status);
 }
 
 }  // namespace distopt

@@ -1,4 +1,4 @@
-// Non-blocking messages between two ranks: all that the core needs of MPI.
+// Non-blocking messages between two ranks: all that the core needs of a messaging library.
 #pragma once
 
 #include <cstddef>
@@ -15,7 +15,7 @@ enum Tag : int {
   kResumeTag,
   kDirectTags,
   kLocalTags = kDirectTags + kStepTags,
-  kLaneTags = kLocalTags + kStepTags
+  kRailTags = kLocalTags + kStepTags
 };
 
 class Network {
@@ -31,6 +31,9 @@ class Network {
   virtual Ticket receive(void* data, std::size_t bytes, int peer, int tag) = 0;
   virtual bool finished(Ticket ticket) = 0;
   virtual void cancel_receive(Ticket ticket) = 0;
+
+  // Ends the processes of all ranks, whatever another thread is doing in the network. It may hang.
+  virtual void abort(int status) = 0;
 };
 
 // What mpi4py knows of the MPI library that it has loaded.
@@ -43,8 +46,5 @@ struct MpiHandles {
 };
 
 std::shared_ptr<Network> make_mpi_network(const MpiHandles& handles);
-
-// MPI_Abort, whatever another thread is doing in MPI.
-void abort_mpi(const MpiHandles& handles, int status);
 
 }  // namespace distopt

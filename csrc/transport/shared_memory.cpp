@@ -80,7 +80,7 @@ class SharedMemoryTransport final : public Transport {
         inbox_(size) {}
 
   // Unread bytes cost nothing here.
-  std::size_t greeting_bytes() const override { return piece_bytes; }
+  std::size_t header_bytes() const override { return piece_bytes; }
 
   std::byte* outbox() override {
     const std::uint32_t last_use = free_after_[next_slot_];

@@ -47,7 +47,7 @@ class Transport {
   std::size_t outbox_bytes() const { return piece_bytes * size; }
 
   // The bytes that every rank shares in a step whose content is not agreed on yet.
-  virtual std::size_t greeting_bytes() const = 0;
+  virtual std::size_t header_bytes() const = 0;
 
   // Where to write the next step.
   virtual std::byte* outbox() = 0;

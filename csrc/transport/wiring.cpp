@@ -11,14 +11,14 @@ namespace {
 
 constexpr std::size_t kOutboxBytes = 1 << 20;
 constexpr std::size_t kSmallestPiece = 2 << 10;
-constexpr std::size_t kLargestNote = 16 << 10;
+constexpr std::size_t kLargestPacket = 16 << 10;
 
-// A lane's outbox grows with the hosts, for a while, so that its messages stay worth sending.
-constexpr std::size_t kLanePiece = 16 << 10;
-constexpr std::size_t kSmallestLaneOutbox = 256 << 10, kLargestLaneOutbox = 2 << 20;
+// A rail's outbox grows with the hosts, for a while, so that its messages stay worth sending.
+constexpr std::size_t kRailPiece = 16 << 10;
+constexpr std::size_t kSmallestRailOutbox = 256 << 10, kLargestRailOutbox = 2 << 20;
 
 // Over TCP, Open MPI sends 64 KiB or more only after a handshake, which queues behind other data.
-constexpr std::size_t kLargestLanePiece = 60 << 10;
+constexpr std::size_t kLargestRailPiece = 60 << 10;
 
 std::size_t piece_of(std::size_t outbox_bytes, std::size_t ranks) {
   return std::max(outbox_bytes / ranks / kCacheLine * kCacheLine, kSmallestPiece);
@@ -45,21 +45,21 @@ std::shared_ptr<Hierarchy> make_hierarchy(const Wiring& wiring, std::shared_ptr<
     all.members[all.host_of[rank]].push_back(rank);
   }
   const auto [smallest, largest] = std::ranges::minmax(all.members, {}, &std::vector<int>::size);
-  all.lanes = smallest.size();
+  all.rails = smallest.size();
   all.most_ranks = largest.size();
   const std::size_t outbox_bytes =
-      std::clamp(all.hosts() * kLanePiece, kSmallestLaneOutbox, kLargestLaneOutbox);
-  all.piece_bytes = std::min(piece_of(outbox_bytes, all.hosts()), kLargestLanePiece);
-  all.steps_in_flight = outbox_bytes <= 2 * kSmallestLaneOutbox ? 16 : 8;
+      std::clamp(all.hosts() * kRailPiece, kSmallestRailOutbox, kLargestRailOutbox);
+  all.piece_bytes = std::min(piece_of(outbox_bytes, all.hosts()), kLargestRailPiece);
+  all.steps_in_flight = outbox_bytes <= 2 * kSmallestRailOutbox ? 16 : 8;
   const std::size_t local_piece = shared_piece_bytes(all.most_ranks);
-  all.note.resize(std::min({kLargestNote, all.piece_bytes, local_piece}));
+  all.packet.resize(std::min({kLargestPacket, all.piece_bytes, local_piece}));
 
   all.host = all.host_of[wiring.rank];
   all.local = within_host(wiring, all.members[all.host], local_piece, waiter);
-  if (all.local->rank < all.lanes) {
-    Channel lane{{}, kLaneTags, all.piece_bytes, all.steps_in_flight};
-    for (const auto& ranks : all.members) lane.members.push_back(ranks[all.local->rank]);
-    all.lane = make_message_transport(wiring.network, wiring.rank, std::move(lane), waiter);
+  if (all.local->rank < all.rails) {
+    Channel rail{{}, kRailTags, all.piece_bytes, all.steps_in_flight};
+    for (const auto& ranks : all.members) rail.members.push_back(ranks[all.local->rank]);
+    all.rail = make_message_transport(wiring.network, wiring.rank, std::move(rail), waiter);
   }
   return made;
 }

@@ -72,10 +72,10 @@ class GraphCall:
         request.context, request.labels = self.context, self.labels
         request.wire, request.over_active = self.wire, self.over_active
         if self.probe:
-            request.tally = self.probe.begin(sent)
+            request.sums = self.probe.begin(sent)
         results = call.run()
         if self.probe:
-            self.probe.end(request.tally, self.size - request.joined)
+            self.probe.end(request.sums, self.size - request.joined)
         zeros: list[Any] = tensors[len(sent) :]
         return results + [zero + (self.size - request.joined) for zero in zeros]
 

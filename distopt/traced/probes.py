@@ -1,7 +1,7 @@
 """The replica's check in Keras and TensorFlow, whose steps may be graphs that Python never sees.
 
 A `Probe` goes with a gradients' exchange. At every update the core hashes a few of its variables,
-and the fingerprint rides in the exchange's tally. Only if those differ, or once in `SLICES`
+and the fingerprint rides in the exchange's sums. Only if those differ, or once in `SLICES`
 updates, does the core call `Probe.look`, which compares the whole replica.
 """
 
@@ -155,19 +155,19 @@ class Probe:
         return np.frombuffer(_HEADER.pack(*who, *counts, self.abstains, self.is_compiled), np.uint8)
 
     def begin(self, sent: Sequence[Any]) -> list[float]:
-        """For an exchange that Python makes, returns the tally. `run_checked` does this in C++."""
+        """For an exchange that Python makes, returns the sums. `run_checked` does this in C++."""
         access = self.check.access
         fingerprint = _core.fingerprint(
             [self.settings, list(map(access.peek, self.hashed))],
             convert=lambda tensor, *_: _bytes_of(access.to_array(tensor)),
         )
-        tally = _core.check_tally(self.check.number, fingerprint, self.abstains)
-        if _core.check_is_due(tally):
+        sums = _core.sums_for_check(self.check.number, fingerprint, self.abstains)
+        if _core.check_is_due(sums):
             self.check.sample(lambda: list(map(access.to_array, sent[: self.gradients])))
-        return tally
+        return sums
 
-    def end(self, tally: Sequence[float], ranks: int) -> None:
-        if _core.check_needs_look(tally, ranks):
+    def end(self, sums: Sequence[float], ranks: int) -> None:
+        if _core.check_needs_look(sums, ranks):
             self.look([])
 
     def look(self, views: Sequence[View]) -> bool:

@@ -29,8 +29,8 @@ class ExitBarrier:
         self._comm = comm = communicators.duplicate(everyone, settings)
         with mpi.alarm("all ranks to connect", settings):
             hosts = comm.allgather(socket.gethostname())
-        handles, is_concurrent = mpi.handles_of(comm), mpi.allows_concurrent_calls()
-        wiring = _core.Wiring(comm.rank, [0] * comm.size, handles, NO_SEGMENT, True, True)
+        network, is_concurrent = mpi.network_of(comm), mpi.allows_concurrent_calls()
+        wiring = _core.Wiring(comm.rank, [0] * comm.size, network, NO_SEGMENT, True, True)
         patient = dataclasses.replace(settings, timeout_seconds=None)
         limits = mpi.limits_of(patient, is_concurrent, silence=settings.timeout_seconds)
         self._engine = _core.Engine(wiring, hosts, limits)

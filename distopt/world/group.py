@@ -60,8 +60,8 @@ class Group:
             else:
                 segment = until_mapped.enter_context(open_segment(comm, local))
             crowded = place.cores < 1 if crowded is None else crowded
-            handles = mpi.handles_of(comm)
-            wiring = _core.Wiring(place.rank, host_of, handles, segment, crowded)
+            network = mpi.network_of(comm)
+            wiring = _core.Wiring(place.rank, host_of, network, segment, crowded)
             limits = mpi.limits_of(settings, mpi.allows_concurrent_calls())
             engine = _core.Engine(wiring, hosts, limits)
         transport = "shared memory and mpi" if any(host_of) else "shared memory"

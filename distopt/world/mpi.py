@@ -106,10 +106,10 @@ def allows_concurrent_calls() -> bool:
     return MPI.Query_thread() == MPI.THREAD_MULTIPLE
 
 
-def handles_of(comm: Intracomm) -> _core.MpiHandles:
+def network_of(comm: Intracomm) -> _core.Network:
     from mpi4py import MPI
 
-    return _core.MpiHandles(
+    return _core.mpi_network(
         module_path=MPI.__file__,
         handle_bytes=MPI._sizeof(MPI.Comm),
         communicator=comm.handle,
@@ -150,13 +150,13 @@ def finalize(whoever_started: bool) -> None:
 
 def aborter() -> _core.Abort:
     """What ends every process of the job, also from a thread without the GIL."""
-    handles = None
+    network = None
     if is_running():
         from mpi4py import MPI
 
-        handles = handles_of(MPI.COMM_WORLD)
-    by_signal = handles is None and leaves_others_waiting()
-    return _core.Abort(handles, by_signal, abort_announcement(), lifeline.descriptor())
+        network = network_of(MPI.COMM_WORLD)
+    by_signal = network is None and leaves_others_waiting()
+    return _core.Abort(network, by_signal, abort_announcement(), lifeline.descriptor())
 
 
 def abort(status: int) -> NoReturn:

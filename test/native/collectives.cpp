@@ -115,10 +115,10 @@ const Test kernels_stay_in_bounds("every dtype and op, on arbitrary bits", [](En
       const auto request = std::make_shared<Request>();
       request->reduction = reduction;
       request->tensors.push_back({bits.data(), bits.data(), dtype, {count}, {}});
-      request->tally = {1, double(engine.rank())};
+      request->sums = {1, double(engine.rank())};
       engine.run(request);
       const double size = engine.size();
-      check(request->tally == Tally{size, size * (size - 1) / 2});
+      check(request->sums == Sums{size, size * (size - 1) / 2});
     }
   }
 });

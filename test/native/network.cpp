@@ -70,6 +70,8 @@ class LocalNetwork final : public Network {
     return board_->finished[ticket] && board_->finished.erase(ticket);
   }
 
+  void abort(int) override { std::abort(); }
+
   void cancel_receive(Ticket ticket) override {
     const std::lock_guard lock(board_->mutex);
     check(board_->finished.erase(ticket));

@@ -142,7 +142,7 @@ def test_a_gpu_that_only_lags_when_the_job_breaks_does_not_abort_it():
         return has_caught_up.is_set()
 
     with (
-        mock.patch.object(_core, "watch_elsewhere", watch),
+        mock.patch.object(_core, "watch_external", watch),
         mock.patch.object(gpus.Ordering, "is_done", is_done),
         mock.patch.object(channel.Channel, "_carry", lambda _, sent: sent.gpus.append("a GPU")),
         mock.patch.object(channel, "_GRACE_SECONDS", 1e6),
@@ -248,9 +248,9 @@ def test_weights_wire_types_and_declining(device):
         gradient = torch.full((2, 3), [3.0, 5.0][rank], device=device)
         tensors = [None, gradient.t().contiguous().t() if rank else gradient]
         request = Transfer(ALLREDUCE, tensors, None, "g", dist.Average, 1.0, 2.0**-30)
-        request.tally, request.weighted, request.wire = ([3, 1][rank], 0, 0, 7), True, wire
+        request.sums, request.weighted, request.wire = ([3, 1][rank], 0, 0, 7), True, wire
         run(request)
-        assert (tensors[1] == 2.0**-29).all() and list(request.tally) == [4, 0, 0, 14]
+        assert (tensors[1] == 2.0**-29).all() and list(request.sums) == [4, 0, 0, 14]
     gradient = torch.ones(2, device=device)
     request = Transfer(ALLREDUCE, [gradient][:rank], None, "g")
     request.tentative = True

@@ -79,7 +79,7 @@ def test_a_large_total_weight_does_not_underflow():
     for count in (4, 50_000):
         values = np.full(count, 3 * 2.0**-10, np.float32)
         request = _core.Request(ALLREDUCE, [values], None, "", Average, 1.0, 2.0**30)
-        request.wire, request.weighted, request.tally = "float16", True, (2.0**30, 0, 0, 0)
+        request.wire, request.weighted, request.sums = "float16", True, (2.0**30, 0, 0, 0)
         current_world().engine.run(request)
         assert (values == 3 * 2.0**-10).all()
 

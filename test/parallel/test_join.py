@@ -90,9 +90,9 @@ def test_what_optimizers_ask_of_the_core():
             ({"weighted": True}, 6 / 3),
         ]:
             values = np.full(2, 2.0 * rank)
-            request = run(ALLREDUCE, [None, values], Average, tally=(rank, 1, 0, 0), **fields)
+            request = run(ALLREDUCE, [None, values], Average, sums=(rank, 1, 0, 0), **fields)
             assert values.tolist() == [expected] * 2
-            assert (request.joined, list(request.tally)) == (1, [3, 2, 0, 0])
+            assert (request.joined, list(request.sums)) == (1, [3, 2, 0, 0])
         assert run(ALLREDUCE, [], tentative=True).joined == 1
         request = run(ALLREDUCE, [np.ones(rank)], tentative=True)
         assert request.declined and request.joined == 1

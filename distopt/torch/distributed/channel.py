@@ -125,7 +125,7 @@ class Channel:
     def _watch(self) -> None:
         """Raises if the transfer under way, which the others are queued behind, has stalled."""
         if current := self._current:
-            _core.watch_elsewhere(self._engine, *current)
+            _core.watch_external(self._engine, *current)
 
     def _serve(self) -> None:
         is_stopped = False
@@ -207,7 +207,7 @@ class Channel:
             while self._on_gpu and self._on_gpu[0][0].ordering.is_done():
                 self._on_gpu.popleft()
             if self._on_gpu:
-                _core.watch_elsewhere(self._engine, *self._on_gpu[0])
+                _core.watch_external(self._engine, *self._on_gpu[0])
             self._abort_at = None
         except RuntimeError as error:
             # The GPU may only be behind the host, as it usually is, and the script may yet handle

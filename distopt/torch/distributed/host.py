@@ -28,7 +28,7 @@ def carry(group: Group, transfer: Transfer, chosen: Sequence[int]) -> None:
     name = f"{transfer.name} (through the host)".lstrip()
     details = transfer.op, transfer.prescale, transfer.postscale, transfer.root
     request = _core.Request(transfer.kind, export(copies), None, name, *details)
-    request.tally, request.weighted = transfer.own_tally, transfer.weighted
+    request.sums, request.weighted = transfer.own_sums, transfer.weighted
     request.wire, request.over_active = transfer.wire, transfer.over_active
     if transfer.kind == ALLTOALL:
         request.splits = transfer.splits

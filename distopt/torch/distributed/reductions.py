@@ -103,7 +103,7 @@ class _Factors:
     @staticmethod
     def of(transfer: Transfer, size: int, wire: torch.dtype | None) -> "_Factors":
         count = size if transfer.op is Average else 1
-        total = transfer.tally[0] if transfer.weighted and transfer.op is Average else count
+        total = transfer.sums[0] if transfer.weighted and transfer.op is Average else count
         divisor = total if total > 0 else 1
         if wire is None:
             return _Factors(before=transfer.prescale, divisor=divisor, after=transfer.postscale)

@@ -46,7 +46,7 @@ class Transfer(_core.Request):
         self.rows: list[list[int]] = []  # for each tensor whose result has new rows, by rank
         self._allocated: list[Tensor] = []
         self.owners: Sequence[int] | None = None  # allreduce: by position, who needs the result
-        self.own_tally: Sequence[float] = ()
+        self.own_sums: Sequence[float] = ()
         self.gpus = list(dict.fromkeys(tensor.device for tensor in self.inputs if tensor.is_cuda))
         self.ordering = Ordering(())
         self.launched = threading.Event()
@@ -58,7 +58,7 @@ class Transfer(_core.Request):
 
     def begin(self) -> None:
         """Called by the requesting thread, just before the core gets the request."""
-        self.own_tally = self.tally
+        self.own_sums = self.sums
         self.ordering = Ordering(self.gpus)
         if self.gpus:
             # A rank on NCCL and one on Gloo would wait for each other for ever.

@@ -86,7 +86,7 @@ class Allreduce:
         rule.runner_of(attempt).run(attempt)
         if request is None or request.declined:
             return False
-        self.read_tally(request)
+        self.read_sums(request)
         self.route, self.was_direct = route, True
         return True
 
@@ -112,7 +112,7 @@ class Allreduce:
         request = self._request(sent, is_carried)
         request.context, request.labels = self.purpose, self.labels
         self.rule.runner_of(request).run(request)
-        self.read_tally(request)
+        self.read_sums(request)
 
         for position in found:
             result = compressor.decompress(sent[position], contexts[position])
@@ -126,11 +126,11 @@ class Allreduce:
         if not self.try_directly():
             self.run_carefully()
 
-    def write_tally(self, request: _core.Request) -> None:
-        request.tally = (self.terms.weight, *self.flags)
+    def write_sums(self, request: _core.Request) -> None:
+        request.sums = (self.terms.weight, *self.flags)
 
-    def read_tally(self, request: _core.Request) -> None:
-        self.total_weight, *flags = request.tally
+    def read_sums(self, request: _core.Request) -> None:
+        self.total_weight, *flags = request.sums
         self.flags = Flags(*flags)
 
     def _run_alone(self) -> None:
@@ -157,7 +157,7 @@ class Allreduce:
 
     def _request(self, tensors: Sequence[Tensor | None], is_carried: bool) -> _core.Request:
         request = self.rule.request(tensors, NAME, self.terms, is_carried)
-        self.write_tally(request)
+        self.write_sums(request)
         return request
 
     def _detached(self, position: int) -> Tensor | None:
@@ -210,7 +210,7 @@ def reduce_loss(rule: Rule, loss: Any, weight: float | None) -> Any:
     total, factor = row_major_copy(given).double(), 1 if weight is None else weight
     total = total * factor if factor else torch.zeros_like(total)
     request = _core.Request(ALLREDUCE, export([total]), None, "loss", rule.op)
-    request.tally, request.weighted = (factor, 0, 0, 0), weight is not None
+    request.sums, request.weighted = (factor, 0, 0, 0), weight is not None
     request.over_active = True
     rule.group.engine.run(request)
     return total.to(given) if given is loss else total.item()

@@ -107,7 +107,7 @@ class BucketRequests:
         done, remaining = set(), iter(words)
         for bucket, request in zip(self.buckets, self.requests, strict=True):
             # A rank may have sent a bucket and then called join(), and so has no word on it.
-            is_good = not request.declined and request.tally[1] == ranks
+            is_good = not request.declined and request.sums[1] == ranks
             places, gradients = [], []
             for param, place, word in zip(bucket.params, bucket.places, remaining, strict=False):
                 if word == _STALE or not is_good:
@@ -145,12 +145,12 @@ class BucketedAllreduce(Allreduce):
         table: Table = np.array([has_others, *words], np.uint8)
         request = _core.Request(ALLREDUCE, [table], None, NAME, Max)
         request.context, request.tentative = f"{self.purpose}{plan}, in buckets", is_tentative
-        self.write_tally(request)
+        self.write_sums(request)
         group = self.rule.group
         group.engine.run(request)
         if request.declined:
             return False
-        self.read_tally(request)
+        self.read_sums(request)
         done, are_all = self.sent.store_results(
             table[1:].tolist(), group.place.size - request.joined
         )
@@ -184,7 +184,7 @@ def _send(
 ) -> None:
     name = f"gradients of optimizer {number}, bucket {len(requests)}"
     request = rule.request(tensors, name, terms, rule.is_carried(tensors))
-    request.tally, request.tentative = (terms.weight, 1, 0, 0), True
+    request.sums, request.tentative = (terms.weight, 1, 0, 0), True
     rule.runner_of(request).submit(request)
     requests.append(request)
     _unfinished.setdefault(rule.group, {})[number] = requests

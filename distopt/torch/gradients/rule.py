@@ -68,7 +68,7 @@ class Rule:
     def request(
         self, tensors: Sequence[Tensor | None], name: str, terms: Terms, is_carried: bool
     ) -> _core.Request:
-        """An allreduce in place. Its tally starts with the weight."""
+        """An allreduce in place. Its sums start with the weight."""
         scales = 1 / self.predivide, self.predivide / (terms.multiplier or 1)
         request: _core.Request
         if is_carried:

@@ -11,7 +11,7 @@ namespace distopt {
 
 class Engine;
 
-class Family {
+class ProcessState {
  public:
   Timeline timeline;
   const std::thread::id first_thread = std::this_thread::get_id();  // it has called init()

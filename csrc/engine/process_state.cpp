@@ -17,14 +17,14 @@ constexpr std::chrono::seconds kTraceAfter{1};
 
 void Engine::belong_to(Engine& world, int process_set, std::vector<int> ranks) {
   const auto adopt = [&](Engine*) {
-    family_->remove(*this);
-    family_ = world.family_;
+    process_->remove(*this);
+    process_ = world.process_;
     {
       const Lock lock(mutex_);
-      roster_.process_set = process_set;
-      roster_.ranks = std::move(ranks);
+      group_.process_set = process_set;
+      group_.ranks = std::move(ranks);
     }
-    family_->add(*this);
+    process_->add(*this);
 
     // The job may have broken while the set's ranks were connecting.
     Lock lock(world.mutex_);
@@ -38,11 +38,11 @@ void Engine::belong_to(Engine& world, int process_set, std::vector<int> ranks) {
 }
 
 void Engine::start_timeline(const std::string& path, bool mark_cycles) {
-  if (rank() == 0) return family_->timeline.start(path, mark_cycles, roster_.hosts);
-  family_->timeline.turn(true);
+  if (rank() == 0) return process_->timeline.start(path, mark_cycles, group_.hosts);
+  process_->timeline.turn(true);
 }
 
-void Engine::stop_timeline() { family_->timeline.turn(false); }
+void Engine::stop_timeline() { process_->timeline.turn(false); }
 
 void Engine::abandon(Failure failure) {
   {
@@ -60,14 +60,14 @@ void Engine::break_down(const std::exception& cause) {
     failure.announced |= abandoned_ && abandoned_->announced;
   }
   if (!failure.announced) watchdog_->announce(failure);
-  family_->for_each([&](Engine& engine) { engine.abandon(failure); });
+  process_->for_each([&](Engine& engine) { engine.abandon(failure); });
 
-  if (Timeline& timeline = family_->timeline; timeline.is_on()) {
+  if (Timeline& timeline = process_->timeline; timeline.is_on()) {
     Lock lock(mutex_);
     if (const Request* request = awaited()) {
       const Clock::time_point now = Clock::now();
       const Phases phases{waiting_since(*request), now, now};
-      timeline.record(*request, roster_.process_set, Outcome::Unfinished, phases);
+      timeline.record(*request, group_.process_set, Outcome::Unfinished, phases);
     }
     lock.unlock();
     timeline.flush();
@@ -76,7 +76,7 @@ void Engine::break_down(const std::exception& cause) {
   const Lock lock(mutex_);
   broken_ = failure.cause;
   end_with([this, failure](const Request& request) {
-    return failure.error(roster_.title_of(request) + " failed: " + failure.reason +
+    return failure.error(group_.title_of(request) + " failed: " + failure.reason +
                          (failure.reason.ends_with('.') ? "" : ".") +
                          " The job cannot communicate any more, and must be restarted.");
   });
@@ -84,12 +84,12 @@ void Engine::break_down(const std::exception& cause) {
 
 Engine::Overview Engine::look_around() {
   Overview overview;
-  const std::thread::id first = family_->first_thread;
+  const std::thread::id first = process_->first_thread;
   bool has_one_thread = true;
-  family_->for_each([&](Engine& engine) {
+  process_->for_each([&](Engine& engine) {
     const Lock lock(engine.mutex_);
     overview.has_other_groups |= &engine != this && !engine.ended_;
-    overview.job_is_open |= !engine.roster_.process_set && !engine.ended_;
+    overview.job_is_open |= !engine.group_.process_set && !engine.ended_;
     overview.last_completion = std::max(overview.last_completion, engine.last_completion_);
     has_one_thread &= !engine.many_requesters_ &&
                       (engine.requester_ == first || engine.requester_ == std::thread::id{});
@@ -98,9 +98,9 @@ Engine::Overview Engine::look_around() {
     overview.blocked_in = &engine;
     overview.is_certain = wait.thread == first && engine.waits_.size() == 1;
     overview.chain = {};
-    overview.chain.add(engine.roster_.ranks[engine.rank()], wait.request->submitted,
-                       engine.roster_.title_of(*wait.request) +
-                           (engine.roster_.process_set ? "" : " with all ranks"));
+    overview.chain.add(engine.group_.ranks[engine.rank()], wait.request->submitted,
+                       engine.group_.title_of(*wait.request) +
+                           (engine.group_.process_set ? "" : " with all ranks"));
     if (engine.traced_ == wait.request->submitted) overview.chain.add(engine.obstacles_);
   });
   // Another thread may yet make the request that the others wait for.
@@ -108,19 +108,19 @@ Engine::Overview Engine::look_around() {
   return overview;
 }
 
-Standing Engine::standing(std::uint64_t key) {
-  Standing standing;
+PeerStatus Engine::status(std::uint64_t key) {
+  PeerStatus status;
   // The rank is seen to lack the request after it was seen to wait, so it lacked it while waiting.
   const Overview overview = look_around();
-  standing.idle = Clock::now() - overview.last_completion;
+  status.idle = Clock::now() - overview.last_completion;
   if (overview.blocked_in && overview.blocked_in != this) {
-    standing.chain = overview.chain;
-    standing.is_blocked = overview.is_certain;
+    status.chain = overview.chain;
+    status.is_blocked = overview.is_certain;
   }
   const Lock lock(mutex_);
-  standing.has = queue_.holds(key) ? Has::Request : join_ ? Has::Joined : Has::Nothing;
-  standing.matches = matches_;
-  return standing;
+  status.has = queue_.holds(key) ? Has::Request : join_ ? Has::Joined : Has::Nothing;
+  status.matches = matches_;
+  return status;
 }
 
 void Engine::trace_wait(const Request& awaited) {

@@ -1,4 +1,4 @@
-#include "engine/stand_ins.h"
+#include "engine/join.h"
 
 #include <limits>
 #include <map>
@@ -133,7 +133,7 @@ std::vector<Portion> portions_of(const Request& request, std::vector<Stream>& st
   return portions;
 }
 
-// `streams` is empty on a rank that stands in.
+// `streams` is empty on a joined rank.
 void reduce_in_pieces(Transport& transport, Request& piece, std::span<const Portion> portions,
                       std::span<const Stream> streams) {
   std::vector<std::byte> identity;
@@ -159,27 +159,27 @@ void reduce_in_pieces(Transport& transport, Request& piece, std::span<const Port
 
 }  // namespace
 
-std::string run_with_stand_ins(Transport& transport, Request* request,
-                               std::span<const Greeting> greetings, const Summary& summary,
-                               const Roster& roster) {
+std::string run_with_joined_ranks(Transport& transport, Request* request,
+                                  std::span<const Header> headers, const Summary& summary,
+                                  const Group& group) {
   const char* obstacle = request ? obstacle_to(*request) : nullptr;
   Plan plan;
   std::vector<Portion> portions;
   std::vector<Stream> streams;
-  if (request && !obstacle && !request->tensors.empty() && !request->tensors[0].elsewhere) {
+  if (request && !obstacle && !request->tensors.empty() && !request->tensors[0].external) {
     portions = portions_of(*request, streams);
     plan = {request->kind,     request->reduction,   request->wire,
             request->weighted, request->over_active, portions.size()};
   }
   int leader = 0;
-  while (greetings[leader].presence == Presence::StandsIn) ++leader;
+  while (headers[leader].presence == Presence::Joined) ++leader;
   broadcast(transport, stream_over(std::span(&plan, 1)), leader);
   portions.resize(plan.portions);
   broadcast(transport, stream_over(std::span(portions)), leader);
   if (obstacle) {
-    return roster.title_of(*request) + " is not supported while " +
-           roster.list(ranks_with(Presence::StandsIn, greetings)) +
-           (summary.stand_ins == 1 ? " is" : " are") + " in join(). No tensor was changed. " +
+    return group.title_of(*request) + " is not supported while " +
+           group.list(ranks_with(Presence::Joined, headers)) +
+           (summary.joined == 1 ? " is" : " are") + " in join(). No tensor was changed. " +
            obstacle;
   }
 
@@ -189,8 +189,8 @@ std::string run_with_stand_ins(Transport& transport, Request* request,
   piece.wire = plan.wire;
   piece.weighted = plan.weighted;
   piece.over_active = plan.over_active;
-  piece.tally = summary.tally;
-  piece.joined = summary.stand_ins;
+  piece.sums = summary.sums;
+  piece.joined = summary.joined;
   if (plan.kind == Kind::Allreduce) reduce_in_pieces(transport, piece, portions, streams);
   if (plan.kind == Kind::Allgather) {
     for (const Portion& row : portions) {
@@ -202,7 +202,7 @@ std::string run_with_stand_ins(Transport& transport, Request* request,
   return "";
 }
 
-int find_last_to_join(Transport& transport, Arrival own, const Roster& roster) {
+int find_last_to_join(Transport& transport, Arrival own, const Group& group) {
   struct Report {
     Arrival arrival;
     Clock::time_point now;
@@ -213,18 +213,18 @@ int find_last_to_join(Transport& transport, Arrival own, const Roster& roster) {
   // Hosts have clocks of their own, but on all of them this round has just begun.
   std::map<std::string, Clock::time_point> beginnings;
   for (int peer = 0; peer < transport.size; ++peer) {
-    auto& known = beginnings.try_emplace(roster.hosts[peer], reports[peer].now).first->second;
+    auto& known = beginnings.try_emplace(group.hosts[peer], reports[peer].now).first->second;
     known = std::min(known, reports[peer].now);
   }
   const auto lateness = [&](int peer) {
     const Arrival& arrival = reports[peer].arrival;
-    return std::pair(arrival.round, arrival.time - beginnings[roster.hosts[peer]]);
+    return std::pair(arrival.round, arrival.time - beginnings[group.hosts[peer]]);
   };
   int last = 0;
   for (int peer = 1; peer < transport.size; ++peer) {
     if (lateness(peer) >= lateness(last)) last = peer;
   }
-  return roster.ranks[last];
+  return group.ranks[last];
 }
 
 }  // namespace distopt
