@@ -78,7 +78,7 @@ def everything(optimizer):
     """A copy of all that a step or a load can change."""
     params = [param for group in optimizer.param_groups for param in group["params"]]
     states = [optimizer.state.get(param, {}) for param in params]
-    tensors = params + optimizer._companions()
+    tensors = params + optimizer._extra_weights()
     tensors += [state[name] for state in states if state for name in ("exp_avg", "exp_avg_sq")]
     return {
         "tensors": [tensor.detach().to("cpu", copy=True) for tensor in tensors],

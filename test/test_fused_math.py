@@ -197,7 +197,7 @@ def test_mixed_dtypes_with_masters_that_are_the_models_own_memory(device):
     masters = [compute.detach().float() for compute in computes]
     averages = [master.clone() for master in masters]
     optimizer, reference = FusedAdamSWA(masters, computes, averages, 0.9, 0.01), Reference(masters)
-    assert list(map(id, optimizer._companions())) == [
+    assert list(map(id, optimizer._extra_weights())) == [
         id(each) for each in (computes[0], averages[0], computes[1], *averages[1:])
     ]
     for number in range(3):

@@ -1,4 +1,4 @@
-"""Stand-ins for the parts of Horovod that distopt lacks. They can be imported, but not used."""
+"""Placeholders for the parts of Horovod that distopt lacks. They can be imported, but not used."""
 
 from typing import Any, Final, NoReturn
 
@@ -31,12 +31,12 @@ class _Missing(type):
     def __getattr__(cls, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(f"{cls.__name__} has no attribute {name!r}")
-        return stand_in(f"{cls.__name__}.{name}", cls._refusal)
+        return placeholder(f"{cls.__name__}.{name}", cls._refusal)
 
 
-def stand_in(name: str, refusal: str) -> Any:
+def placeholder(name: str, refusal: str) -> Any:
     """Raises when it, or any attribute of it, is called. `refusal` ends "does not offer ..."."""
     return _Missing(name, (), {"_refusal": refusal, "__doc__": f"distopt does not offer {refusal}"})
 
 
-elastic: Final = stand_in("elastic", ELASTIC)
+elastic: Final = placeholder("elastic", ELASTIC)

@@ -6,7 +6,7 @@ from distopt import _core
 from distopt.base.checks import check_integer
 from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import BARRIER
-from distopt.world import companions, registry
+from distopt.world import registry
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, registered
 
@@ -39,7 +39,7 @@ def join(device: int = -1) -> int:
     for prepare in _before_join:
         prepare()
     for group in groups.values():
-        companions.settle(group)
+        group.flush()
 
     last = stand_in(groups)
     # A rank may have imported an adapter that the others have not.

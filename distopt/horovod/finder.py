@@ -7,7 +7,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from distopt.base.not_offered import stand_in
+from distopt.base.not_offered import placeholder
 from distopt.horovod.adjustments import adjusted
 from distopt.horovod.modules import REFUSALS, SOURCES, VERSION
 
@@ -26,7 +26,7 @@ class Finder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
     def exec_module(self, module: ModuleType) -> None:
         if refusal := _refusal_of(module.__name__):
-            _look_up_lazily(module, lambda name: stand_in(f"{module.__name__}.{name}", refusal))
+            _look_up_lazily(module, lambda name: placeholder(f"{module.__name__}.{name}", refusal))
         else:
             _make_view(module, importlib.import_module(SOURCES[module.__name__]))
 

@@ -1,8 +1,8 @@
 """distopt under Horovod's names."""
 
-from distopt.base.not_offered import stand_in
+from distopt.base.not_offered import placeholder
 from distopt.horovod.modules import LAUNCHING
 
 __all__ = ["run"]
 
-run = stand_in("horovod.run", LAUNCHING)
+run = placeholder("horovod.run", LAUNCHING)

@@ -44,7 +44,7 @@ from distopt.traced.sessions import (
     broadcast_object_fn,
 )
 
-BroadcastGlobalVariablesHook = _not_offered.stand_in(
+BroadcastGlobalVariablesHook = _not_offered.placeholder(
     "BroadcastGlobalVariablesHook", _not_offered.SESSIONS
 )
 

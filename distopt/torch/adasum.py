@@ -16,12 +16,12 @@ from distopt.torch.gradients.allreduce import Allreduce, Flags
 from distopt.torch.gradients.parameters import label_of
 from distopt.torch.gradients.rule import Rule, Terms
 from distopt.torch.memory import as_real
-from distopt.torch.optimizer_tensors import companions_of, params_of
+from distopt.torch.optimizer_tensors import extra_weights_of, params_of
 from distopt.torch.update import Evaluate, Update, step_without_hooks
 
 
 def check_combinable(optimizer: Optimizer) -> None:
-    if companions_of(optimizer):
+    if extra_weights_of(optimizer):
         raise ValueError(
             f"{type(optimizer).__name__} also writes copies or averages of the weights, which "
             "op=Adasum would leave different on each rank. Use op=Average, or a plain optimizer."

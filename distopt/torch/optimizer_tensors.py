@@ -1,7 +1,7 @@
 """Where an optimizer's gradients are.
 
 An optimizer with master weights, such as `FusedAdamSWA`, takes them from other tensors than those
-in its parameter groups. It says so with the methods `_compute_params` and `_companions`.
+in its parameter groups. It says so with the methods `_compute_params` and `_extra_weights`.
 """
 
 from typing import Any
@@ -33,14 +33,14 @@ def compute_params_of(optimizer: Any) -> list[Tensor]:
     return list(find()) if find else params_of(optimizer)
 
 
-def companions_of(optimizer: Any) -> list[Tensor]:
+def extra_weights_of(optimizer: Any) -> list[Tensor]:
     """The other tensors that the optimizer writes, and that must be the same on every rank."""
-    find = getattr(optimizer, "_companions", None)
+    find = getattr(optimizer, "_extra_weights", None)
     return list(find()) if find else []
 
 
 def weights_of(optimizer: Any) -> list[Tensor]:
-    return [*params_of(optimizer), *companions_of(optimizer)]
+    return [*params_of(optimizer), *extra_weights_of(optimizer)]
 
 
 def inner_optimizers(optimizer: Any) -> list[Optimizer]:

@@ -17,7 +17,7 @@ from distopt.base.errors import DistoptError
 from distopt.collectives import arguments
 from distopt.collectives.objects import broadcast_object
 from distopt.torch.compiling import untraced
-from distopt.torch.distributed import Transfer, any_carried, runner_of
+from distopt.torch.distributed import Transfer, uses_torch_distributed, runner_of
 from distopt.torch.memory import axis_order, dense_on_device, export, readable
 from distopt.torch.tensors import check_tensor, has_plain_values, write_back
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
@@ -68,7 +68,7 @@ def broadcast_tensors(
     # First where and as the tensors lie, which needs no copies if the ranks agree on that.
     for as_they_lie in (True, False):
         request: _core.Request
-        if as_they_lie and any_carried(tensors, process_set):
+        if as_they_lie and uses_torch_distributed(tensors, process_set):
             if group.place.size == 1:
                 return
             sent = list(map(dense_on_device, tensors))

@@ -13,7 +13,7 @@ from torch.autograd.graph import increment_version
 from distopt.collectives.arguments import check_name
 from distopt.collectives.calls import Call
 from distopt.collectives.requests import Requests
-from distopt.torch.distributed import Transfer, any_carried, channel_of
+from distopt.torch.distributed import Transfer, uses_torch_distributed, channel_of
 from distopt.torch.memory import (
     HAS_EXCHANGE_API,
     dense_on_device,
@@ -155,7 +155,7 @@ class TensorRequests(Requests[Tensor]):
         details: Sequence[Any],
         process_set: ProcessSet,
     ) -> Call[list[Tensor]]:
-        if not any_carried(tensors, process_set):
+        if not uses_torch_distributed(tensors, process_set):
             return super()._same_shape(kind, tensors, in_place, name, details, process_set)
         inputs = [_on_device(tensor, in_place) for tensor in tensors]
         if in_place:
@@ -173,7 +173,7 @@ class TensorRequests(Requests[Tensor]):
         details: Sequence[Any],
         process_set: ProcessSet,
     ) -> Call[list[tuple[Tensor, list[int]]]]:
-        if not any_carried(tensors, process_set):
+        if not uses_torch_distributed(tensors, process_set):
             return super()._new_rows(kind, tensors, name, details, process_set)
         inputs = [_on_device(tensor, False) for tensor in tensors]
         transfer = Transfer(kind, inputs, None, check_name(name), *details)

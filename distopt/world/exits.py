@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING
 from distopt import _core
 from distopt.base import log
 from distopt.base.errors import DistoptError, StallError
-from distopt.world import companions, lifeline, mpi
+from distopt.world import lifeline, mpi
 from distopt.world.exit_barrier import ExitBarrier, clear_away
 from distopt.world.group import Group
 from distopt.world.launcher import find_launcher, leaves_others_waiting
@@ -34,6 +34,7 @@ _INTERRUPTED = 128 + signal.SIGINT
 _settings: Settings | None = None  # once this process is one of several in MPI
 _barrier: ExitBarrier | None = None
 _left: list[Group] = []  # and not closed yet
+_closing_threads: list[threading.Thread] = []
 _was_cut_short = False
 _alarm: _core.Alarm | None = None  # once the rank has failed or was interrupted
 _has_failed = False
@@ -94,17 +95,15 @@ def leave(groups: list[Group]) -> None:
     close_left_groups(wait=False)
 
 
-def close(group: Group) -> None:
-    try:
-        group.close()
-    finally:
-        companions.close(group)
+def join_at_exit(thread: threading.Thread) -> None:
+    """For one that may end only once the other ranks have closed their groups too."""
+    _closing_threads.append(thread)
 
 
 def close_left_groups(wait: bool) -> None:
     for group in list(_left):
         if wait or group.engine.closed:
-            close(group)
+            group.close()
             if group.engine.closed or group.comm is None:
                 _left.remove(group)
 
@@ -154,7 +153,8 @@ def leave_for_good(shutdown: Callable[[], None]) -> None:
             log.logger.error("%s", error)
         if _settings and mpi.is_running():
             _await_other_ranks(_settings)
-        companions.finish_closing()
+        for thread in _closing_threads:  # one that leaves C++ while Python finalises aborts it
+            thread.join(GRACE_SECONDS)
         lifeline.untie()
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Protocol
 
 from distopt import _core
 from distopt.base.errors import DistoptError
@@ -16,6 +16,16 @@ if TYPE_CHECKING:
     from mpi4py.MPI import Intracomm
 
 
+class Backend(Protocol):
+    """What moves some of a group's tensors in place of the core, such as torch.distributed."""
+
+    def flush(self) -> None:
+        """Finishes the work that may still need the engine."""
+
+    def close(self) -> None:
+        """Called once the engine has closed or broken."""
+
+
 @dataclass(frozen=True, eq=False)
 class Group:
     place: topology.Place
@@ -23,6 +33,7 @@ class Group:
     transport: str
     comm: Intracomm | None
     settings: Settings
+    backends: list[Backend] = field(default_factory=list)
 
     @staticmethod
     def alone(settings: Settings) -> Group:
@@ -73,8 +84,17 @@ class Group:
     def spans_hosts(self) -> bool:
         return self.place.local_size < self.place.size
 
+    def flush(self) -> None:
+        """Call this before the rank joins or leaves."""
+        for backend in self.backends:
+            backend.flush()
+
     def close(self) -> None:
         """Waits until the others know that this rank has left, and frees the communicator."""
-        self.engine.wait_until_closed()
-        if self.comm is not None and self.engine.closed:
-            self.comm.Free()
+        try:
+            self.engine.wait_until_closed()
+            if self.comm is not None and self.engine.closed:
+                self.comm.Free()
+        finally:
+            while self.backends:
+                self.backends.pop().close()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from distopt.base import log
 from distopt.base.errors import DistoptError
-from distopt.world import communicators, companions, exits, membership, mpi, registry, workers
+from distopt.world import communicators, exits, membership, mpi, registry, workers
 from distopt.world.group import Group
 from distopt.world.launcher import Launcher, find_launcher, needs_mpi
 from distopt.world.membership import ProcessSet
@@ -152,7 +152,7 @@ def shutdown() -> None:
     try:
         run_leaving_hooks()
         for group in groups:
-            companions.settle(group)
+            group.flush()
     finally:
         registry.end(list(membership.added))
         _world = _place = _given_comm = None

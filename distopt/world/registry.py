@@ -16,7 +16,7 @@ import numpy as np
 from distopt import _core
 from distopt.base.errors import MismatchError
 from distopt.collectives.arguments import ALLGATHER
-from distopt.world import communicators, companions, exits, membership
+from distopt.world import communicators, exits, membership
 from distopt.world.group import Group
 from distopt.world.membership import ProcessSet, Registration
 
@@ -50,11 +50,11 @@ def add_in_worker(sets: Sequence[ProcessSet], rank: int) -> None:
 
 def remove(registration: Registration, world: Group) -> None:
     if registration.group:
-        companions.settle(registration.group)
+        registration.group.flush()
     wanted = exchange(world, "remove_process_set", registration.batch[0])
     _require_alike(wanted, "the process_set_id to remove")
     for group in end(registration.batch):
-        exits.close(group)
+        group.close()
 
 
 def exchange(world: Group, name: str, value: object) -> list[Any]:

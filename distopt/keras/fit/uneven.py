@@ -8,14 +8,13 @@ from typing import Any
 
 from distopt.base.errors import DistoptError
 from distopt.collectives.joining import stand_in
-from distopt.collectives.meeting import meet
+from distopt.collectives.tentative import try_allgather
 from distopt.keras.layers.normalization import Accumulation
 from distopt.keras.layers.synchronized import mixes_ranks
 from distopt.keras.update.pipeline import Pipeline
 from distopt.keras.values import to_array
 from distopt.traced.rejoining import trained_learners
 from distopt.training.active import ActiveRanks
-from distopt.world import companions
 from distopt.world.process_sets import group_of, registered
 
 
@@ -33,9 +32,9 @@ def end_batches(model: Any, pipelines: list[Pipeline], ranks: ActiveRanks) -> No
     passes = [pipeline.window.passes() for pipeline in pipelines]
     updates = _updates(pipelines)  # which also waits for the steps that JAX has queued
     met = None
-    # A meeting cannot see ranks that wait within a smaller set.
+    # That allgather cannot see ranks that wait within a smaller set.
     if has_windows or len(sets) == 1:
-        met = meet("the end of an epoch's batches", passes, ranks.process_set)
+        met = try_allgather("the end of an epoch's batches", passes, ranks.process_set)
         if met and len(met) == len(members) and all(each == passes for each in met.values()):
             return
     others_go_on, can_hand_in = met is None, _can_hand_in(model, pipelines)
@@ -49,7 +48,7 @@ def end_batches(model: Any, pipelines: list[Pipeline], ranks: ActiveRanks) -> No
         passes, updates = [pipeline.window.passes() for pipeline in pipelines], _updates(pipelines)
     groups = {each: group_of(each) for each in sets}
     for group in groups.values():
-        companions.settle(group)
+        group.flush()
     last = stand_in(groups)[ranks.process_set]
 
     reports = ranks.gather_objects((not others_go_on, passes, updates), "who has trained longest")

@@ -11,7 +11,7 @@ from typing import Any
 
 from distopt import _core
 from distopt.base.errors import DistoptError
-from distopt.collectives.meeting import meet
+from distopt.collectives.tentative import try_allgather
 from distopt.keras.families import family_of
 from distopt.keras.fit import samples
 from distopt.keras.library import is_one_of_several
@@ -83,7 +83,7 @@ def _has_state(model: Any) -> bool:
 
 def _check(ranks: ProcessSet, weights: int | None, data: int | None, cause: str) -> None:
     own = (weights, data)
-    met = meet("training with a plain optimizer", own, ranks, _PATIENCE_SECONDS) or {}
+    met = try_allgather("training with a plain optimizer", own, ranks, _PATIENCE_SECONDS) or {}
     if len(met) < len(ranks.ranks) or any(other != weights for other, _ in met.values()):
         return
     if data is None or any(other != own for other in met.values()):

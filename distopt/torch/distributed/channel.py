@@ -23,7 +23,7 @@ from distopt.torch.distributed import host, moves, reductions
 from distopt.torch.distributed.gpus import Streams
 from distopt.torch.distributed.link import Link, connect
 from distopt.torch.distributed.transfer import Transfer
-from distopt.world import companions, exits
+from distopt.world import exits
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, group_of
 
@@ -77,7 +77,7 @@ class Channel:
             raise transfer.failure
         transfer.end()
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         for transfer in list(self._pending.values()):
             with contextlib.suppress(DistoptError):  # its handle keeps the error
                 self._await_launch(transfer)
@@ -90,7 +90,7 @@ class Channel:
             self._thread.join(_CLOSE_SECONDS)
             # NCCL closes only once the host's other ranks do, and one may be saving a checkpoint.
             if self._thread.is_alive():
-                companions.await_at_exit(self._thread)
+                exits.join_at_exit(self._thread)
 
     @contextlib.contextmanager
     def _enlisted(self, transfer: Transfer) -> Iterator[None]:
@@ -223,7 +223,7 @@ _channels: dict[Group, Channel] = {}
 _making_channel = threading.Lock()
 
 
-def any_carried(tensors: Sequence[Any], process_set: ProcessSet) -> bool:
+def uses_torch_distributed(tensors: Sequence[Any], process_set: ProcessSet) -> bool:
     """Whether one travels through torch.distributed, which then carries the others with it."""
     if group_of(process_set).settings.transport == "torch":
         return any(isinstance(each, Tensor) and (each.is_cpu or each.is_cuda) for each in tensors)
@@ -235,7 +235,7 @@ def channel_of(group: Group) -> Channel:
         with _making_channel:
             if group not in _channels:
                 _channels[group] = Channel(group)
-                companions.attach(group, _channels[group])
+                group.backends.append(_channels[group])
     return _channels[group]
 
 

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.optim import Adam, AdamW, Optimizer
 
 from distopt.torch.compiling import untraced
-from distopt.torch.fused import checkpoint, companions, devices
-from distopt.torch.fused.companions import Weights
+from distopt.torch.fused import checkpoint, devices, weight_lists
+from distopt.torch.fused.weight_lists import Weights
 from distopt.torch.fused.rows import Row
 from distopt.torch.fused.settings import (
     AdamMathType,
@@ -89,7 +89,7 @@ class FusedAdamSWA(Optimizer):
         settings_of(defaults | {"amsgrad": amsgrad})
         self.set_grad_none = set_grad_none
         self._weights: dict[Tensor, Weights] = {}
-        self._buffers = companions.pair_buffers(buffers, swa_buffers)
+        self._buffers = weight_lists.pair_buffers(buffers, swa_buffers)
         super().__init__(_complete_groups(params, compute_params, swa_params), defaults)
 
     @classmethod
@@ -114,11 +114,11 @@ class FusedAdamSWA(Optimizer):
                 "adam_optimizer must be torch.optim.Adam or AdamW, not "
                 f"{type(adam_optimizer).__name__}."
             )
-        masters = companions.flatten("fp32_params", fp32_params)
-        given = companions.pair_up(masters, bf16_params, swa_params)
-        companions.check_weights(given)
+        masters = weight_lists.flatten("fp32_params", fp32_params)
+        given = weight_lists.pair_up(masters, bf16_params, swa_params)
+        weight_lists.check_weights(given)
         old_groups, old = adam_optimizer.param_groups, adam_optimizer.defaults
-        matched = iter(companions.match(companions.flatten("params", old_groups), given))
+        matched = iter(weight_lists.match(weight_lists.flatten("params", old_groups), given))
         decoupled = isinstance(adam_optimizer, AdamW) or old.get("decoupled_weight_decay")
         optimizer = cls(
             [_lists_of(len(group["params"]), matched) for group in old_groups],
@@ -164,7 +164,7 @@ class FusedAdamSWA(Optimizer):
                     gradient.zero_()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """The group lists its companions too, under `compute_params` and `swa_params`."""
+        """The group lists its other weights too, under `compute_params` and `swa_params`."""
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise TypeError("param_group must be a dict with the key 'params'.")
         group, present = dict(param_group), self._all_weights()
@@ -177,13 +177,13 @@ class FusedAdamSWA(Optimizer):
                     f"The other groups have {name}, so this one needs the key {name!r} too. Give "
                     "it None to go without."
                 )
-        group["params"] = companions.members("params", group["params"])
+        group["params"] = weight_lists.members("params", group["params"])
         computes, averages = (
-            None if (given := group.pop(name, None)) is None else companions.members(name, given)
-            for name in companions.LIST_NAMES[1:]
+            None if (given := group.pop(name, None)) is None else weight_lists.members(name, given)
+            for name in weight_lists.LIST_NAMES[1:]
         )
-        added = companions.pair_up(companions.flatten("params", [group]), computes, averages)
-        companions.check_weights(present + added)
+        added = weight_lists.pair_up(weight_lists.flatten("params", [group]), computes, averages)
+        weight_lists.check_weights(present + added)
         settings_of(self.defaults | group)
         super().add_param_group(group)
         self._weights.update((weights.master, weights) for weights in added)
@@ -202,7 +202,7 @@ class FusedAdamSWA(Optimizer):
         """The tensor that carries the gradient, for each parameter of `param_groups` in turn."""
         return [weights.compute for weights in self._all_weights()]
 
-    def _companions(self) -> list[Tensor]:
+    def _extra_weights(self) -> list[Tensor]:
         """The tensors that a step writes besides the parameters: compute copies and averages."""
         pairs = ((weights.separate_copy(), weights.average) for weights in self._all_weights())
         return [tensor for pair in pairs for tensor in pair if tensor is not None]
@@ -325,7 +325,7 @@ class FusedAdamSWA(Optimizer):
                 "weights after you load the model's, and list both in the same order.",
                 stacklevel=1,
             )
-        return {"step": 0} | {name: torch.zeros_like(master) for name in companions.MOMENTS}
+        return {"step": 0} | {name: torch.zeros_like(master) for name in weight_lists.MOMENTS}
 
     def _check_gradients(self) -> None:
         for weights in self._all_weights():
@@ -343,7 +343,7 @@ class FusedAdamSWA(Optimizer):
     def _check_tensors(self) -> None:
         """The script may have moved, resized or converted a tensor since it was checked."""
         for index, weights in enumerate(self._all_weights()):
-            companions.check_step(index, weights, self.state.get(weights.master, {}))
+            weight_lists.check_step(index, weights, self.state.get(weights.master, {}))
 
 
 def _rounds_to(master: Tensor, copy: Tensor) -> bool:
@@ -353,21 +353,21 @@ def _rounds_to(master: Tensor, copy: Tensor) -> bool:
 
 def _complete_groups(params: Any, compute_params: Any, swa_params: Any) -> list[dict[str, Any]]:
     """Groups as `add_param_group` takes them, from the constructor's three lists."""
-    entries = companions.ordered("params", params)
+    entries = weight_lists.ordered("params", params)
     if not entries:
         raise ValueError("params is empty. A generator such as model.parameters() runs only once.")
     groups = entries if isinstance(entries[0], dict) else [{"params": entries}]
     if not all(isinstance(group, dict) and "params" in group for group in groups):
         raise TypeError("params must be tensors, or dicts with the key 'params'.")
-    groups = [group | {"params": companions.members("params", group["params"])} for group in groups]
+    groups = [group | {"params": weight_lists.members("params", group["params"])} for group in groups]
     if compute_params is None and swa_params is None:
         return groups
-    if any(name in group for group in groups for name in companions.LIST_NAMES[1:]):
+    if any(name in group for group in groups for name in weight_lists.LIST_NAMES[1:]):
         raise ValueError(
             "Give compute_params and swa_params either inside the groups or as arguments."
         )
     weights = iter(
-        companions.pair_up(companions.flatten("params", groups), compute_params, swa_params)
+        weight_lists.pair_up(weight_lists.flatten("params", groups), compute_params, swa_params)
     )
     return [_lists_of(len(group["params"]), weights) | group for group in groups]
 
@@ -375,4 +375,4 @@ def _complete_groups(params: Any, compute_params: Any, swa_params: Any) -> list[
 def _lists_of(count: int, weights: Iterator[Weights]) -> dict[str, Any]:
     """The next `count` parameters, as a group's three lists."""
     taken = list(itertools.islice(weights, count))
-    return {name: [each[i] for each in taken] for i, name in enumerate(companions.LIST_NAMES)}
+    return {name: [each[i] for each in taken] for i, name in enumerate(weight_lists.LIST_NAMES)}

@@ -63,7 +63,7 @@ class Rule:
 
     def is_carried(self, tensors: Sequence[Tensor]) -> bool:
         """Whether they travel by torch.distributed."""
-        return distributed.any_carried(tensors, self.process_set)
+        return distributed.uses_torch_distributed(tensors, self.process_set)
 
     def request(
         self, tensors: Sequence[Tensor | None], name: str, terms: Terms, is_carried: bool

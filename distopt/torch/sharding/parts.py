@@ -15,8 +15,8 @@ from torch import Tensor
 
 from distopt import _core
 from distopt.collectives.arguments import ALLREDUCE
-from distopt.torch.distributed import any_carried
-from distopt.torch.fused.companions import DTYPES
+from distopt.torch.distributed import uses_torch_distributed
+from distopt.torch.fused.weight_lists import DTYPES
 from distopt.torch.gradients.snapshot import Gradients
 from distopt.torch.memory import HAS_EXCHANGE_API, axis_order, export, is_plain
 from distopt.torch.optimizer_tensors import note_writes, params_of
@@ -46,7 +46,7 @@ def can_cut(optimizer: Any, kernel: Kernel) -> bool:
         tensor.dtype in DTYPES
         and tensor.layout is torch.strided
         and is_plain(tensor)
-        and not any_carried([tensor], global_process_set)
+        and not uses_torch_distributed([tensor], global_process_set)
         and tensor.shape == param.shape
         and axis_order(tensor) == axis_order(param) is not None
         for param, extras in zip(params, copies_and_averages(optimizer), strict=True)

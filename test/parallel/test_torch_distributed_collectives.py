@@ -14,7 +14,7 @@ from mpi4py import MPI
 
 import distopt
 import distopt.torch as dist
-from carried import on_each_device, on_gloo, restart, traffic, use_device
+from devices import on_each_device, on_gloo, restart, traffic, use_device
 from collective_cases import (
     LAYOUTS,
     Torch,

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import distopt.torch as dist
-from carried import needs_gpus, on_each_device, on_gloo, traffic, use_device
+from devices import needs_gpus, on_each_device, on_gloo, traffic, use_device
 from distopt.torch.distributed import link
 from sharded import adamw, state_elements
 from twins import Twins, assert_same_on_all_ranks, batch, mean_loss, mlp, overlapping

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _POLL_SECONDS = 0.001
 
 
-def meet(
+def try_allgather(
     name: str, own: T, process_set: ProcessSet, patience: float | None = None
 ) -> dict[int, T] | None:
     """The `own` of each rank that is not in `join()`, by its rank in the whole job.
