@@ -14,8 +14,6 @@ from distopt.training import pickles as _pickles
 
 __version__ = "0.1.0"
 
-_pickles.register_former_modules()
-
 _blocking = _Blocking(_ArrayRequests())
 _asynchronous = _Asynchronous(_ArrayRequests())
 
@@ -69,3 +67,6 @@ __all__ = [
     "reducescatter_async",
 ]
 __all__ += _common.__all__
+
+_pickles.publish(__name__)
+_pickles.register_former_modules()

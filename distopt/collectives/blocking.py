@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
-from distopt.collectives.arguments import Adasum, Average, ReduceOp, check_list, check_op
-from distopt.collectives.compression import Compressor, NoCompression, check_compression, wire_of
+from distopt.collectives.arguments import Average, ReduceOp, check_list, check_op
+from distopt.collectives.compression import Compressor, NoCompression, check_compression, run_compressed, wire_of
 from distopt.collectives.requests import Requests, T
 from distopt.world.process_sets import ProcessSet, global_process_set
 
@@ -213,11 +213,9 @@ def _compressed(
     collective: Callable[..., list[T]],
     details: tuple[Any, ...],
 ) -> list[T]:
-    if compression is NoCompression:
-        return collective(check_list(tensors), *details)
-    # Adasum's arithmetic has no form for the wire.
-    if details[1] is not Adasum and (wire := wire_of(compression)):
-        return collective(check_list(tensors), *details, wire=wire)
-    pairs = list(map(check_compression(compression).compress, check_list(tensors)))
-    results = collective([sent for sent, _ in pairs], *details)
-    return list(map(compression.decompress, results, [context for _, context in pairs]))
+    tensors, op = check_list(tensors), details[1]
+    wire = wire_of(compression, op)
+    if wire or compression is NoCompression:
+        return collective(tensors, *details, wire=wire)
+    check_compression(compression)
+    return run_compressed(compression, tensors, lambda sent: collective(sent, *details))

@@ -18,8 +18,7 @@ from distopt.collectives.arguments import (
     check_op,
     check_predivide,
 )
-from distopt.collectives.compression import Compressor, NoCompression
-from distopt.keras import compression as compressors
+from distopt.collectives.compression import BUILT_IN, Compressor, NoCompression, check_compression, name_of_built_in
 from distopt.traced import graph_calls
 from distopt.training.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, NoClip, check_clip
 from distopt.training.loss_scale import (
@@ -62,7 +61,7 @@ class Settings:
         op = check_op(self.op)
         checked: dict[str, Any] = {
             "name": check_name(self.name),
-            "compression": compressors.own_form_of(self.compression),
+            "compression": check_compression(self.compression),
             "gradient_predivide_factor": check_predivide(self.gradient_predivide_factor, op),
             "op": op,
             "clip": check_clip(self.clip),
@@ -99,9 +98,8 @@ class Settings:
         stored = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         if members := graph_calls.members_of(stored.pop("process_set")):
             stored["process_set"] = members
-        names = (name for name, known in compressors.BUILT_IN.items() if known == self.compression)
         return stored | {
-            "compression": next(names, None),
+            "compression": name_of_built_in(self.compression),
             "op": self.op.name,
             "clip": _store_rule(self.clip),
             "loss_scale": _store_rule(self.loss_scale),
@@ -123,7 +121,7 @@ class Settings:
                     "The model was saved with a compressor of your own. Pass compression= to "
                     "load_model."
                 )
-            arguments["compression"] = compressors.BUILT_IN[arguments["compression"]]
+            arguments["compression"] = BUILT_IN[arguments["compression"]]
         for name in {"clip", "loss_scale"} & set(arguments):
             arguments[name] = _restore_rule(name, arguments[name], custom_objects)
         return Settings(**arguments, **given)

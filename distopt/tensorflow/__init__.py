@@ -24,7 +24,7 @@ from distopt.tensorflow.collectives import (
     grouped_reducescatter,
     reducescatter,
 )
-from distopt.tensorflow.compression import Compression
+from distopt.collectives.compression import Compression
 from distopt.tensorflow.optimizer import DistributedOptimizer
 from distopt.tensorflow.queries import (
     join,  # noqa: F401

@@ -6,7 +6,7 @@ from distopt.common import *  # noqa: F403
 from distopt.torch.autograd import Differentiable as _Differentiable
 from distopt.torch.batch_norm import SyncBatchNorm
 from distopt.torch.compiling import untraced as _untraced
-from distopt.torch.compression import Compression
+from distopt.collectives.compression import Compression
 from distopt.torch.fused import AdamMathType, FusedAdamSWA
 from distopt.torch.joining import join  # noqa: F401
 from distopt.torch.max_batch import find_max_batch
@@ -16,6 +16,7 @@ from distopt.torch.sparse import sparse_allreduce_async
 from distopt.torch.startup import init  # noqa: F401
 from distopt.torch.state import broadcast_parameters
 from distopt.torch.tensors import requests as _requests
+from distopt.training.pickles import publish as _publish
 
 _blocking = _Differentiable(_requests)
 _asynchronous = _Asynchronous(_requests)
@@ -84,3 +85,5 @@ __all__ = [
     "sparse_allreduce_async",
 ]
 __all__ += _common.__all__  # some of which are this adapter's own forms
+
+_publish(__name__)

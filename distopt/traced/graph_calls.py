@@ -16,7 +16,7 @@ from distopt.base.errors import DistoptError
 from distopt.base.log import logger
 from distopt.collectives import arguments, joining
 from distopt.collectives.arguments import ReduceOp, check_name
-from distopt.collectives.compression import Compressor, NoCompression, check_compression, wire_of
+from distopt.collectives.compression import Compressor, NoCompression, check_compression, run_compressed, wire_of
 from distopt.collectives.requests import Requests
 from distopt.traced.probes import Probe, look, sample  # noqa: F401  (the core calls both)
 from distopt.world import lifecycle, process_sets, queries
@@ -100,14 +100,11 @@ class GraphCall:
         collective: Callable[["GraphCall", list[T]], list[T]],
     ) -> list[T]:
         """Leaves the compression to the core, where that can do it."""
-        if compression is NoCompression:
-            return collective(self, list(tensors))
-        wire = wire_of(check_compression(compression))
-        if wire and self.kind != arguments.ALLGATHER and self.op is not arguments.Adasum:
+        wire = None if self.kind == arguments.ALLGATHER else wire_of(compression, self.op)
+        if wire or compression is NoCompression:
             return collective(dataclasses.replace(self, wire=wire), list(tensors))
-        pairs = list(map(compression.compress, tensors))
-        results = collective(self, [sent for sent, _ in pairs])
-        return list(map(compression.decompress, results, [context for _, context in pairs]))
+        check_compression(compression)
+        return run_compressed(compression, tensors, lambda sent: collective(self, sent))
 
 
 def move(

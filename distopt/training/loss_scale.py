@@ -45,6 +45,10 @@ class ScalePolicy(ABC):
     @abstractmethod
     def explain_exhaustion(self) -> str: ...
 
+    @abstractmethod
+    def as_argument(self) -> "LossScale | float | None":
+        """What a user passes for this policy. Pickles hold that, since it is public."""
+
 
 @dataclass(frozen=True)
 class LossScale:
@@ -99,6 +103,9 @@ class DynamicScale(LossScale, ScalePolicy):
             "learning rate."
         )
 
+    def as_argument(self) -> LossScale:
+        return LossScale(self.initial, self.growth_interval, self.minimum)
+
 
 @dataclass(frozen=True)
 class FixedScale(ScalePolicy):
@@ -120,6 +127,9 @@ class FixedScale(ScalePolicy):
             f"the fixed loss scale {self.initial:g}. Lower it, use loss_scale='dynamic', or look "
             "for a NaN in the loss or the data."
         )
+
+    def as_argument(self) -> float | None:
+        return self.initial if self.skips_overflows else None
 
 
 @dataclass(frozen=True)

@@ -88,8 +88,13 @@ class ProcessSet:
 
     def __reduce__(self) -> str | tuple[Any, ...]:
         if known := registration_of(self):
-            return find_by_ranks, (self.ranks, known.number)
+            return ProcessSet._find, (self.ranks, known.number)
         return ProcessSet, (self.mpi_comm if self._ranks is None else self._ranks,)
+
+    @classmethod
+    def _find(cls, ranks: list[int], number: int) -> ProcessSet:
+        """Pickles name this method and its arguments, so those must stay as they are."""
+        return find_by_ranks(ranks, number)
 
 
 # The sets of the present world by number, without the global one.
@@ -107,7 +112,7 @@ def bind(process_set: ProcessSet, registration: Registration) -> None:
 
 
 def find_by_ranks(ranks: Iterable[int], number: int | None = None) -> ProcessSet:
-    """Pickles name this function and its arguments, so those must stay as they are."""
+    """Pickles of the first release name this function and its arguments."""
     wanted = sorted(ranks)
     for process_set in added.values():
         if process_set.ranks == wanted:

@@ -16,6 +16,8 @@ from distopt.world.membership import registration_of
 class _AllRanks(ProcessSet):
     """The set of all ranks, which every collective uses unless it is given another."""
 
+    __module__ = "distopt"  # where pickles look for `global_process_set`
+
     def __init__(self) -> None:
         self._registration = None
 

@@ -199,7 +199,7 @@ class Exchange:
                 variable = gradient.variable
                 gradient.values = framework.zeros(variable.shape, framework.dtype(variable))
         compression, factor = settings.compression, settings.gradient_predivide_factor
-        wire = None if settings.op is Adasum else wire_of(compression)
+        wire = wire_of(compression, settings.op)
         others = list(extras.values())
         if wire:
             compression = NoCompression

@@ -2,12 +2,14 @@
 
 import contextlib
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
+
+from distopt.training import buckets
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -16,9 +18,8 @@ Key = TypeVar("Key", bound=Hashable)
 class Bucket:
     """Tensors of one dtype, each with the place for its result, which may be itself."""
 
-    sources: list[Tensor] = field(default_factory=list)
-    targets: list[Tensor] = field(default_factory=list)
-    nbytes: int = 0
+    sources: list[Tensor]
+    targets: list[Tensor]
 
     @contextlib.contextmanager
     def flat(self, device: torch.device, keep: bool = True) -> Iterator[Tensor]:
@@ -40,19 +41,12 @@ class Bucket:
 def fill(entries: Iterable[tuple[Key, Tensor, Tensor]], limit: int) -> list[tuple[Key, Bucket]]:
     """Puts (key, source, target) into buckets of one key, alike on all ranks.
 
-    A bucket holds at most `limit` bytes, or one tensor. Empty tensors are left out.
+    A tensor of `limit` bytes or more travels alone, and so is not copied. Empty ones are left out.
     """
-    buckets: list[tuple[Key, Bucket]] = []
-    unfilled: dict[Key, Bucket] = {}
-    for key, source, target in entries:
-        if not (nbytes := source.nbytes):
-            continue
-        bucket = unfilled.get(key)
-        if bucket is None or bucket.nbytes + nbytes > limit:
-            buckets.append((key, bucket := Bucket()))
-            if nbytes < limit:
-                unfilled[key] = bucket
-        bucket.sources.append(source)
-        bucket.targets.append(target)
-        bucket.nbytes += nbytes
-    return buckets
+    sent = [(key, source, target) for key, source, target in entries if source.nbytes]
+    sizes = [((key, source.nbytes >= limit), source.nbytes) for key, source, _ in sent]
+    filled = []
+    for positions in buckets.fill(sizes, limit):
+        keys, sources, targets = zip(*(sent[position] for position in positions), strict=True)
+        filled.append((keys[0], Bucket(list(sources), list(targets))))
+    return filled

@@ -12,20 +12,23 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from distopt import _core
-from distopt.collectives.arguments import ALLREDUCE, Max
-from distopt.collectives.compression import NoCompression
+from distopt.collectives.arguments import ALLREDUCE
 from distopt.torch.gradients.rule import NAME, Rule, Terms
 from distopt.torch.gradients.sparse import Rows, find_rows
 from distopt.torch.memory import axis_order, dense_on_device, export, readable, row_major_copy
 from distopt.torch.tensors import check_tensor
+from distopt.training.forms import ABSENT, DENSE, SPARSE, agree_on_forms
 
 _OBSTACLES = (operator.attrgetter("requires_grad"), Tensor.is_neg, Tensor.is_conj)
-_ANY = np.iinfo(np.int64).min  # in a table, gives way to what another rank says
+
+
+class _Form(NamedTuple):
+    same_layout: bool  # whether its axes lie in the same order on all ranks
+    sparse_dims: int | None  # None unless it is sparse, in the same axes, wherever it exists
 
 
 class Flags(NamedTuple):
@@ -64,7 +67,7 @@ class Allreduce:
     def try_directly(self, plan: str = "") -> bool:
         """All ranks get the same answer. They must also agree on `plan` for it to be True."""
         rule = self.rule
-        route, self.route = None if rule.wire else self.route, None
+        route, self.route = None if rule.reducer.wire else self.route, None
         if rule.is_alone:
             self._run_alone()
             return True
@@ -93,29 +96,17 @@ class Allreduce:
     def run_carefully(self) -> None:
         """A rank that lacks a gradient which others have counts as zero."""
         own = [self._detached(position) for position in range(len(self.params))]
-        found = self._survey(own)
-        sparse = {i: (self.params[i], own[i], dims) for i, (_, dims) in found.items() if dims}
+        forms = self._agree_on_forms(own)
+        sparse = {
+            position: (self.params[position], own[position], form.sparse_dims)
+            for position, form in forms.items()
+            if form.sparse_dims
+        }
         rows = find_rows(self.rule, sparse, self.purpose)
-        dense: list[Any] = [None] * len(own)
-        for position in found:
-            dense[position] = _as_dense(self.params[position], own[position], rows.get(position))
+        dense = {i: _as_dense(self.params[i], own[i], rows.get(i)) for i in forms}
         _separate(dense)
-
-        compressor, is_carried = self.rule.compressor, self.rule.is_carried(self.params)
-        sent: list[Tensor | None] = [None] * len(own)
-        contexts = {}
-        for position, (keep_layout, _) in found.items():
-            small, contexts[position] = compressor.compress(dense[position])
-            sent[position] = dense_on_device(small) if is_carried else readable(small, keep_layout)
-        _separate(sent)
-
-        request = self._request(sent, is_carried)
-        request.context, request.labels = self.purpose, self.labels
-        self.rule.runner_of(request).run(request)
-        self.read_sums(request)
-
-        for position in found:
-            result = compressor.decompress(sent[position], contexts[position])
+        results = self.rule.reducer.reduce(dense, lambda tensors: self._allreduce(tensors, forms))
+        for position, result in results.items():
             if position in rows:
                 self.params[position].grad = rows[position].gradient(result)
             else:
@@ -138,9 +129,10 @@ class Allreduce:
         self.total_weight, multiplier = self.terms
         if multiplier is None or (divisor := multiplier * self.total_weight) in (0, 1):
             return
-        scaled = [None if g is None or g.is_sparse else g for g in self.gradients]
-        _separate(scaled)
-        for param, given, gradient in zip(self.params, self.gradients, scaled, strict=True):
+        dense = {i: g for i, g in enumerate(self.gradients) if g is not None and not g.is_sparse}
+        _separate(dense)
+        for position, (param, given) in enumerate(zip(self.params, self.gradients, strict=True)):
+            gradient = dense.get(position)
             if given is None:
                 continue
             if gradient is given and not given.requires_grad and axis_order(given) is not None:
@@ -150,7 +142,7 @@ class Allreduce:
                     param.grad = (given if gradient is None else gradient) / divisor
 
     def _is_direct(self) -> bool:
-        if self.rule.compressor is not NoCompression:
+        if not self.rule.reducer.is_plain:
             return False
         present = [gradient for gradient in self.gradients if gradient is not None]
         return not any(any(map(test, present)) for test in _OBSTACLES)
@@ -169,24 +161,34 @@ class Allreduce:
         check_tensor(gradient, f"The gradient of {self.labels[position]!r}")
         return gradient.detach().clone() if gradient.requires_grad else gradient
 
-    def _survey(self, own: list[Tensor | None]) -> dict[int, tuple[bool, int]]:
-        """For each gradient that some rank has: is its layout the same on all, and is it sparse?
-
-        As in one process, it is sparse only if it is so on all ranks that have it.
-        """
-        table = []
+    def _agree_on_forms(self, own: list[Tensor | None]) -> dict[int, _Form]:
+        """By position, for each gradient that some rank has."""
+        forms, layouts, sparse_dims = [], [], []
         for param, gradient in zip(self.params, own, strict=True):
             like = param if gradient is None else gradient
             order = () if torch.nn.parameter.is_lazy(like) or like.is_sparse else axis_order(like)
-            layout = zlib.crc32(bytes(order or ()))
-            dims = gradient.sparse_dim() if gradient is not None and gradient.is_sparse else 0
-            table.append((layout, -layout, *((_ANY, _ANY) if gradient is None else (dims, -dims))))
-        greatest = self.rule.ranks.reduce(np.array(table, np.int64), Max, self.purpose).tolist()
+            layouts.append(zlib.crc32(bytes(order or ())))
+            forms.append(ABSENT if gradient is None else SPARSE if gradient.is_sparse else DENSE)
+            sparse_dims.append(like.sparse_dim() if forms[-1] == SPARSE else None)
+        agreed, shared = agree_on_forms(self.rule.ranks, forms, self.purpose, layouts + sparse_dims)
         return {
-            position: (highest == -lowest, most if most == -fewest else 0)
-            for position, (highest, lowest, most, fewest) in enumerate(greatest)
-            if most != _ANY
+            i: _Form(shared[i] is not None, shared[len(own) + i] if form == SPARSE else None)
+            for i, form in enumerate(agreed)
+            if form != ABSENT
         }
+
+    def _allreduce(self, tensors: dict[int, Tensor], forms: dict[int, _Form]) -> dict[int, Tensor]:
+        is_carried = self.rule.is_carried(self.params)
+        sent = {
+            i: dense_on_device(tensor) if is_carried else readable(tensor, forms[i].same_layout)
+            for i, tensor in tensors.items()
+        }
+        _separate(sent)
+        request = self._request(list(map(sent.get, range(len(self.params)))), is_carried)
+        request.context, request.labels = self.purpose, self.labels
+        self.rule.runner_of(request).run(request)
+        self.read_sums(request)
+        return sent
 
     def _store(self, position: int, dense: Tensor, result: Tensor) -> None:
         param, given = self.params[position], self.gradients[position]
@@ -240,9 +242,8 @@ def _as_dense(param: Tensor, gradient: Tensor | None, rows: Rows | None) -> Tens
     return gradient.to_dense() if gradient.is_sparse else gradient
 
 
-def _separate(tensors: list[Tensor | None]) -> None:
+def _separate(tensors: dict[int, Tensor]) -> None:
     """Autograd can give two parameters the same memory, which would be reduced twice."""
-    for _, position in overlapping(tensors):
-        tensor = tensors[position]
-        assert tensor is not None
-        tensors[position] = tensor.clone()
+    positions = list(tensors)
+    for _, index in overlapping(list(tensors.values())):
+        tensors[positions[index]] = tensors[positions[index]].clone()

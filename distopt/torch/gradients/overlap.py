@@ -14,12 +14,12 @@ from typing import Any
 from torch import Tensor
 
 from distopt.base.errors import DistoptError
-from distopt.collectives.compression import NoCompression
 from distopt.torch.distributed import Producers
 from distopt.torch.gradients.allreduce import Allreduce, gradient_dtype
 from distopt.torch.gradients.bucketed import BucketedAllreduce, BucketRequests
-from distopt.torch.gradients.buckets import Bucket, Grouping, agree_on_buckets
+from distopt.torch.gradients.buckets import Bucket, Grouping, candidates_of
 from distopt.torch.gradients.rule import Rule, Terms
+from distopt.training.buckets import agree_on_buckets
 from distopt.world.group import Group
 from distopt.world.settings import read_settings
 
@@ -33,9 +33,7 @@ class Overlap:
         self.is_on = False
         self.buckets: list[Bucket] = []  # alike on all ranks
         self._rule, self._grouping, self._threshold = rule, grouping, settings.fusion_threshold
-        # A compressor may keep state, so it must see each gradient once, and only a final one.
-        is_possible &= rule.compressor is NoCompression
-        self._setting = settings.overlap if is_possible else False
+        self._setting = settings.overlap if is_possible and rule.reducer.is_plain else False
         self._group: Group | None = None  # that has agreed on the buckets
         self._order: list[int] = []  # like all that follow, of parameters by `id`
         self._ends: list[int] = []  # of the buckets in that order
@@ -149,9 +147,10 @@ class Overlap:
         unfit = {key for key, form in forms.items() if form is None}
         unfit = unfit if self.is_on else set(map(id, params))
         self._use([])  # frees their memory first
-        rule = self._rule
-        self._use(agree_on_buckets(rule, params, lateness, unfit, self._grouping, self._threshold))
-        self._group = rule.group
+        candidates = candidates_of(params, lateness, unfit, self._grouping)
+        agreed = agree_on_buckets(self._rule.ranks, candidates, self._grouping.count, self._threshold)
+        self._use([[params[position] for position in bucket] for bucket in agreed])
+        self._group = self._rule.group
 
     def _use(self, buckets: list[list[Tensor]]) -> None:
         self.buckets, self._is_watched = list(map(Bucket, buckets)), True

@@ -3,6 +3,7 @@
 All of them work while some ranks are in `join()`, and then count the active ranks only.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,11 +11,12 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from distopt import _core
-from distopt.collectives.arguments import ALLREDUCE, Adasum, Average, ReduceOp
-from distopt.collectives.compression import Compressor, NoCompression, wire_of
+from distopt.collectives.arguments import ALLREDUCE, Average, ReduceOp
+from distopt.collectives.compression import Compressor, NoCompression
 from distopt.torch import distributed
 from distopt.torch.memory import export
 from distopt.training.active import ActiveRanks
+from distopt.training.reducers import Reducer, reducer_for
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
@@ -51,15 +53,9 @@ class Rule:
         """Whether a gradient that is already reduced may go through the exchange again."""
         return self.op is Average or self.is_local
 
-    @property
-    def wire(self) -> str | None:
-        """The type that the transport converts to, in place of the compressor."""
-        return None if self.op is Adasum else wire_of(self.compression)
-
-    @property
-    def compressor(self) -> Compressor:
-        """What has to be called on each gradient."""
-        return NoCompression if self.wire else self.compression
+    @functools.cached_property
+    def reducer(self) -> Reducer:
+        return reducer_for(self.compression, self.op)
 
     def is_carried(self, tensors: Sequence[Tensor]) -> bool:
         """Whether they travel by torch.distributed."""
@@ -76,7 +72,7 @@ class Rule:
         else:
             request = _core.Request(ALLREDUCE, export(tensors), None, name, self.op, *scales)
         request.weighted, request.over_active = terms.multiplier is not None, True
-        request.wire = self.wire
+        request.wire = self.reducer.wire
         return request
 
     def runner_of(self, request: _core.Request) -> Any:

@@ -1,8 +1,4 @@
-"""Sparse gradients travel as a dense block of the rows that any rank has.
-
-A row that a batch has used stays one even if its values are zero, since `SparseAdam` moves just
-the rows that are there. Under `sparse_as_dense` the block holds all rows.
-"""
+"""A sparse gradient as a dense block of the rows that any rank has, or of all its rows."""
 
 import math
 from collections.abc import Mapping
@@ -13,6 +9,7 @@ import torch
 from torch import Tensor
 
 from distopt.torch.gradients.rule import Rule
+from distopt.training.sparse import union_of_rows
 
 
 @dataclass(frozen=True)
@@ -57,12 +54,11 @@ def find_rows(
         for _, gradient, _ in sparse.values()
     ]
     shapes = [tuple(param.shape) for param, _, _ in sparse.values()]
-    gathered = rule.ranks.gather(own, f"{purpose}, with sparse gradients of shapes {shapes}")
-    rows = {}
-    for (position, (param, _, sparse_dims)), by_rank in zip(sparse.items(), gathered, strict=True):
-        numbers = torch.from_numpy(np.unique(np.concatenate(by_rank))).to(param.device)
-        rows[position] = Rows(param.shape, sparse_dims, numbers, rule.sparse_as_dense)
-    return rows
+    unions = union_of_rows(rule.ranks, own, f"{purpose}, with sparse gradients of shapes {shapes}")
+    return {
+        position: Rows(param.shape, dims, torch.from_numpy(union).to(param.device), rule.sparse_as_dense)
+        for (position, (param, _, dims)), union in zip(sparse.items(), unions, strict=True)
+    }
 
 
 def _numbers_of(gradient: Tensor) -> Tensor:

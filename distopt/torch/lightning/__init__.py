@@ -10,9 +10,12 @@ except ModuleNotFoundError as _error:
     ) from None
 
 from distopt.torch.lightning.strategy import DistoptStrategy
+from distopt.training.pickles import publish as _publish
 
 _StrategyRegistry.register(
     DistoptStrategy.strategy_name, DistoptStrategy, "Data-parallel under mpirun", override=True
 )
 
 __all__ = ["DistoptStrategy"]
+
+_publish(__name__)

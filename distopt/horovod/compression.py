@@ -1,7 +1,6 @@
-"""`horovod.torch.compression`."""
+"""`horovod.torch.compression` and `horovod.tensorflow.compression`."""
 
-from distopt.collectives.compression import Compressor
-from distopt.torch.compression import Compression
+from distopt.collectives.compression import Compression, Compressor
 
 __all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
 

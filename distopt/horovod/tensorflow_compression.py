@@ -1,9 +1,0 @@
-"""`horovod.tensorflow.compression`."""
-
-from distopt.collectives.compression import Compressor
-from distopt.tensorflow.compression import Compression
-
-__all__ = ["Compression", "Compressor", "FP16Compressor", "NoneCompressor"]
-
-NoneCompressor = Compression.none
-FP16Compressor = Compression.fp16
