@@ -7,7 +7,6 @@ weighted by its number of tokens. The default model is downloaded from Hugging F
 """
 
 import argparse
-import codecs
 import sys
 from pathlib import Path
 from typing import Any, NoReturn
@@ -20,21 +19,13 @@ import distopt.torch as dist
 
 MAX_FILE_MIB = 64  # every rank holds the whole text
 PADDING = -100  # the label that cross_entropy ignores
-# UTF-32's little-endian mark begins with UTF-16's.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("text", type=Path, help=f"a file of up to {MAX_FILE_MIB} MiB, with one sample a line")
-    add("--encoding", default="utf-8", help="of the file, unless it has a byte order mark")
+    add("--encoding", default="utf-8-sig", help="of the file; the default is UTF-8")
     add("--model", default="distilbert/distilgpt2", help="a Hugging Face name, or a folder")
     add("--batch", type=positive, default=12, help="lines per update, over all ranks")
     add("--micro-batch", type=positive, default=4, help="the most lines in one pass")
@@ -57,9 +48,7 @@ def read_lines(path: Path, encoding: str) -> list[str]:
         data = file.read(MAX_FILE_MIB * 2**20 + 1)
     if len(data) > MAX_FILE_MIB * 2**20:
         raise ValueError(f"{path} is larger than {MAX_FILE_MIB} MiB. Use a part of it.")
-    marked = (name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark))
-    encoding = next(marked, encoding)
-    remedy = "Save it as UTF-8, or name its encoding, as in --encoding cp1252 or utf-16-le."
+    remedy = "Save it as UTF-8, or name its encoding, as in --encoding cp1252 or utf-16."
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:

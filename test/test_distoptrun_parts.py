@@ -24,7 +24,7 @@ def read(tmp_path, content):
     return hosts.read_hostfile(str(tmp_path / "hosts"))
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r", "\r\r\n"])
 def test_host_files_as_editors_save_them(tmp_path, encoding, newline):
     assert read(tmp_path, _HOSTFILE.replace("\n", newline).encode(encoding)) == _SLOTS
@@ -65,6 +65,12 @@ def test_a_bad_host_is_named_by_its_place(tmp_path, entry):
         read(tmp_path, f"good:1\n\n{entry}\n".encode())
     with pytest.raises(DistoptError, match="entry 2 of -H"):
         hosts.parse_hosts(f"good:1,{entry}")
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_a_host_file_in_wide_characters_is_refused_with_the_remedy(tmp_path, encoding):
+    with pytest.raises(DistoptError, match="Save it as UTF-8"):
+        read(tmp_path, _HOSTFILE.encode(encoding))
 
 
 def test_host_files_that_are_missing_empty_or_too_large(tmp_path):

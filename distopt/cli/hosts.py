@@ -1,6 +1,5 @@
 """Reads `-H` and host files, into the number of slots of each host."""
 
-import codecs
 import re
 from collections.abc import Iterable
 
@@ -33,9 +32,10 @@ def read_hostfile(path: str) -> dict[str, int]:
         raise DistoptError(f"cannot read {source}: {error.strerror}.") from error
     if len(content) > LARGEST_FILE_BYTES:
         raise DistoptError(f"{source} is over 10 MB. It should have one short line for each host.")
-    is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    # Comments may be in any encoding. Files that were joined have a BOM in the middle.
-    text = content.decode("utf-16" if is_utf16 else "utf-8", "replace").replace("\ufeff", "")
+    # Only comments can hold more than ASCII. Files that were joined have a BOM in the middle.
+    text = content.decode("utf-8", "replace").replace("\ufeff", "")
+    if "\0" in text:
+        raise DistoptError(f"{source} has NUL characters, as UTF-16 does. Save it as UTF-8.")
     lines = enumerate(re.split(r"\r{0,2}\n|\r", text), 1)
     entries = ((f"line {number} of {source}", line.partition("#")[0]) for number, line in lines)
     return _add_up(entries, source)

@@ -8,13 +8,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from distopt.base.errors import DistoptError
-from distopt.world import mpi
 from distopt.world.launcher import short_name
+from distopt.world.mpi import library as mpi
 
 OPEN_MPI = "Open MPI"
 HYDRA = "Hydra"  # the launcher of MPICH, Intel MPI and MVAPICH
 
+_LIBRARY_FILE = re.compile(r"libmpi(ch|_abi|_ibm)?\.so[.0-9]*")
 _INSTALL_MPI = "Load your cluster's MPI module, or run `pip install mpich`."
 
 # Where two MPIs share a folder, as on Debian, the plain name belongs to only one of them.
@@ -46,13 +49,11 @@ def load_library() -> Library:
     """Loads the library as the ranks will, without starting MPI."""
     if cause := mpi.load():
         raise DistoptError(f"no MPI library could be loaded ({cause}). {_INSTALL_MPI}")
-    from mpi4py import MPI
-
-    name = short_name(MPI.Get_library_version())
-    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
-    mapped = re.search(r" (/.*/libmpi(?:ch|_abi|_ibm)?\.so[.0-9]*)$", maps, re.MULTILINE)
+    name = short_name(mpi.version())
+    paths = (Path(each.path) for each in psutil.Process().memory_maps())
+    path = next((each for each in paths if _LIBRARY_FILE.fullmatch(each.name)), None)
     family = OPEN_MPI if "Open MPI" in name or "Spectrum" in name else HYDRA
-    return Library(name, family, Path(mapped[1]) if mapped else None)
+    return Library(name, family, path)
 
 
 def identify(path: str) -> Mpirun:

@@ -9,7 +9,8 @@ import signal
 import subprocess
 import time
 from pathlib import Path
-from typing import NamedTuple
+
+import psutil
 
 from distopt.base.errors import DistoptError
 from distopt.cli.mpirun import Invocation
@@ -19,11 +20,6 @@ from distopt.cli.starter import STAND_INS
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 5
-
-
-class _Process(NamedTuple):
-    pid: int
-    started: int  # tells it from a later process of the same number
 
 
 class Supervisor:
@@ -39,7 +35,7 @@ class Supervisor:
         self._is_starting = True
         self._have_all_vanished = False
         self._start_by = self._abort_by = self._kill_at = math.inf
-        self._members: set[_Process] = set()
+        self._descendants: set[psutil.Process] = set()
         self._mpirun: subprocess.Popen[bytes] | None = None
 
     def run(self, start_timeout: float) -> int:
@@ -78,7 +74,7 @@ class Supervisor:
     def _watch_start(self, mpirun: "subprocess.Popen[bytes]") -> None:
         if not self.not_started():
             self._is_starting = False
-            self._members |= _descendants_of(mpirun.pid)
+            self._descendants |= _descendants_of(mpirun.pid)
         elif time.monotonic() > self._start_by:
             self._is_starting, self.timed_out = False, True
             self._end_job()
@@ -141,14 +137,14 @@ class Supervisor:
     def _end_job(self) -> None:
         if self._mpirun and self._kill_at == math.inf:
             self._kill_at = time.monotonic() + _GRACE_SECONDS
-            self._members |= _descendants_of(self._mpirun.pid)
+            self._descendants |= _descendants_of(self._mpirun.pid)
             self._mpirun.terminate()
 
     def _kill_leftovers(self) -> None:
         """Launchers leave behind an ssh that hangs."""
-        for process in self._members & set(_processes()):
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(process.pid, signal.SIGKILL)
+        for process in self._descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
 
     def _status(self, status: int) -> int:
         if not all(stream.has_reader for stream in self._streams):
@@ -168,19 +164,8 @@ def _is_in_background() -> bool:
         return False
 
 
-def _processes() -> dict[_Process, int]:
-    """Each process of this host, with its parent's number."""
-    parents = {}
-    for pid in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError):
-            fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            parents[_Process(int(pid), int(fields[19]))] = int(fields[1])
-    return parents
-
-
-def _descendants_of(pid: int) -> set[_Process]:
-    parents, found, elders = _processes(), set[_Process](), {pid}
-    while generation := {process for process in parents if parents[process] in elders} - found:
-        found |= generation
-        elders = {process.pid for process in generation}
-    return found
+def _descendants_of(pid: int) -> set[psutil.Process]:
+    try:
+        return set(psutil.Process(pid).children(recursive=True))
+    except psutil.NoSuchProcess:
+        return set()

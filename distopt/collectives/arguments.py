@@ -8,9 +8,6 @@ import numpy as np
 
 from distopt.base.checks import check_integer, check_real
 
-# The values of Kind in csrc/engine/request.h.
-ALLREDUCE, BROADCAST, ALLGATHER, REDUCESCATTER, ALLTOALL, BARRIER = range(6)
-
 
 class ReduceOp(enum.IntEnum):
     """How the ranks' values are combined."""

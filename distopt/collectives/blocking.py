@@ -4,7 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
 from distopt.collectives.arguments import Average, ReduceOp, check_list, check_op
-from distopt.collectives.compression import Compressor, NoCompression, check_compression, run_compressed, wire_of
+from distopt.collectives.compression import (
+    Compressor,
+    NoCompression,
+    check_compression,
+    run_compressed,
+    wire_of,
+)
 from distopt.collectives.requests import Requests, T
 from distopt.world.process_sets import ProcessSet, global_process_set
 

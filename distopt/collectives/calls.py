@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Generic, Protocol, TypeVar
 
 from distopt import _core
-from distopt.collectives.arguments import BARRIER
+from distopt.base.kinds import BARRIER
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 Result = TypeVar("Result")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping
 from distopt import _core
 from distopt.base.checks import check_integer
 from distopt.base.errors import DistoptError
-from distopt.collectives.arguments import BARRIER
-from distopt.world import registry
+from distopt.base.kinds import BARRIER
+from distopt.world import objects
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, registered
 
@@ -43,7 +43,7 @@ def join(device: int = -1) -> int:
 
     last = stand_in(groups)
     # A rank may have imported an adapter that the others have not.
-    known = registry.exchange(groups[global_process_set], "after join", list(_after_join))
+    known = objects.allgather(groups[global_process_set], list(_after_join), "after join")
     for name in sorted(set(_after_join).intersection(*known)):
         _after_join[name](last)
     return last[global_process_set]

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from distopt import _core
 from distopt.base.checks import check_real
+from distopt.base.kinds import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from distopt.collectives import arguments
-from distopt.collectives.arguments import ALLREDUCE, ReduceOp, check_name
+from distopt.collectives.arguments import ReduceOp, check_name
 from distopt.collectives.calls import Call, check_name_is_free
 from distopt.world.lifecycle import current_world
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
@@ -95,12 +96,12 @@ class Requests(ABC, Generic[T]):
         self, tensors: list[T], in_place: bool, root: int, name: str | None, process_set: ProcessSet
     ) -> Call[list[T]]:
         details = (arguments.Sum, 1.0, 1.0, root_in(process_set, root))
-        return self._same_shape(arguments.BROADCAST, tensors, in_place, name, details, process_set)
+        return self._same_shape(BROADCAST, tensors, in_place, name, details, process_set)
 
     def allgather(
         self, tensors: list[T], name: str | None, process_set: ProcessSet
     ) -> Call[list[tuple[T, list[int]]]]:
-        return self._new_rows(arguments.ALLGATHER, tensors, name, (), process_set)
+        return self._new_rows(ALLGATHER, tensors, name, (), process_set)
 
     def reducescatter(
         self,
@@ -114,14 +115,14 @@ class Requests(ABC, Generic[T]):
         wire: str | None = None,
     ) -> Call[list[tuple[T, list[int]]]]:
         details = (op, *_check_factors(prescale, postscale))
-        call = self._new_rows(arguments.REDUCESCATTER, tensors, name, details, process_set)
+        call = self._new_rows(REDUCESCATTER, tensors, name, details, process_set)
         call.request.wire = wire
         return call
 
     def alltoall(
         self, tensor: T, splits: Any, name: str | None, process_set: ProcessSet
     ) -> Call[list[tuple[T, list[int]]]]:
-        call = self._new_rows(arguments.ALLTOALL, [tensor], name, (), process_set)
+        call = self._new_rows(ALLTOALL, [tensor], name, (), process_set)
         if shape := np.shape(tensor):  # type: ignore[call-overload]  # the core refuses a scalar
             size = group_of(process_set).place.size
             call.request.splits = arguments.check_splits(splits, shape[0], size)
@@ -165,7 +166,7 @@ class Requests(ABC, Generic[T]):
             for (data, counts), dense, given in zip(
                 request.results(), inputs, tensors, strict=True
             ):
-                rows = counts[group.place.rank] if kind == arguments.REDUCESCATTER else sum(counts)
+                rows = counts[group.place.rank] if kind == REDUCESCATTER else sum(counts)
                 results.append((self.move_like(self.from_bytes(data, rows, dense), given), counts))
             return results
 

@@ -9,8 +9,8 @@ if _TYPE_CHECKING:  # mypy keeps the first definition of a name, and Python the 
     from distopt.traced.sessions import broadcast_object as broadcast_object
 
 from distopt import common as _common
-from distopt.common import *  # type: ignore[assignment]  # noqa: F403
 from distopt.collectives.compression import Compression
+from distopt.common import *  # type: ignore[assignment]  # noqa: F403
 from distopt.keras.metrics import evaluate
 from distopt.keras.optimizers import DistributedOptimizer, PartialDistributedOptimizer
 from distopt.keras.saving import load_model

@@ -18,7 +18,13 @@ from distopt.collectives.arguments import (
     check_op,
     check_predivide,
 )
-from distopt.collectives.compression import BUILT_IN, Compressor, NoCompression, check_compression, name_of_built_in
+from distopt.collectives.compression import (
+    BUILT_IN,
+    Compressor,
+    NoCompression,
+    check_compression,
+    name_of_built_in,
+)
 from distopt.traced import graph_calls
 from distopt.training.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, NoClip, check_clip
 from distopt.training.loss_scale import (

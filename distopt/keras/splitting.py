@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from distopt.base.errors import MismatchError
-from distopt.collectives.tentative import try_allgather
 from distopt.keras.fit import samples
 from distopt.keras.library import is_one_of_several, library_of
 from distopt.keras.models import leaves
 from distopt.traced.graph_calls import ranks_together
+from distopt.training.active import ActiveRanks
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 _PATIENCE_SECONDS = 5.0
@@ -58,7 +58,7 @@ def split(data: Any, *, process_set: ProcessSet = global_process_set) -> Any:
         )
     if size > 1 and is_one_of_several():
         own = samples.fingerprint(data)
-        met = try_allgather("split of arrays", own, process_set, _PATIENCE_SECONDS)
+        met = ActiveRanks(process_set, "split of arrays").try_gather_objects(own, _PATIENCE_SECONDS)
         if met and any(other != own for other in met.values()):
             raise MismatchError(
                 "The ranks pass different arrays to split(), so shares would overlap. Shuffle and "
@@ -108,7 +108,11 @@ def _check_order(dataset: Any, process_set: ProcessSet) -> bool:
         raise ValueError(
             f"The dataset is shuffled without a seed, so shares would overlap. {remedy}"
         )
-    met = try_allgather("split", seeds, process_set, _PATIENCE_SECONDS) if seeds else None
+    met = (
+        ActiveRanks(process_set, "split").try_gather_objects(seeds, _PATIENCE_SECONDS)
+        if seeds
+        else None
+    )
     if met and any(others != seeds for others in met.values()):
         raise MismatchError(
             f"The ranks shuffle the dataset by different seeds, so shares would overlap. {remedy}"

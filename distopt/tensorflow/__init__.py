@@ -11,6 +11,7 @@ if _TYPE_CHECKING:  # mypy keeps the first definition of a name, and Python the 
 
 from distopt import common as _common
 from distopt.base import not_offered as _not_offered
+from distopt.collectives.compression import Compression
 from distopt.common import *  # type: ignore[assignment]  # noqa: F403
 from distopt.tensorflow.collectives import (
     allgather,
@@ -24,7 +25,6 @@ from distopt.tensorflow.collectives import (
     grouped_reducescatter,
     reducescatter,
 )
-from distopt.collectives.compression import Compression
 from distopt.tensorflow.optimizer import DistributedOptimizer
 from distopt.tensorflow.queries import (
     join,  # noqa: F401

@@ -10,11 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from distopt.base.errors import DistoptError
+from distopt.base.kinds import ALLGATHER, ALLREDUCE, ALLTOALL, REDUCESCATTER
 from distopt.collectives.arguments import (
-    ALLGATHER,
-    ALLREDUCE,
-    ALLTOALL,
-    REDUCESCATTER,
     Adasum,
     Average,
     ReduceOp,

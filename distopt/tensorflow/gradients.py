@@ -11,17 +11,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from distopt.base.kinds import ALLGATHER, ALLREDUCE
 from distopt.collectives.adasum import adasum_of
-from distopt.collectives.arguments import (
-    ALLGATHER,
-    ALLREDUCE,
-    Adasum,
-    Average,
-    Max,
-    Min,
-    Product,
-    Sum,
-)
+from distopt.collectives.arguments import Adasum, Average, Max, Min, Product, Sum
 from distopt.tensorflow import native, xla
 from distopt.traced.graph_calls import GraphCall
 

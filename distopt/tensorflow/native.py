@@ -11,7 +11,7 @@ from tensorflow.python.framework import op_def_library
 
 from distopt import _core
 from distopt.base.errors import DistoptError
-from distopt.collectives.arguments import ALLGATHER, ALLTOALL, REDUCESCATTER
+from distopt.base.kinds import ALLGATHER, ALLTOALL, REDUCESCATTER
 from distopt.tensorflow import errors, order, xla
 from distopt.tensorflow.variables import backend_variable, watched_by
 from distopt.traced import graph_calls

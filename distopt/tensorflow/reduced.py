@@ -10,7 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from distopt.collectives.arguments import ALLREDUCE, Average, Max, ReduceOp
+from distopt.base.kinds import ALLREDUCE
+from distopt.collectives.arguments import Average, Max, ReduceOp
 from distopt.tensorflow import native
 from distopt.tensorflow.variables import backend_variable
 from distopt.traced import graph_calls

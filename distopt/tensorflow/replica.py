@@ -10,7 +10,8 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager.record import could_possibly_record, stop_recording
 
-from distopt.collectives.arguments import ALLREDUCE, Average, Sum
+from distopt.base.kinds import ALLREDUCE
+from distopt.collectives.arguments import Average, Sum
 from distopt.tensorflow import gradients, native, order, variables, xla
 from distopt.tensorflow.variables import backend_variable, peek, repeat_while
 from distopt.traced import graph_calls, keras_models, keras_observer

@@ -6,7 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from distopt.collectives.arguments import ALLGATHER, Average, Sum
+from distopt.base.kinds import ALLGATHER
+from distopt.collectives.arguments import Average, Sum
 from distopt.collectives.compression import Compressor
 from distopt.tensorflow import gradients, native, xla
 from distopt.traced.graph_calls import GraphCall

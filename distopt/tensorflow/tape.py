@@ -9,14 +9,8 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager.record import could_possibly_record
 
-from distopt.collectives.arguments import (
-    ALLREDUCE,
-    Average,
-    Max,
-    ReduceOp,
-    check_op,
-    check_predivide,
-)
+from distopt.base.kinds import ALLREDUCE
+from distopt.collectives.arguments import Average, Max, ReduceOp, check_op, check_predivide
 from distopt.collectives.arrays import ArrayRequests
 from distopt.collectives.compression import Compressor, NoCompression, check_compression
 from distopt.tensorflow import gradients, native, replica, slices

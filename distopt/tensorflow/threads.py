@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
 
 from distopt.base.log import logger
 from distopt.tensorflow import replica
 from distopt.world import lifecycle
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Comm
+from distopt.world.mpi.communicator import Comm
 
 
 def init(comm: Comm | Sequence[int] | None = None, process_sets: Any = None) -> None:

@@ -2,11 +2,11 @@
 
 from distopt import common as _common
 from distopt.collectives.asynchronous import Asynchronous as _Asynchronous
+from distopt.collectives.compression import Compression
 from distopt.common import *  # noqa: F403
 from distopt.torch.autograd import Differentiable as _Differentiable
 from distopt.torch.batch_norm import SyncBatchNorm
 from distopt.torch.compiling import untraced as _untraced
-from distopt.collectives.compression import Compression
 from distopt.torch.fused import AdamMathType, FusedAdamSWA
 from distopt.torch.joining import join  # noqa: F401
 from distopt.torch.max_batch import find_max_batch

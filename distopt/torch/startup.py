@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 
 from distopt.base.log import logger
 from distopt.torch.distributed.gpus import select_device
 from distopt.world import lifecycle
+from distopt.world.mpi.communicator import Comm
 from distopt.world.process_sets import ProcessSet
 from distopt.world.topology import Place
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Comm
 
 _fitted_to: Place | None = None
 

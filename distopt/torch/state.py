@@ -14,10 +14,11 @@ from torch import Tensor
 
 from distopt import _core
 from distopt.base.errors import DistoptError
+from distopt.base.kinds import BROADCAST
 from distopt.collectives import arguments
 from distopt.collectives.objects import broadcast_object
 from distopt.torch.compiling import untraced
-from distopt.torch.distributed import Transfer, uses_torch_distributed, runner_of
+from distopt.torch.distributed import Transfer, runner_of, uses_torch_distributed
 from distopt.torch.memory import axis_order, dense_on_device, export, readable
 from distopt.torch.tensors import check_tensor, has_plain_values, write_back
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
@@ -72,10 +73,10 @@ def broadcast_tensors(
             if group.place.size == 1:
                 return
             sent = list(map(dense_on_device, tensors))
-            request = Transfer(arguments.BROADCAST, sent, None, name, root=root)
+            request = Transfer(BROADCAST, sent, None, name, root=root)
         else:
             sent = [readable(tensor, as_they_lie) for tensor in tensors]
-            request = _core.Request(arguments.BROADCAST, export(sent), None, name, root=root)
+            request = _core.Request(BROADCAST, export(sent), None, name, root=root)
         request.labels = list(map(arguments.check_name, labels))
         request.context, request.tentative = context, as_they_lie
         runner_of(request, process_set).run(request)

@@ -13,7 +13,7 @@ from torch.autograd.graph import increment_version
 from distopt.collectives.arguments import check_name
 from distopt.collectives.calls import Call
 from distopt.collectives.requests import Requests
-from distopt.torch.distributed import Transfer, uses_torch_distributed, channel_of
+from distopt.torch.distributed import Transfer, channel_of, uses_torch_distributed
 from distopt.torch.memory import (
     HAS_EXCHANGE_API,
     dense_on_device,

@@ -13,10 +13,17 @@ from numpy.typing import NDArray
 from distopt import _core
 from distopt.base.checks import check_real
 from distopt.base.errors import DistoptError
+from distopt.base.kinds import ALLGATHER, BROADCAST
 from distopt.base.log import logger
 from distopt.collectives import arguments, joining
 from distopt.collectives.arguments import ReduceOp, check_name
-from distopt.collectives.compression import Compressor, NoCompression, check_compression, run_compressed, wire_of
+from distopt.collectives.compression import (
+    Compressor,
+    NoCompression,
+    check_compression,
+    run_compressed,
+    wire_of,
+)
 from distopt.collectives.requests import Requests
 from distopt.traced.probes import Probe, look, sample  # noqa: F401  (the core calls both)
 from distopt.world import lifecycle, process_sets, queries
@@ -63,7 +70,7 @@ class GraphCall:
         if self.kind == _FAILURE:
             raise DistoptError(self.context)
         where, sent = self.process_set, tensors[:-1] if self.counts_active else tensors
-        if self.kind == arguments.BROADCAST:
+        if self.kind == BROADCAST:
             call = requests.broadcast(sent, in_place, where.ranks[self.root], self.name, where)
         else:
             how = (self.op, self.prescale, self.postscale)
@@ -100,7 +107,7 @@ class GraphCall:
         collective: Callable[["GraphCall", list[T]], list[T]],
     ) -> list[T]:
         """Leaves the compression to the core, where that can do it."""
-        wire = None if self.kind == arguments.ALLGATHER else wire_of(compression, self.op)
+        wire = None if self.kind == ALLGATHER else wire_of(compression, self.op)
         if wire or compression is NoCompression:
             return collective(dataclasses.replace(self, wire=wire), list(tensors))
         check_compression(compression)
@@ -141,7 +148,7 @@ def broadcast(
     root_rank: Any, name: Any, process_set: ProcessSet = global_process_set, **details: Any
 ) -> GraphCall:
     root = root_in(process_set, root_rank)
-    return move(arguments.BROADCAST, name, process_set=process_set, root=root, **details)
+    return move(BROADCAST, name, process_set=process_set, root=root, **details)
 
 
 def failure(message: str) -> GraphCall:

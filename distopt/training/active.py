@@ -1,6 +1,6 @@
 """Small collectives among the ranks that are training. They work while others are in `join()`."""
 
-import pickle
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -9,7 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distopt import _core
-from distopt.collectives.arguments import ALLGATHER, ALLREDUCE, Max, ReduceOp, Sum
+from distopt.base.errors import DistoptError
+from distopt.base.kinds import ALLGATHER, ALLREDUCE
+from distopt.collectives.arguments import Max, ReduceOp, Sum
+from distopt.world import objects
 from distopt.world.lifecycle import current_place
 from distopt.world.process_sets import ProcessSet, group_of
 
@@ -17,6 +20,7 @@ Table = NDArray[Any]
 T = TypeVar("T")
 
 _ALL_BITS = (1 << 64) - 1
+_POLL_SECONDS = 0.001
 
 
 @dataclass(frozen=True)
@@ -74,6 +78,39 @@ class ActiveRanks:
 
     def gather_objects(self, own: T, context: str) -> dict[int, T]:
         """By rank in the whole job."""
-        [parts] = self.gather([np.frombuffer(pickle.dumps(own), np.uint8)], context)
-        by_rank = zip(self.process_set.ranks, parts, strict=True)
-        return {rank: pickle.loads(part.data) for rank, part in by_rank if len(part)}
+        group = group_of(self.process_set)
+        request = objects.gather_request(group, own, self.name)
+        request.context, request.over_active = context, True
+        group.engine.run(request)
+        return self._by_rank(request)
+
+    def try_gather_objects(self, own: T, patience: float | None = None) -> dict[int, T] | None:
+        """For a place that the others may never reach.
+
+        The answer is None as soon as some rank waits for another collective, or has left. It is
+        None after `patience` seconds too, for ranks that wait by other means. The offer then stays
+        open, so the last rank to come still hears from all.
+        """
+        group = group_of(self.process_set)
+        engine, request = group.engine, objects.gather_request(group, own, self.name)
+        request.yields = request.over_active = True
+        try:
+            if patience is None:
+                engine.run(request)
+            else:
+                engine.submit(request)
+                deadline = time.monotonic() + patience
+                while not engine.poll(request):
+                    if time.monotonic() > deadline:
+                        return None
+                    time.sleep(_POLL_SECONDS)
+                engine.wait(request)
+        except DistoptError:
+            if engine.closed:
+                return None
+            raise
+        return None if request.declined else self._by_rank(request)
+
+    def _by_rank(self, request: _core.Request) -> dict[int, Any]:
+        ranks = self.process_set.ranks
+        return {ranks[position]: each for position, each in objects.gathered(request).items()}

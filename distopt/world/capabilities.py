@@ -4,20 +4,16 @@ distopt is built against none of them, so "built" means "can be used here". NCCL
 ROCm come with PyTorch, so a program that has not imported it has none of them.
 """
 
-import functools
-import subprocess
 import sys
 from typing import Any
 
-from distopt.world import mpi
 from distopt.world.lifecycle import current_world, is_initialized, is_worker
-
-_LOAD_MPI = "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI"
+from distopt.world.mpi import library as mpi
 
 
 def mpi_built() -> bool:
     """Whether an MPI library can be loaded. Asking does not start it."""
-    return mpi.is_imported() or _mpi_loads()
+    return mpi.is_imported() or mpi.can_load()
 
 
 def mpi_enabled() -> bool:
@@ -27,7 +23,7 @@ def mpi_enabled() -> bool:
 
 def mpi_threads_supported() -> bool:
     """Whether the program may use mpi4py while distopt communicates."""
-    return mpi.allows_concurrent_calls() if mpi.is_running() else mpi_built()
+    return mpi.allows_threads() if mpi.is_running() else mpi_built()
 
 
 def gloo_built() -> bool:
@@ -71,12 +67,6 @@ def ddl_built() -> bool:
 def ccl_built() -> bool:
     """False: distopt does not use Intel's oneCCL."""
     return False
-
-
-@functools.cache
-def _mpi_loads() -> bool:
-    # In another process: loading it here would decide whether a later import of it starts MPI.
-    return subprocess.run([sys.executable, "-c", _LOAD_MPI], capture_output=True).returncode == 0
 
 
 def _is_rank() -> bool:

@@ -1,22 +1,17 @@
 """Where the ranks wait for each other at exit, whatever has become of their groups."""
 
-from __future__ import annotations
-
 import dataclasses
 import socket
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 from distopt import _core
-from distopt.collectives.arguments import BARRIER
-from distopt.world import communicators, mpi
+from distopt.base.kinds import BARRIER
+from distopt.world import deadlines
+from distopt.world.bootstrap import Bootstrap
 from distopt.world.group import Group
 from distopt.world.segment import NO_SEGMENT
 from distopt.world.settings import Settings
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
 
 
 class ExitBarrier:
@@ -25,18 +20,17 @@ class ExitBarrier:
     It also tells a rank that still works from one that has stopped.
     """
 
-    def __init__(self, everyone: Intracomm, settings: Settings) -> None:
-        self._comm = comm = communicators.duplicate(everyone, settings)
-        with mpi.alarm("all ranks to connect", settings):
-            hosts = comm.allgather(socket.gethostname())
-        network, is_concurrent = mpi.network_of(comm), mpi.allows_concurrent_calls()
-        wiring = _core.Wiring(comm.rank, [0] * comm.size, network, NO_SEGMENT, True, True)
+    def __init__(self, everyone: Bootstrap, settings: Settings) -> None:
+        self._job = job = everyone.duplicate(settings)
+        with deadlines.alarm("all ranks to connect", settings, job.aborter()):
+            hosts = job.allgather(socket.gethostname())
+        wiring = _core.Wiring(job.rank, [0] * job.size, job.network(), NO_SEGMENT, True, True)
         patient = dataclasses.replace(settings, timeout_seconds=None)
-        limits = mpi.limits_of(patient, is_concurrent, silence=settings.timeout_seconds)
+        limits = deadlines.limits_of(patient, job.allows_threads, silence=settings.timeout_seconds)
         self._engine = _core.Engine(wiring, hosts, limits)
         self._sigterm = None
-        if is_concurrent:
-            self._sigterm = _core.SigtermDelay(self._engine, settings.grace_seconds, mpi.aborter())
+        if job.allows_threads:
+            self._sigterm = _core.SigtermDelay(self._engine, settings.grace_seconds, job.aborter())
 
     def wait(self, broken: Sequence[Group]) -> None:
         """Returns once all ranks are here, and nothing that the broken groups sent is under way.
@@ -50,22 +44,20 @@ class ExitBarrier:
             self._engine.run(_core.Request(BARRIER, [], None, "exit"))  # raises what broke it
         while not clear_away(broken):
             time.sleep(0.001)
-        all_are_clear = self._comm.Ibarrier()
-        while not all_are_clear.Test():
+        all_are_clear = self._job.begin_barrier()
+        while not all_are_clear():
             clear_away(broken)
             time.sleep(0.001)
         clear_away(broken)
-        self._comm.Free()
+        self._job.close()
 
 
 def clear_away(broken: Sequence[Group]) -> bool:
     """Drops the messages that have reached these groups, and says whether their own have left."""
-    from mpi4py import MPI
 
-    all_have_left, status = True, MPI.Status()
+    all_have_left = True
     for group in broken:
-        assert group.comm is not None
+        assert group.bootstrap
         all_have_left &= group.engine.withdraw()
-        while message := group.comm.Improbe(status=status):
-            message.Recv(bytearray(status.Get_count()))
+        group.bootstrap.drop_messages()
     return all_have_left

@@ -5,8 +5,6 @@ that has finished or was interrupted waits for as long as they work. One that ha
 a grace, after which it aborts the job.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import signal
@@ -15,23 +13,22 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from types import TracebackType
-from typing import TYPE_CHECKING
 
 from distopt import _core
 from distopt.base import log
 from distopt.base.errors import DistoptError, StallError
-from distopt.world import lifeline, mpi
+from distopt.world import deadlines, lifeline
+from distopt.world.bootstrap import Bootstrap
 from distopt.world.exit_barrier import ExitBarrier, clear_away
 from distopt.world.group import Group
 from distopt.world.launcher import find_launcher, leaves_others_waiting
+from distopt.world.mpi import library as mpi
 from distopt.world.settings import GRACE_SECONDS, Settings
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
 
 _INTERRUPTED = 128 + signal.SIGINT
 
 _settings: Settings | None = None  # once this process is one of several in MPI
+_launched = 1
 _barrier: ExitBarrier | None = None
 _left: list[Group] = []  # and not closed yet
 _closing_threads: list[threading.Thread] = []
@@ -41,17 +38,18 @@ _has_failed = False
 _status: int | None = None  # in place of the script's own
 
 
-def watch_over_exit(settings: Settings, current_world: Callable[[], Group | None]) -> None:
-    """Called whenever MPI has been started for a job."""
-    global _settings
-    from mpi4py import MPI
-
-    if MPI.COMM_WORLD.size == 1:
+def watch_over_exit(
+    job: Bootstrap, settings: Settings, current_world: Callable[[], Group | None]
+) -> None:
+    """`job` is all that the launcher has started. Each `init()` calls this."""
+    global _settings, _launched
+    _launched = job.size
+    if job.size == 1:
         return
     is_first, _settings = _settings is None, settings
     if not is_first:
         return
-    lifeline.tie(MPI.COMM_WORLD.rank, settings.grace_seconds)
+    lifeline.tie(job.rank, settings.grace_seconds)
     show_traceback = sys.excepthook
 
     def hook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
@@ -59,17 +57,15 @@ def watch_over_exit(settings: Settings, current_world: Callable[[], Group | None
             show_traceback(kind, error, trace)
         finally:
             if _settings and not hasattr(sys, "ps1") and mpi.is_running():
-                _give_up(error, current_world(), _settings)
+                _give_up(error, job.rank, current_world(), _settings)
 
     sys.excepthook = hook
 
 
-def plan_to_exit_together(members: Intracomm, settings: Settings) -> None:
+def plan_to_exit_together(members: Bootstrap, settings: Settings) -> None:
     """All of `members` call this. Only if they are the whole job are all known to run distopt."""
     global _barrier
-    from mpi4py import MPI
-
-    if _barrier is None and 1 < members.size == MPI.COMM_WORLD.size:
+    if _barrier is None and 1 < members.size == _launched:
         _barrier = ExitBarrier(members, settings)
 
 
@@ -90,7 +86,7 @@ def leave(groups: list[Group]) -> None:
     for group in groups:
         group.engine.leave()
     for group in groups:
-        if group.comm is None or not mpi.allows_concurrent_calls():
+        if not (group.bootstrap and group.bootstrap.allows_threads):
             group.engine.wait_until_closed()
     close_left_groups(wait=False)
 
@@ -104,7 +100,7 @@ def close_left_groups(wait: bool) -> None:
     for group in list(_left):
         if wait or group.engine.closed:
             group.close()
-            if group.engine.closed or group.comm is None:
+            if group.engine.closed or not group.bootstrap:
                 _left.remove(group)
 
 
@@ -120,15 +116,13 @@ def fail(reason: str | None = None) -> None:
 
 
 def _wait_for_others(settings: Settings, seconds: float | None) -> _core.Alarm:
-    limits = mpi.limits_of(dataclasses.replace(settings, timeout_seconds=seconds), False)
+    limits = deadlines.limits_of(dataclasses.replace(settings, timeout_seconds=seconds), False)
     return _core.Alarm("the other ranks to end", limits, "DISTOPT_GRACE_SECONDS", mpi.aborter())
 
 
-def _give_up(error: BaseException, world: Group | None, settings: Settings) -> None:
+def _give_up(error: BaseException, rank: int, world: Group | None, settings: Settings) -> None:
     """For an uncaught exception. Python then goes on to its exit, as in a single process."""
     global _alarm, _status
-    from mpi4py import MPI
-
     engines = [group.engine for group in (world, *_left) if group]
     is_ctrl_c = isinstance(error, KeyboardInterrupt)
     is_from_others = isinstance(error, DistoptError) and any(each.broken for each in engines)
@@ -137,7 +131,7 @@ def _give_up(error: BaseException, world: Group | None, settings: Settings) -> N
     if is_ctrl_c or (is_from_others and any(each.interrupted for each in engines)):
         _alarm = _alarm or _wait_for_others(settings, None)
     else:
-        fail(None if is_from_others else f"rank {MPI.COMM_WORLD.rank} failed.")
+        fail(None if is_from_others else f"rank {rank} failed.")
     if world:
         summary = traceback.format_exception_only(error)[-1].partition("\n")[0]
         printable = summary[:200].encode(errors="replace").decode()

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from distopt import _core
 from distopt.base.errors import DistoptError
-from distopt.world import communicators, mpi, topology
+from distopt.world import deadlines, topology
+from distopt.world.bootstrap import Bootstrap
 from distopt.world.segment import NO_SEGMENT, open_segment
 from distopt.world.settings import Settings
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
 
 
 class Backend(Protocol):
@@ -31,54 +29,28 @@ class Group:
     place: topology.Place
     engine: _core.Engine
     transport: str
-    comm: Intracomm | None
+    bootstrap: Bootstrap | None  # None for a group of one
     settings: Settings
+    own_rank: int  # in the whole job
     backends: list[Backend] = field(default_factory=list)
 
     @staticmethod
-    def alone(settings: Settings) -> Group:
+    def alone(settings: Settings, own_rank: int = 0) -> Group:
         place, hosts = topology.place_alone()
         wiring = _core.Wiring(0, [0], None, NO_SEGMENT, False)
-        engine = _core.Engine(wiring, hosts, mpi.limits_of(settings, True))
-        return Group(place, engine, "none", None, settings)
+        engine = _core.Engine(wiring, hosts, deadlines.limits_of(settings, True))
+        return Group(place, engine, "none", None, settings, own_rank)
 
     @staticmethod
-    def connect(members: Intracomm, settings: Settings, crowded: bool | None = None) -> Group:
-        """All of `members` call this.
-
-        `crowded` says whether the host has more ranks than cores. By default, only `members` count.
-        """
+    def connect(members: Bootstrap, settings: Settings, world: Group | None = None) -> Group:
+        """All of `members` call this. A process set has the whole job as its `world`."""
+        own_rank = world.own_rank if world else members.rank
         if members.size == 1:
-            return Group.alone(settings)
-        comm = communicators.duplicate(members, settings)
-        with mpi.alarm("all ranks to connect", settings):
-            return Group._connect(comm, settings, crowded)
-
-    @staticmethod
-    def _connect(comm: Intracomm, settings: Settings, crowded: bool | None) -> Group:
-        transports = comm.allgather(settings.transport)
-        if len(set(transports)) > 1:
-            other = next(rank for rank, name in enumerate(transports) if name != transports[0])
-            comm.Free()
-            raise DistoptError(
-                f"DISTOPT_TRANSPORT is {transports[0]!r} on rank 0 but {transports[other]!r} on "
-                f"rank {other}. Have the launcher pass the same value to every rank."
-            )
-        with topology.neighbours(comm) as local, contextlib.ExitStack() as until_mapped:
-            place, hosts, host_of = topology.discover(comm, local)
-            if settings.transport == "mpi":
-                host_of, segment = [0] * place.size, NO_SEGMENT  # every rank talks to every other
-            else:
-                segment = until_mapped.enter_context(open_segment(comm, local))
-            crowded = place.cores < 1 if crowded is None else crowded
-            network = mpi.network_of(comm)
-            wiring = _core.Wiring(place.rank, host_of, network, segment, crowded)
-            limits = mpi.limits_of(settings, mpi.allows_concurrent_calls())
-            engine = _core.Engine(wiring, hosts, limits)
-        transport = "shared memory and mpi" if any(host_of) else "shared memory"
-        if segment == NO_SEGMENT:
-            transport = "mpi"
-        return Group(place, engine, transport, comm, settings)
+            return Group.alone(settings, own_rank)
+        bootstrap = members.duplicate(settings)
+        with deadlines.alarm("all ranks to connect", settings, bootstrap.aborter()):
+            place, engine, transport = _connect(bootstrap, settings, world)
+        return Group(place, engine, transport, bootstrap, settings, own_rank)
 
     @property
     def spans_hosts(self) -> bool:
@@ -90,11 +62,39 @@ class Group:
             backend.flush()
 
     def close(self) -> None:
-        """Waits until the others know that this rank has left, and frees the communicator."""
+        """Waits until the others know that this rank has left, and closes the bootstrap."""
         try:
             self.engine.wait_until_closed()
-            if self.comm is not None and self.engine.closed:
-                self.comm.Free()
+            if self.bootstrap and self.engine.closed:
+                self.bootstrap.close()
         finally:
             while self.backends:
                 self.backends.pop().close()
+
+
+def _connect(
+    bootstrap: Bootstrap, settings: Settings, world: Group | None
+) -> tuple[topology.Place, _core.Engine, str]:
+    transports = bootstrap.allgather(settings.transport)
+    if len(set(transports)) > 1:
+        other = next(rank for rank, name in enumerate(transports) if name != transports[0])
+        bootstrap.close()
+        raise DistoptError(
+            f"DISTOPT_TRANSPORT is {transports[0]!r} on rank 0 but {transports[other]!r} on "
+            f"rank {other}. Have the launcher pass the same value to every rank."
+        )
+    with bootstrap.on_this_host() as local, contextlib.ExitStack() as until_mapped:
+        place, hosts, host_of = topology.discover(bootstrap, local)
+        if settings.transport == "mpi":
+            host_of, segment = [0] * place.size, NO_SEGMENT  # every rank talks to every other
+        else:
+            segment = until_mapped.enter_context(open_segment(bootstrap, local))
+        crowded = (world.place if world else place).cores < 1
+        network = bootstrap.network()
+        wiring = _core.Wiring(place.rank, host_of, network, segment, crowded)
+        limits = deadlines.limits_of(settings, bootstrap.allows_threads)
+        engine = _core.Engine(wiring, hosts, limits)
+    transport = "shared memory and mpi" if any(host_of) else "shared memory"
+    if segment == NO_SEGMENT:
+        transport = "mpi"
+    return place, engine, transport

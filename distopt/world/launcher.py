@@ -7,7 +7,8 @@ alone. They would train N separate models without any error, so `init()` compare
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
+
+import psutil
 
 from distopt.base.errors import DistoptError
 
@@ -103,8 +104,8 @@ def _is_child_of_mpich_launcher() -> bool:
     if os.environ.get(KEEPER, "").startswith(f"{os.getppid()}-"):  # which ends as its child does
         return "MPI_LOCALNRANKS" in os.environ
     try:
-        return Path(f"/proc/{os.getppid()}/comm").read_bytes().startswith(b"hydra_pmi_proxy")
-    except OSError:
+        return psutil.Process(os.getppid()).name().startswith("hydra_pmi_proxy")
+    except psutil.Error:
         return False
 
 

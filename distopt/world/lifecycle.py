@@ -6,19 +6,18 @@ import atexit
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from distopt.base import log
 from distopt.base.errors import DistoptError
-from distopt.world import communicators, exits, membership, mpi, registry, workers
+from distopt.world import exits, membership, registry, workers
 from distopt.world.group import Group
 from distopt.world.launcher import Launcher, find_launcher, needs_mpi
 from distopt.world.membership import ProcessSet
+from distopt.world.mpi import library as mpi
+from distopt.world.mpi.communicator import Comm, Communicator, is_comm, ranks_of
 from distopt.world.settings import Settings, read_settings, unknown_variables
 from distopt.world.topology import Place
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Comm
 
 _NOT_INITIALISED = "distopt is not initialised; call init() first."
 
@@ -46,7 +45,7 @@ def init(
     """
     global _world, _place, _given_comm
     sets = registry.check_sets(process_sets)
-    chosen = None if comm is None or communicators.is_communicator(comm) else _check_rank_list(comm)
+    chosen = None if comm is None or is_comm(comm) else _check_rank_list(comm)
     if _is_worker or _world is not None:
         if not _is_worker and comm is not None and not _is_current(comm, chosen):
             raise ValueError("init() was already called with another comm; call shutdown() first.")
@@ -90,9 +89,9 @@ def _connect(
         _members = None
         return Group.alone(settings)
     mpi.start(launcher, settings, _before_finalize)
-    exits.watch_over_exit(settings, lambda: _world)
-    members = communicators.check_communicator(comm)
-    everyone = communicators.check_communicator(None)
+    everyone = Communicator.given()
+    exits.watch_over_exit(everyone, settings, lambda: _world)
+    members = Communicator.given(comm)
     with contextlib.ExitStack() as stack:
         if chosen:
             membership.check_members(chosen, everyone.size, "comm")
@@ -100,8 +99,8 @@ def _connect(
                 raise ValueError(
                     f"Rank {everyone.rank} is not in comm; call init(comm) only on its members."
                 )
-            members = stack.enter_context(communicators.communicator_of(chosen, settings))
-        _members = communicators.ranks_of(members, everyone)
+            members = stack.enter_context(everyone.subset(chosen, settings))
+        _members = ranks_of(members.comm, everyone)
         with exits.connecting():
             exits.plan_to_exit_together(members, settings)
             return Group.connect(members, settings)
@@ -117,7 +116,8 @@ def _open(world: Group, sets: list[ProcessSet]) -> None:
             problem = str(error)
     with exits.connecting():
         own = registry.reports_of(sets, world), problem
-        reports, problems = zip(*(world.comm.allgather(own) if world.comm else [own]), strict=True)
+        by_rank = world.bootstrap.allgather(own) if world.bootstrap else [own]
+        reports, problems = zip(*by_rank, strict=True)
         if problems[0]:
             raise DistoptError(problems[0])
         registry.register(sets, registry.judge(reports), world.place.rank, world)
@@ -186,6 +186,11 @@ def current_world() -> Group:
     return _world
 
 
+def launched_size() -> int:
+    """The processes that the launcher has started, of which `init(comm)` may have chosen some."""
+    return Communicator.given().size if mpi.is_running() else 1
+
+
 def given_communicator() -> Comm | None:
     return _given_comm
 
@@ -193,10 +198,10 @@ def given_communicator() -> Comm | None:
 def _is_current(comm: object, chosen: list[int] | None) -> bool:
     if chosen is not None:
         return not chosen or chosen == (_members or [0])
-    members = communicators.check_communicator(comm)
+    members = Communicator.given(comm)
     if _members is None:
         return members.size == 1
-    return communicators.ranks_of(members, communicators.check_communicator(None)) == _members
+    return ranks_of(members.comm, Communicator.given()) == _members
 
 
 def _after_fork() -> None:

@@ -6,13 +6,11 @@ import itertools
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from distopt.world import communicators, workers
+from distopt.world import workers
 from distopt.world.group import Group
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Comm
+from distopt.world.mpi.communicator import Comm, is_comm
 
 MOST_RANKS = 1 << 20
 
@@ -36,7 +34,7 @@ class ProcessSet:
     """
 
     def __init__(self, ranks_or_comm: Iterable[int] | Comm) -> None:
-        self._comm = ranks_or_comm if communicators.is_communicator(ranks_or_comm) else None
+        self._comm = ranks_or_comm if is_comm(ranks_or_comm) else None
         self._ranks = sorted(check_ranks(ranks_or_comm)) if self._comm is None else None
         self._registration: Registration | None = None
 

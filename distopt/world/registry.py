@@ -7,18 +7,14 @@ wrong set is an error on every rank.
 from __future__ import annotations
 
 import itertools
-import json
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
-from distopt import _core
 from distopt.base.errors import MismatchError
-from distopt.collectives.arguments import ALLGATHER
-from distopt.world import communicators, exits, membership
+from distopt.world import exits, membership, objects
 from distopt.world.group import Group
 from distopt.world.membership import ProcessSet, Registration
+from distopt.world.mpi.communicator import ranks_of
 
 Ranks = tuple[int, ...]
 Report = tuple[bool, list[int]]  # whether it is a communicator, and its ranks
@@ -37,7 +33,7 @@ def check_sets(process_sets: Any) -> list[ProcessSet]:
 
 
 def add(sets: Sequence[ProcessSet], world: Group, may_exist: bool) -> None:
-    made = judge(exchange(world, "add_process_set", reports_of(sets, world)), may_exist)
+    made = judge(objects.allgather(world, reports_of(sets, world), "add_process_set"), may_exist)
     with exits.connecting():
         register(sets, made, world.place.rank, world)
 
@@ -51,26 +47,17 @@ def add_in_worker(sets: Sequence[ProcessSet], rank: int) -> None:
 def remove(registration: Registration, world: Group) -> None:
     if registration.group:
         registration.group.flush()
-    wanted = exchange(world, "remove_process_set", registration.batch[0])
+    wanted = objects.allgather(world, registration.batch[0], "remove_process_set")
     _require_alike(wanted, "the process_set_id to remove")
     for group in end(registration.batch):
         group.close()
-
-
-def exchange(world: Group, name: str, value: object) -> list[Any]:
-    """Every rank's plain data, by a collective of the whole job."""
-    payload = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    request = _core.Request(ALLGATHER, [payload], None, name)
-    world.engine.run(request)
-    [(joined, lengths)] = request.results()
-    return [json.loads(part.tobytes()) for part in np.split(joined, np.cumsum(lengths)[:-1])]
 
 
 def reports_of(sets: Sequence[ProcessSet], world: Group) -> list[Report]:
     return [
         (False, each.ranks)
         if each.mpi_comm is None
-        else (True, sorted(communicators.ranks_of(each.mpi_comm, world.comm)))
+        else (True, sorted(ranks_of(each.mpi_comm, world.bootstrap)))
         for each in sets
     ]
 
@@ -151,10 +138,10 @@ def register(
 
 
 def _connect(registration: Registration | None, world: Group) -> None:
-    assert world.comm is not None  # a job of one has no set but the global one
-    with communicators.split(world.comm, registration.number if registration else None) as members:
-        if registration:
-            group = Group.connect(members, world.settings, crowded=world.place.cores < 1)
+    assert world.bootstrap  # a job of one has no set but the global one
+    with world.bootstrap.split(registration.number if registration else None) as members:
+        if registration and members:
+            group = Group.connect(members, world.settings, world)
             group.engine.belong_to(world.engine, registration.number, registration.ranks)
             registration.group = group
 

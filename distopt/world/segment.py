@@ -1,19 +1,14 @@
 """Gives the ranks of one host a segment of shared memory."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import secrets
 import socket
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from distopt import _core
 from distopt.base.log import logger
-
-if TYPE_CHECKING:
-    from mpi4py.MPI import Intracomm
+from distopt.world.bootstrap import Bootstrap
 
 DIRECTORY = "/dev/shm"
 PROCESSES = "/proc"
@@ -21,10 +16,10 @@ NO_SEGMENT = -1
 
 
 @contextlib.contextmanager
-def open_segment(comm: Intracomm, local: Intracomm) -> Iterator[int]:
+def open_segment(job: Bootstrap, local: Bootstrap) -> Iterator[int]:
     """Yields the file descriptor of the host's segment on all of `local`, or `NO_SEGMENT` on all.
 
-    All of `comm` call this. The space is reserved now, because touching a page that a full /dev/shm
+    All of `job` call this. The space is reserved now, because touching a page that a full /dev/shm
     cannot supply is a bus error. The file loses its name at once, so no crash leaves it behind, and
     the others open it through /proc. Ranks that cannot see each other there, as in containers of
     their own, share a file that keeps its name until all have opened it.
@@ -37,13 +32,14 @@ def open_segment(comm: Intracomm, local: Intracomm) -> Iterator[int]:
             descriptor, problem = _share_file(local, size, keeps_name, until_mapped)
             if not problem:
                 break
-        problems = comm.gather(problem and (socket.gethostname(), size, problem))
-        _warn(list(dict.fromkeys(filter(None, problems or ()))))
+        problems = job.allgather(problem and (socket.gethostname(), size, problem))
+        if job.rank == 0:
+            _warn(list(dict.fromkeys(each for each in problems if isinstance(each, tuple))))
         yield NO_SEGMENT if problem else descriptor
 
 
 def _share_file(
-    local: Intracomm, size: int, keeps_name: bool, until_mapped: contextlib.ExitStack
+    local: Bootstrap, size: int, keeps_name: bool, until_mapped: contextlib.ExitStack
 ) -> tuple[int, str | None]:
     descriptor, problem, path, identity = NO_SEGMENT, None, "", None
     with contextlib.ExitStack() as until_opened:
@@ -60,7 +56,7 @@ def _share_file(
                 identity = _identity(descriptor)
         except OSError as error:
             problem = error.strerror
-        problem, path, identity = local.bcast((problem, path, identity))
+        problem, path, identity = local.allgather((problem, path, identity))[0]
         try:
             if local.rank != 0 and not problem:
                 if _identity(path) == identity:

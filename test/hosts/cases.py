@@ -57,7 +57,7 @@ def whole_numbers(count, dtype=np.float32):
 
 
 def assert_alike_on_all_ranks(array):
-    assert len(set(current_world().comm.allgather(array.tobytes()))) == 1
+    assert len(set(current_world().bootstrap.comm.allgather(array.tobytes()))) == 1
 
 
 def every_dtype_and_op():
@@ -88,7 +88,7 @@ def partial_results_do_not_overflow():
 def sums_of_hosts_that_cancel_do_not_overflow():
     """Nor are the smallest values lost beside them."""
     size, rank = distopt.size(), distopt.rank()
-    hosts = current_world().comm.allgather(os.uname().nodename)
+    hosts = current_world().bootstrap.comm.allgather(os.uname().nodename)
     fullest = max(hosts, key=hosts.count)
     large = [24576 if host == fullest else -16384 for host in hosts]
     large[hosts.index(fullest)] = 49152
@@ -198,7 +198,10 @@ def many_named_requests(count):
 
 
 def links_carry_the_least_possible():
-    size, hosts = distopt.size(), len(set(current_world().comm.allgather(os.uname().nodename)))
+    size, hosts = (
+        distopt.size(),
+        len(set(current_world().bootstrap.comm.allgather(os.uname().nodename))),
+    )
     tensor = np.ones(1 << 20, np.float32)
     own_share, others = distopt.local_size() / size, (hosts - 1) / hosts
 
@@ -219,7 +222,7 @@ def links_carry_the_least_possible():
     assert sent(distopt.broadcast, tensor, size - 1) <= 1.1
     gathered = sent(distopt.allgather, tensor)
     leaders = gathered if distopt.local_rank() == 0 else 0
-    assert 1 <= current_world().comm.allreduce(leaders) / (size * (hosts - 1)) <= 1.1
+    assert 1 <= current_world().bootstrap.comm.allreduce(leaders) / (size * (hosts - 1)) <= 1.1
 
 
 def sharded_optimizers_equal_one_process():

@@ -9,7 +9,8 @@ import pytest
 import distopt
 from collective_cases import assert_same
 from distopt import Compression, _core
-from distopt.collectives.arguments import ALLREDUCE, Average, Max, Sum
+from distopt.base.kinds import ALLREDUCE
+from distopt.collectives.arguments import Average, Max, Sum
 from distopt.world.lifecycle import current_world
 
 WIRES = {"float16": Compression.fp16, "bfloat16": Compression.bf16}

@@ -167,7 +167,7 @@ def test_a_deadline_before_mpi_has_reached_the_launcher_ends_the_job(jobs):
         import os, time, distopt
         if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
             time.sleep(50)
-        distopt.world.mpi.load()
+        distopt.world.mpi.library.load()
         from mpi4py import MPI
         MPI.Init_thread = lambda _: time.sleep(50)
         distopt.init()

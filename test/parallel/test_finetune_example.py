@@ -99,7 +99,8 @@ def read_lines():
 def test_text_is_read_as_editors_save_it(read_lines, tmp_path, encoding, newline):
     path = tmp_path / "text"
     path.write_bytes(newline.join(["", "a café ", "\t", "b", ""]).encode(encoding))
-    assert read_lines(path, "utf-8") == ["a café", "b"]
+    named = "utf-8-sig" if encoding == "utf-8" else encoding  # the default
+    assert read_lines(path, named) == ["a café", "b"]
 
 
 @pytest.mark.parametrize(
@@ -108,6 +109,7 @@ def test_text_is_read_as_editors_save_it(read_lines, tmp_path, encoding, newline
         (b" \n\n", "has no text"),
         ("a\ncafé".encode("cp1252"), "Line 2 .* not utf-8.*--encoding"),
         ("a".encode("utf-16-le"), "NUL.*--encoding"),
+        ("a".encode("utf-16"), "Line 1 .* not utf-8.*--encoding"),
         (None, "larger than 64 MiB"),
     ],
 )

@@ -12,8 +12,8 @@ import pytest
 
 import distopt
 from distopt import Adasum, Average, DistoptError, Max, Min, MismatchError, Product, Sum, _core
+from distopt.base.kinds import ALLGATHER, ALLREDUCE
 from distopt.collectives import joining
-from distopt.collectives.arguments import ALLGATHER, ALLREDUCE
 from distopt.world.lifecycle import current_world
 
 on_each_transport = pytest.mark.ranks(3, transports=["auto", "mpi"])

@@ -55,6 +55,8 @@ def test_pickles_name_public_modules_and_former_ones_load():
     for data in (pickle.dumps(objects), SAVED.read_bytes()):
         loaded = pickle.loads(data)
         assert list(map(type, loaded)) == list(map(type, objects))
-        assert list(map(repr, loaded[:6] + loaded[8:])) == list(map(repr, objects[:6] + objects[8:]))
+        assert list(map(repr, loaded[:6] + loaded[8:])) == list(
+            map(repr, objects[:6] + objects[8:])
+        )
         assert loaded[6].state_dict() == objects[6].state_dict()
         assert loaded[7].compute() == {"loss": 2.0}

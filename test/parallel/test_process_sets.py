@@ -26,10 +26,10 @@ from distopt import (
     global_process_set,
     remove_process_set,
 )
-from distopt.collectives.arguments import BARRIER
-from distopt.world import communicators
+from distopt.base.kinds import BARRIER
 from distopt.world.group import Group
 from distopt.world.lifecycle import current_world
+from distopt.world.mpi.communicator import Communicator
 from distopt.world.process_sets import group_of, registered
 from distopt.world.settings import read_settings
 
@@ -37,7 +37,7 @@ on_each_transport = pytest.mark.ranks(4, transports=["auto", "mpi"])
 
 
 def start_again(**arguments):
-    comm = current_world().comm.Dup()
+    comm = current_world().bootstrap.comm.Dup()
     distopt.shutdown()
     distopt.init(comm, **arguments)
     return comm
@@ -135,7 +135,7 @@ def test_a_wrong_set_is_an_error_on_all_ranks():
     with pytest.raises(ValueError, match="Rank 1 is listed twice"):
         add_process_set([1, 1] if rank == 1 else MPI.COMM_NULL)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(communicators, "split", Mock(side_effect=MPI.Exception(MPI.ERR_INTERN)))
+        patch.setattr(Communicator, "split", Mock(side_effect=MPI.Exception(MPI.ERR_INTERN)))
         with pytest.raises(MPI.Exception):
             add_process_set([0, 2])
     assert ranks_by_id() == {0: [0, 1, 2], 1: [0, 1], 2: [2]}
@@ -145,7 +145,7 @@ def test_a_wrong_set_is_an_error_on_all_ranks():
 def test_static_sets_from_lists_and_communicators_across_shutdown():
     from mpi4py import MPI
 
-    rank, whole = distopt.rank(), current_world().comm
+    rank, whole = distopt.rank(), current_world().bootstrap.comm
     halves = ProcessSet(whole.Split(rank % 2, -rank))
     upper = ProcessSet(whole.Split(0 if rank else MPI.UNDEFINED))
     first = ProcessSet([0])
@@ -214,7 +214,7 @@ def test_removal_frees_threads_memory_and_communicators():
 
     def cycle():
         pair = add_process_set([0, 2])
-        comm = group_of(pair).comm if pair.included() else None
+        comm = group_of(pair).bootstrap.comm if pair.included() else None
         if comm:
             distopt.barrier(pair)
         assert remove_process_set(pair) and not comm
@@ -258,13 +258,13 @@ _WITH_SETS = """
     import dataclasses, json, time, distopt
     from pathlib import Path
     from mpi4py import MPI
-    from distopt.world import mpi
+    from distopt.world import deadlines
     from distopt.world.lifecycle import current_world
 
-    rank, limits_of = MPI.COMM_WORLD.rank, mpi.limits_of
+    rank, limits_of = MPI.COMM_WORLD.rank, deadlines.limits_of
 
     def limit_new_engines(**limits):  # and not the wait to connect them, which load can prolong
-        mpi.limits_of = lambda settings, is_engine, **more: limits_of(
+        deadlines.limits_of = lambda settings, is_engine, **more: limits_of(
             dataclasses.replace(settings, **limits) if is_engine else settings, is_engine, **more
         )
 

@@ -9,7 +9,7 @@ import pytest
 
 import distopt
 from distopt import DistoptError, _core
-from distopt.collectives.arguments import ALLREDUCE
+from distopt.base.kinds import ALLREDUCE
 from distopt.world.lifecycle import current_world
 
 
@@ -105,7 +105,7 @@ def test_events_that_wait_for_rank_0_are_limited_and_counted(tmp_path):
 def test_two_jobs_cannot_write_one_file(tmp_path):
     from mpi4py import MPI
 
-    both, rank, path = current_world().comm.Dup(), distopt.rank(), tmp_path / "trace.json"
+    both, rank, path = current_world().bootstrap.comm.Dup(), distopt.rank(), tmp_path / "trace.json"
     distopt.shutdown()
     distopt.init(MPI.COMM_SELF)
     if rank == 0:
@@ -130,7 +130,7 @@ def test_a_path_that_cannot_be_written(tmp_path):
         with pytest.raises(DistoptError, match=f'cannot be written to "{path}"'):
             distopt.start_timeline(path)
 
-    comm = current_world().comm.Dup()
+    comm = current_world().bootstrap.comm.Dup()
     distopt.shutdown()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOROVOD_TIMELINE", str(tmp_path))

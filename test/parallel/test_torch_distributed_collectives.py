@@ -14,7 +14,6 @@ from mpi4py import MPI
 
 import distopt
 import distopt.torch as dist
-from devices import on_each_device, on_gloo, restart, traffic, use_device
 from collective_cases import (
     LAYOUTS,
     Torch,
@@ -26,8 +25,9 @@ from collective_cases import (
     ops_for,
     pick,
 )
+from devices import on_each_device, on_gloo, restart, traffic, use_device
 from distopt import Adasum, Max, Min, MismatchError, Sum, _core
-from distopt.collectives.arguments import ALLREDUCE
+from distopt.base.kinds import ALLREDUCE
 from distopt.torch.distributed import Transfer, channel, gpus, link
 from distopt.world.lifecycle import current_world
 

@@ -19,8 +19,9 @@ from jax.interpreters import mlir
 
 from distopt import _core
 from distopt.base.errors import DistoptError
+from distopt.base.kinds import ALLREDUCE
 from distopt.collectives import joining
-from distopt.collectives.arguments import ALLREDUCE, Sum
+from distopt.collectives.arguments import Sum
 from distopt.collectives.arrays import ArrayRequests
 from distopt.traced import graph_calls
 from distopt.traced.graph_calls import XLA_TARGET, GraphCall

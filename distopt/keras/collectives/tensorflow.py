@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from distopt.collectives.arguments import ALLREDUCE, Sum
+from distopt.base.kinds import ALLREDUCE
+from distopt.collectives.arguments import Sum
 from distopt.tensorflow import gradients, native
 from distopt.tensorflow.xla import can_compile
 from distopt.traced import graph_calls

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 import distopt.torch
-from distopt.collectives.arguments import ALLREDUCE, Sum
+from distopt.base.kinds import ALLREDUCE
+from distopt.collectives.arguments import Sum
 from distopt.torch.tensors import requests
 from distopt.traced import graph_calls
 from distopt.world.process_sets import ProcessSet, global_process_set

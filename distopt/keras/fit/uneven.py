@@ -8,7 +8,6 @@ from typing import Any
 
 from distopt.base.errors import DistoptError
 from distopt.collectives.joining import stand_in
-from distopt.collectives.tentative import try_allgather
 from distopt.keras.layers.normalization import Accumulation
 from distopt.keras.layers.synchronized import mixes_ranks
 from distopt.keras.update.pipeline import Pipeline
@@ -34,7 +33,9 @@ def end_batches(model: Any, pipelines: list[Pipeline], ranks: ActiveRanks) -> No
     met = None
     # That allgather cannot see ranks that wait within a smaller set.
     if has_windows or len(sets) == 1:
-        met = try_allgather("the end of an epoch's batches", passes, ranks.process_set)
+        met = ActiveRanks(ranks.process_set, "the end of an epoch's batches").try_gather_objects(
+            passes
+        )
         if met and len(met) == len(members) and all(each == passes for each in met.values()):
             return
     others_go_on, can_hand_in = met is None, _can_hand_in(model, pipelines)

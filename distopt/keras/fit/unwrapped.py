@@ -11,12 +11,12 @@ from typing import Any
 
 from distopt import _core
 from distopt.base.errors import DistoptError
-from distopt.collectives.tentative import try_allgather
 from distopt.keras.families import family_of
 from distopt.keras.fit import samples
 from distopt.keras.library import is_one_of_several
 from distopt.keras.models import is_keras_own, own_trainables, pipelines_of
 from distopt.keras.values import to_array
+from distopt.training.active import ActiveRanks
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 # For ranks that neither come nor make another collective. One that comes later still refuses.
@@ -83,7 +83,12 @@ def _has_state(model: Any) -> bool:
 
 def _check(ranks: ProcessSet, weights: int | None, data: int | None, cause: str) -> None:
     own = (weights, data)
-    met = try_allgather("training with a plain optimizer", own, ranks, _PATIENCE_SECONDS) or {}
+    met = (
+        ActiveRanks(ranks, "training with a plain optimizer").try_gather_objects(
+            own, _PATIENCE_SECONDS
+        )
+        or {}
+    )
     if len(met) < len(ranks.ranks) or any(other != weights for other, _ in met.values()):
         return
     if data is None or any(other != own for other in met.values()):

@@ -7,7 +7,8 @@ import keras
 import ml_dtypes
 import torch
 
-from distopt.collectives.arguments import ALLREDUCE, Average
+from distopt.base.kinds import ALLREDUCE
+from distopt.collectives.arguments import Average
 from distopt.keras.collectives import torch as collectives
 from distopt.keras.frameworks.base import Framework, Function, Tensor, Variable
 from distopt.torch.tensors import requests

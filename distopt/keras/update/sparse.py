@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from distopt.collectives.arguments import ALLGATHER
+from distopt.base.kinds import ALLGATHER
 from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.update.gradients import Gradient
 from distopt.tensorflow import native

@@ -4,8 +4,8 @@ The ranks first agree on the core, to which the tensors are only described. Each
 then moves them, in the order in which the agreements were reached.
 """
 
-from distopt.torch.distributed.channel import uses_torch_distributed, channel_of, runner_of
+from distopt.torch.distributed.channel import channel_of, runner_of, uses_torch_distributed
 from distopt.torch.distributed.gpus import Producers
 from distopt.torch.distributed.transfer import Transfer
 
-__all__ = ["Producers", "Transfer", "uses_torch_distributed", "channel_of", "runner_of"]
+__all__ = ["Producers", "Transfer", "channel_of", "runner_of", "uses_torch_distributed"]

@@ -1,18 +1,15 @@
 """Finds the addresses at which ranks on several hosts can reach each other."""
 
-import fcntl
 import os
 import socket
-import struct
 from collections.abc import Sequence
 from ipaddress import IPv4Interface
 from pathlib import Path
 
+import psutil
+
 LOOPBACK = "127.0.0.1"
 
-# From netdevice(7).
-_GET_FLAGS, _GET_ADDRESS, _GET_NETMASK = 0x8913, 0x8915, 0x891B
-_UP_AND_RUNNING = 0x41
 _ROUTES = Path("/proc/net/route")
 
 
@@ -20,10 +17,14 @@ def own_interfaces(over_nccl: bool) -> list[str]:
     """As in `10.0.0.2/24`, with the default route's first. The backend's variable narrows them."""
     wanted = os.environ.get("NCCL_SOCKET_IFNAME" if over_nccl else "GLOO_SOCKET_IFNAME", "")
     rule = wanted if over_nccl or not wanted else f"={wanted}"
-    names = [name for _, name in socket.if_nameindex() if is_allowed(name, rule)]
-    routed = _default_routes()
-    found = map(_interface_named, sorted(names, key=lambda name: name not in routed))
-    return [str(interface) for interface in found if interface and not interface.is_loopback]
+    routed, states = _default_routes(), psutil.net_if_stats()
+    found = {}
+    for name, own in psutil.net_if_addrs().items():
+        first = next((each for each in own if each.family is socket.AF_INET), None)
+        if first and name in states and states[name].isup and is_allowed(name, rule):
+            found[name] = IPv4Interface(f"{first.address}/{first.netmask}")
+    names = sorted(found, key=lambda name: name not in routed)
+    return [str(found[name]) for name in names if not found[name].is_loopback]
 
 
 def is_allowed(name: str, rule: str) -> bool:
@@ -50,21 +51,8 @@ def choose(interfaces: Sequence[Sequence[str]], host_names: Sequence[str], hosts
     return [next(iter(own.values()), name) for own, name in zip(by_rank, host_names, strict=True)]
 
 
-def _interface_named(name: str) -> IPv4Interface | None:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        try:
-            flags, address, netmask = (
-                fcntl.ioctl(probe, question, struct.pack("40s", os.fsencode(name)))
-                for question in (_GET_FLAGS, _GET_ADDRESS, _GET_NETMASK)
-            )
-        except OSError:  # it has no IPv4 address
-            return None
-    if struct.unpack_from("H", flags, 16)[0] & _UP_AND_RUNNING != _UP_AND_RUNNING:
-        return None
-    return IPv4Interface((address[20:24], socket.inet_ntoa(netmask[20:24])))
-
-
 def _default_routes() -> set[str]:
+    """psutil does not know routes."""
     try:
         rows = [line.split() for line in _ROUTES.read_text().splitlines()]
     except OSError:

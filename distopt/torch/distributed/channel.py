@@ -18,7 +18,7 @@ from torch import Tensor
 
 from distopt import _core
 from distopt.base.errors import DistoptError
-from distopt.collectives import arguments
+from distopt.base.kinds import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER
 from distopt.torch.distributed import host, moves, reductions
 from distopt.torch.distributed.gpus import Streams
 from distopt.torch.distributed.link import Link, connect
@@ -169,13 +169,13 @@ class Channel:
             host.carry(self._group, transfer, range(len(dtypes)))
             return
         transfer.allocate(transfer, link.rank)
-        if kind == arguments.ALLREDUCE:
+        if kind == ALLREDUCE:
             reductions.allreduce(link, transfer, by_link)
-        elif kind == arguments.REDUCESCATTER:
+        elif kind == REDUCESCATTER:
             reductions.reducescatter(link, transfer, by_link)
-        elif kind == arguments.BROADCAST:
+        elif kind == BROADCAST:
             moves.broadcast(link, transfer)
-        elif kind == arguments.ALLGATHER:
+        elif kind == ALLGATHER:
             moves.allgather(link, transfer)
         else:
             moves.alltoall(link, transfer)

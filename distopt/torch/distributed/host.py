@@ -1,25 +1,22 @@
 """What a channel's thread asks of the core, on behalf of a transfer that ranks have agreed on."""
 
-import json
+import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from distopt import _core
-from distopt.collectives.arguments import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST
+from distopt.base.kinds import ALLREDUCE, ALLTOALL, BROADCAST
 from distopt.torch.distributed.transfer import Transfer
 from distopt.torch.memory import export, row_major_copy
+from distopt.world import objects
 from distopt.world.group import Group
 
 
-def allgather_json(group: Group, own: Any) -> list[Any]:
-    text = np.frombuffer(json.dumps(own).encode(), np.uint8)
-    request = _core.Request(ALLGATHER, [text], None, "setting up torch.distributed")
-    _run(group, request)
-    [(data, counts)] = request.results()
-    return [json.loads(part.tobytes()) for part in np.split(data, np.cumsum(counts)[:-1])]
+def allgather_object(group: Group, own: Any) -> list[Any]:
+    run = functools.partial(_run, group)
+    return objects.allgather(group, own, "setting up torch.distributed", run)
 
 
 def carry(group: Group, transfer: Transfer, chosen: Sequence[int]) -> None:

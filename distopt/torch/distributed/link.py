@@ -13,9 +13,8 @@ from torch import Tensor
 from distopt.base.log import logger
 from distopt.torch.distributed import addresses, gpus, host
 from distopt.torch.memory import bytes_of
-from distopt.world import mpi
 from distopt.world.group import Group
-from distopt.world.lifecycle import current_place, is_initialized
+from distopt.world.lifecycle import current_place, is_initialized, launched_size
 
 _BUCKET_BYTES = 25 << 20
 # distopt's own deadlines apply to transfers. In milliseconds, this one still fits an int.
@@ -112,7 +111,7 @@ def connect(group: Group, device: torch.device) -> Link | None:
         "threshold": group.settings.fusion_threshold,
         "interfaces": addresses.own_interfaces(over_nccl) if group.spans_hosts else [],
     }
-    by_rank = host.allgather_json(group, own)
+    by_rank = host.allgather_object(group, own)
     column = {key: [each[key] for each in by_rank] for key in own}
     if obstacle := find_obstacle(column["is_built"], column["gpu"]):
         if place.rank == 0:
@@ -162,7 +161,7 @@ def _open_store(group: Group, address: str) -> Any:
         port, descriptor = listener.getsockname()[1], listener.detach()
     return dist.TCPStore(  # type: ignore[attr-defined]
         address,
-        host.allgather_json(group, port)[0],
+        host.allgather_object(group, port)[0],
         is_master=is_server,
         timeout=_TIME_TO_CONNECT,
         wait_for_workers=False,
@@ -190,10 +189,5 @@ def _nccl(group: Group, store: Any) -> Any:
 
 def _is_whole_job_on_one_host() -> bool:
     """NCCL reads its variables once, for all of a process's communicators, the script's too."""
-    if dist.is_initialized() or not is_initialized():
-        return False
-    if not mpi.is_running():
-        return True
-    from mpi4py import MPI
-
-    return current_place().local_size == MPI.COMM_WORLD.size
+    is_only_user = is_initialized() and not dist.is_initialized()
+    return is_only_user and current_place().local_size == launched_size()

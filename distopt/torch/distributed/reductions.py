@@ -12,17 +12,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from distopt.collectives.arguments import (
-    ALLREDUCE,
-    REDUCESCATTER,
-    Adasum,
-    Average,
-    Max,
-    Min,
-    Product,
-    ReduceOp,
-    Sum,
-)
+from distopt.base.kinds import ALLREDUCE, REDUCESCATTER
+from distopt.collectives.arguments import Adasum, Average, Max, Min, Product, ReduceOp, Sum
 from distopt.torch.distributed import buckets
 from distopt.torch.distributed.link import Link
 from distopt.torch.distributed.transfer import Transfer

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from distopt import _core
 from distopt.base.errors import DistoptError
-from distopt.collectives.arguments import ALLREDUCE, BROADCAST, REDUCESCATTER, ReduceOp, Sum
+from distopt.base.kinds import ALLREDUCE, BROADCAST, REDUCESCATTER
+from distopt.collectives.arguments import ReduceOp, Sum
 from distopt.torch.distributed.gpus import Ordering
 from distopt.torch.memory import export
 

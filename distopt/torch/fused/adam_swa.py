@@ -13,7 +13,6 @@ from torch.optim import Adam, AdamW, Optimizer
 
 from distopt.torch.compiling import untraced
 from distopt.torch.fused import checkpoint, devices, weight_lists
-from distopt.torch.fused.weight_lists import Weights
 from distopt.torch.fused.rows import Row
 from distopt.torch.fused.settings import (
     AdamMathType,
@@ -22,6 +21,7 @@ from distopt.torch.fused.settings import (
     check_scalar,
     settings_of,
 )
+from distopt.torch.fused.weight_lists import Weights
 from distopt.torch.optimizer_tensors import note_writes
 
 Tensors = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -359,7 +359,9 @@ def _complete_groups(params: Any, compute_params: Any, swa_params: Any) -> list[
     groups = entries if isinstance(entries[0], dict) else [{"params": entries}]
     if not all(isinstance(group, dict) and "params" in group for group in groups):
         raise TypeError("params must be tensors, or dicts with the key 'params'.")
-    groups = [group | {"params": weight_lists.members("params", group["params"])} for group in groups]
+    groups = [
+        group | {"params": weight_lists.members("params", group["params"])} for group in groups
+    ]
     if compute_params is None and swa_params is None:
         return groups
     if any(name in group for group in groups for name in weight_lists.LIST_NAMES[1:]):

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distopt.torch.fused.weight_lists import LIST_NAMES, MOMENTS, Weights, check_shape
 from distopt.torch.fused.settings import AdamMathType, check_scalar, settings_of
+from distopt.torch.fused.weight_lists import LIST_NAMES, MOMENTS, Weights, check_shape
 from distopt.torch.tensors import check_tensor
 
 KEY = "fused_adam_swa"

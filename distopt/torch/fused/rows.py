@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from distopt.torch.fused.weight_lists import DTYPES
 from distopt.torch.fused.settings import Settings
+from distopt.torch.fused.weight_lists import DTYPES
 from distopt.torch.memory import axis_order
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from distopt import _core
-from distopt.collectives.arguments import ALLREDUCE
+from distopt.base.kinds import ALLREDUCE
 from distopt.torch.gradients.rule import NAME, Rule, Terms
 from distopt.torch.gradients.sparse import Rows, find_rows
 from distopt.torch.memory import axis_order, dense_on_device, export, readable, row_major_copy

@@ -20,7 +20,8 @@ import torch
 from torch import Tensor
 
 from distopt import _core
-from distopt.collectives.arguments import ALLREDUCE, Max
+from distopt.base.kinds import ALLREDUCE
+from distopt.collectives.arguments import Max
 from distopt.torch import distributed
 from distopt.torch.gradients.allreduce import Allreduce, Flags, overlapping
 from distopt.torch.gradients.buckets import Bucket

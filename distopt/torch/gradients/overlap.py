@@ -148,7 +148,9 @@ class Overlap:
         unfit = unfit if self.is_on else set(map(id, params))
         self._use([])  # frees their memory first
         candidates = candidates_of(params, lateness, unfit, self._grouping)
-        agreed = agree_on_buckets(self._rule.ranks, candidates, self._grouping.count, self._threshold)
+        agreed = agree_on_buckets(
+            self._rule.ranks, candidates, self._grouping.count, self._threshold
+        )
         self._use([[params[position] for position in bucket] for bucket in agreed])
         self._group = self._rule.group
 

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from distopt import _core
-from distopt.collectives.arguments import ALLREDUCE, Average, ReduceOp
+from distopt.base.kinds import ALLREDUCE
+from distopt.collectives.arguments import Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.torch import distributed
 from distopt.torch.memory import export

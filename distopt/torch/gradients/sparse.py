@@ -56,7 +56,9 @@ def find_rows(
     shapes = [tuple(param.shape) for param, _, _ in sparse.values()]
     unions = union_of_rows(rule.ranks, own, f"{purpose}, with sparse gradients of shapes {shapes}")
     return {
-        position: Rows(param.shape, dims, torch.from_numpy(union).to(param.device), rule.sparse_as_dense)
+        position: Rows(
+            param.shape, dims, torch.from_numpy(union).to(param.device), rule.sparse_as_dense
+        )
         for (position, (param, _, dims)), union in zip(sparse.items(), unions, strict=True)
     }
 

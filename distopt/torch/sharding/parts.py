@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from distopt import _core
-from distopt.collectives.arguments import ALLREDUCE
+from distopt.base.kinds import ALLREDUCE
 from distopt.torch.distributed import uses_torch_distributed
 from distopt.torch.fused.weight_lists import DTYPES
 from distopt.torch.gradients.snapshot import Gradients

@@ -1,18 +1,19 @@
-"""Starts, finalises and aborts MPI, through mpi4py."""
+"""Loads, starts, finalises and aborts MPI."""
 
 from __future__ import annotations
 
 import contextlib
-import logging
+import functools
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, NoReturn
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from distopt import _core
 from distopt.base.errors import DistoptError
 from distopt.world import lifeline
+from distopt.world.deadlines import alarm
 from distopt.world.launcher import (
     Launcher,
     abort_announcement,
@@ -30,16 +31,24 @@ _started_here = False
 _finalize_is_watched = False
 
 
+@functools.cache
+def can_load() -> bool:
+    """Tried in another process: loading it here would decide whether a later import starts MPI."""
+    trial = [sys.executable, "-c", "import mpi4py; mpi4py.rc.initialize = False; import mpi4py.MPI"]
+    return subprocess.run(trial, capture_output=True).returncode == 0
+
+
 def is_imported() -> bool:
     return "mpi4py.MPI" in sys.modules
 
 
-def is_running() -> bool:
-    if not is_imported():
-        return False
-    from mpi4py import MPI
+def mpi() -> Any:
+    """mpi4py's module, once it is imported."""
+    return sys.modules["mpi4py.MPI"]
 
-    return MPI.Is_initialized() and not MPI.Is_finalized()
+
+def is_running() -> bool:
+    return is_imported() and mpi().Is_initialized() and not mpi().Is_finalized()
 
 
 def start(
@@ -53,23 +62,21 @@ def start(
             f"MPI library could be loaded ({cause}). Load your cluster's MPI module, or install "
             "distopt's `mpich` extra and start the job with its mpirun."
         )
-    from mpi4py import MPI
-
-    if MPI.Is_finalized():
+    if mpi().Is_finalized():
         raise DistoptError(
             "MPI was finalised, and cannot start again in this process. "
             "Remove the call to MPI.Finalize(), or call it last."
         )
-    library = MPI.Get_library_version()
-    if not MPI.Is_initialized():
+    library = version()
+    if not mpi().Is_initialized():
         if launcher:
             check_before_start(launcher, library)
-        with alarm("all ranks to call init()", settings):
-            MPI.Init_thread(MPI.THREAD_MULTIPLE)
+        with alarm("all ranks to call init()", settings, aborter()):
+            mpi().Init_thread(mpi().THREAD_MULTIPLE)
         _started_here = True
     if launcher:
-        check_world_size(launcher, library, MPI.COMM_WORLD.size)
-    if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
+        check_world_size(launcher, library, mpi().COMM_WORLD.size)
+    if mpi().Query_thread() < mpi().THREAD_SERIALIZED:
         raise DistoptError(
             "MPI was started for a single thread, but distopt needs MPI_THREAD_SERIALIZED or "
             "MPI_THREAD_MULTIPLE. Leave mpi4py.rc.threads and mpi4py.rc.thread_level at their "
@@ -77,8 +84,8 @@ def start(
         )
     if not _finalize_is_watched:
         # MPI_Finalize deletes the attributes of COMM_SELF before it does anything else.
-        key = MPI.Comm.Create_keyval(delete_fn=lambda *_: before_finalize())
-        MPI.COMM_SELF.Set_attr(key, None)
+        key = mpi().Comm.Create_keyval(delete_fn=lambda *_: before_finalize())
+        mpi().COMM_SELF.Set_attr(key, None)
         _finalize_is_watched = True
 
 
@@ -100,61 +107,32 @@ def load() -> str | None:
     return None
 
 
-def allows_concurrent_calls() -> bool:
-    from mpi4py import MPI
+def version() -> str:
+    return str(mpi().Get_library_version())
 
-    return MPI.Query_thread() == MPI.THREAD_MULTIPLE
+
+def allows_threads() -> bool:
+    return bool(mpi().Query_thread() == mpi().THREAD_MULTIPLE)
 
 
 def network_of(comm: Intracomm) -> _core.Network:
-    from mpi4py import MPI
-
     return _core.mpi_network(
-        module_path=MPI.__file__,
-        handle_bytes=MPI._sizeof(MPI.Comm),
+        module_path=mpi().__file__,
+        handle_bytes=mpi()._sizeof(mpi().Comm),
         communicator=comm.handle,
-        byte_type=MPI.BYTE.handle,
-        any_source=MPI.ANY_SOURCE,
+        byte_type=mpi().BYTE.handle,
+        any_source=mpi().ANY_SOURCE,
     )
-
-
-def limits_of(
-    settings: Settings, idle_ranks_answer: bool, silence: float | None = None
-) -> _core.Limits:
-    return _core.Limits(
-        warning=settings.stall_warning_seconds,
-        timeout=settings.timeout_seconds,
-        print_warnings=settings.warns_of_stalls and settings.log_level <= logging.WARNING,
-        idle_ranks_answer=idle_ranks_answer,
-        silence=silence,
-    )
-
-
-@contextlib.contextmanager
-def alarm(awaited: str, settings: Settings) -> Iterator[None]:
-    """Gives stall warnings and the deadline to calls that block inside MPI."""
-    limits = limits_of(settings, False)
-    ticking = _core.Alarm(awaited, limits, "DISTOPT_TIMEOUT_SECONDS", aborter())
-    try:
-        yield
-    finally:
-        ticking.stop()
 
 
 def finalize(whoever_started: bool) -> None:
     if (_started_here or whoever_started) and is_running():
-        from mpi4py import MPI
-
-        MPI.Finalize()
+        mpi().Finalize()
 
 
 def aborter() -> _core.Abort:
     """What ends every process of the job, also from a thread without the GIL."""
-    network = None
-    if is_running():
-        from mpi4py import MPI
-
-        network = network_of(MPI.COMM_WORLD)
+    network = network_of(mpi().COMM_WORLD) if is_running() else None
     by_signal = network is None and leaves_others_waiting()
     return _core.Abort(network, by_signal, abort_announcement(), lifeline.descriptor())
 
