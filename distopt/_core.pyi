@@ -164,6 +164,17 @@ def fingerprint(
     are integers, or strings that are not `ignored`.
     """
 
+def read_gradients(
+    params: list[Any], checks_values: bool
+) -> tuple[list[Any], list[Any], list[int | None], bool]:
+    """Each one's `grad`, a weak reference to that and its `_version`, or None for all three.
+
+    The flag says that values were checked, and that none needs a gradient or has a sign pending.
+    """
+
+def change_class(objects: list[Any], old: type, new: type, /) -> None:
+    """Of those that have exactly the `old` one."""
+
 def forms_of(tensors: list[Any], sampled: int) -> tuple[bytes, int]:
     """Is equal for equal dtypes, shapes and layouts. The tensors must be dense and on the CPU.
 

@@ -7,6 +7,7 @@ from distopt.collectives.calls import barrier, poll, synchronize
 from distopt.collectives.compression import Compressor
 from distopt.collectives.joining import join
 from distopt.collectives.objects import allgather_object, broadcast_object
+from distopt.training import catch_up as _catch_up  # noqa: F401  (which takes part in join)
 from distopt.training.batches.evaluation import WeightedMean, evaluation_split
 from distopt.training.batches.plan import BatchPlan, plan_batches
 from distopt.training.batches.sampler import BatchSampler

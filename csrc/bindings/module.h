@@ -18,6 +18,7 @@ void bind_checks(nanobind::module_& module);
 void bind_descriptions(nanobind::module_& module);
 void bind_exits(nanobind::module_& module);
 void bind_fingerprints(nanobind::module_& module);
+void bind_gradients(nanobind::module_& module);
 void bind_graphs(nanobind::module_& module);
 void bind_shards(nanobind::module_& module);
 void bind_updates(nanobind::module_& module);

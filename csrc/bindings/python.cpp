@@ -301,6 +301,7 @@ NB_MODULE(_core, module) {
   bind_descriptions(module);
   bind_exits(module);
   bind_fingerprints(module);
+  bind_gradients(module);
   bind_graphs(module);
   bind_updates(module);
   bind_shards(module);

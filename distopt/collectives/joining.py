@@ -6,12 +6,11 @@ from distopt import _core
 from distopt.base.checks import check_integer
 from distopt.base.errors import DistoptError
 from distopt.base.kinds import BARRIER
-from distopt.world import objects
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, registered
 
 _before_join: list[Callable[[], None]] = []
-_after_join: dict[str, Callable[[Mapping[ProcessSet, int]], None]] = {}
+_after_join: list[Callable[[Mapping[ProcessSet, int]], None]] = []
 
 
 def before_join(hook: Callable[[], None]) -> None:
@@ -20,11 +19,11 @@ def before_join(hook: Callable[[], None]) -> None:
 
 
 def after_join(hook: Callable[[Mapping[ProcessSet, int]], None]) -> None:
-    """Has `join()` call `hook` last, if all ranks have one of its name. It may make collectives.
+    """Has `join()` call `hook` last.
 
     It gets the last member to join of each set that this rank is in, as a rank of the whole job.
     """
-    _after_join[f"{hook.__module__}.{hook.__qualname__}"] = hook
+    _after_join.append(hook)
 
 
 def join(device: int = -1) -> int:
@@ -41,16 +40,17 @@ def join(device: int = -1) -> int:
     for group in groups.values():
         group.flush()
 
-    last = stand_in(groups)
-    # A rank may have imported an adapter that the others have not.
-    known = objects.allgather(groups[global_process_set], list(_after_join), "after join")
-    for name in sorted(set(_after_join).intersection(*known)):
-        _after_join[name](last)
+    last = shadow(groups)
+    for hook in _after_join:
+        hook(last)
     return last[global_process_set]
 
 
-def stand_in(groups: Mapping[ProcessSet, Group]) -> dict[ProcessSet, int]:
-    """Returns each set's last rank. Even if it raises, this rank is no longer joined anywhere."""
+def shadow(groups: Mapping[ProcessSet, Group]) -> dict[ProcessSet, int]:
+    """Shadows the others' collectives until all have joined. Returns each set's last rank.
+
+    Even if it raises, this rank is no longer joined anywhere.
+    """
     requests: dict[ProcessSet, _core.Request] = {}
     errors: list[DistoptError] = []
     # The sets come first, so that every rank has joined them by the time the whole job has.

@@ -15,7 +15,7 @@ from distopt.collectives.compression import Compressor, NoCompression
 from distopt.keras.frameworks import framework_named
 from distopt.keras.library import backend_of, is_one_of_several, library_in_use, library_of
 from distopt.keras.update.ranks import Ranks
-from distopt.traced import adapted, rejoining
+from distopt.traced import adapted, learners
 from distopt.world.lifecycle import current_place
 from distopt.world.process_sets import ProcessSet, global_process_set, root_in
 
@@ -90,7 +90,7 @@ def broadcast_variables(
         if not hasattr(variable, "assign"):
             raise TypeError(f"variables must be variables, not {type(variable).__name__}.")
     framework = framework_named(backend_of(library_of(variables[0])))
-    rejoining.prepare_broadcast(variables, root_rank, process_set)
+    learners.prepare_broadcast(variables, root_rank, process_set)
     Ranks(framework, process_set).broadcast(variables, "broadcast_variables", root_rank=root_rank)
     adapted.refresh_owners(variables)
 

@@ -22,7 +22,7 @@ from distopt.collectives.arguments import (
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.tensorflow import gradients, native, slices
 from distopt.tensorflow.variables import backend_variable
-from distopt.traced import adapted, graph_calls, rejoining
+from distopt.traced import adapted, graph_calls, learners
 from distopt.traced.keras_models import is_own_seed
 from distopt.world.process_sets import ProcessSet, global_process_set
 
@@ -106,7 +106,7 @@ def broadcast_(
     labels = map(graph_calls.label_of, variables)
     call = graph_calls.broadcast(root_rank, name, process_set, labels=labels, context="variables")
     if tf.executing_eagerly():
-        rejoining.prepare_broadcast(variables, root_rank, process_set)
+        learners.prepare_broadcast(variables, root_rank, process_set)
     for target, value in zip(targets, native.exchange(call, native.dense(targets)), strict=True):
         if not is_own_seed(target):
             target.assign(value)

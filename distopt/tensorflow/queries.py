@@ -6,7 +6,7 @@ from distopt.base.checks import check_integer
 from distopt.base.errors import DistoptError
 from distopt.tensorflow import native, xla
 from distopt.tensorflow.variables import backend_variable
-from distopt.traced import graph_calls, rejoining
+from distopt.traced import graph_calls, learners
 
 
 def rank_op(name: str | None = None) -> tf.Tensor:
@@ -40,7 +40,7 @@ def process_set_included_op(process_set_id: int = 0, name: str | None = None) ->
 
 @native.entry_point
 def join() -> tf.Tensor:
-    """Stands in for this rank in the others' allreduces until all have called it.
+    """Shadows the other ranks' allreduces until all have called it.
 
     Returns the last rank to do so, whose weights all then have, as an int32 tensor.
     """
@@ -51,10 +51,10 @@ def join() -> tf.Tensor:
         )
     if tf.executing_eagerly():
         return _ask("join", None)
-    learners = rejoining.trained_learners()
-    for learner in learners:
-        learner.finish()
-    touched = [backend_variable(v) for learner in learners for v in learner.touched()]
+    trained = learners.trained_learners()
+    for learner in trained:
+        learner.before_join()
+    touched = [backend_variable(v) for learner in trained for v in learner.touched()]
     variables = list({id(v): v for v in touched if isinstance(v, tf.Variable)}.values())
     with tf.control_dependencies(_rewrite(variables)):
         last = _ask("join", None)

@@ -15,7 +15,7 @@ from distopt.collectives.arguments import Average, Max, ReduceOp
 from distopt.tensorflow import native
 from distopt.tensorflow.variables import backend_variable
 from distopt.traced import graph_calls
-from distopt.traced.rejoining import Learner
+from distopt.traced.learners import Learner
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 _RANDOM_OPS = ("Random", "StatelessRandom", "TruncatedNormal", "StatelessTruncatedNormal")
@@ -53,7 +53,7 @@ def remember(gradient: Any, source: Any, op: ReduceOp | None, process_set: Proce
             known = _sources[id(source)] = _Source(source, process_set)
         known.op = op
         if op is not None:
-            known.note_training()
+            known.number()
 
 
 @native.entry_point

@@ -18,8 +18,8 @@ from distopt.traced import graph_calls, keras_models, keras_observer
 from distopt.traced.graph_calls import GraphCall, label_of
 from distopt.traced.keras_models import Listing, Models
 from distopt.traced.keras_statistics import LABEL, Mean
+from distopt.traced.learners import Learner
 from distopt.traced.probes import Check, Item, Probe, Variable
-from distopt.traced.rejoining import Learner
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
@@ -112,7 +112,7 @@ class Replica(Learner):
         _last_gradients[group_of(global_process_set)] = keras_observer.now()
         listing = self._listed()
         if self._models.attached or self._models.observed:
-            self.note_training()
+            self.number()
         probe = self._probe(listing)
         plain = call.plain(ALLREDUCE, "the replica", op=Average)
         is_recorded = could_possibly_record()

@@ -17,7 +17,7 @@ from distopt.torch.gradients.parameters import label_of
 from distopt.torch.gradients.rule import Rule, Terms
 from distopt.torch.memory import as_real
 from distopt.torch.optimizer_tensors import extra_weights_of, params_of
-from distopt.torch.update import Evaluate, Update, step_without_hooks
+from distopt.torch.update import Evaluate, StepCall, Update, step_without_hooks
 
 
 def check_combinable(optimizer: Optimizer) -> None:
@@ -29,20 +29,12 @@ def check_combinable(optimizer: Optimizer) -> None:
 
 
 class AdasumUpdate(Update):
-    def step(
-        self,
-        optimizer: Any,
-        plain_step: Any,
-        evaluate: Evaluate,
-        closure: Any,
-        args: Any,
-        kwargs: Any,
-    ) -> Any:
+    def step(self, call: StepCall, evaluate: Evaluate) -> Any:
         if not self._rule.is_alone:
             # Hooks see the step as a whole, and never this rank's own update.
-            whole = Optimizer.profile_hook_step(functools.partial(self._combined, plain_step))
-            plain_step = functools.partial(whole, optimizer)
-        return super().step(optimizer, plain_step, evaluate, closure, args, kwargs)
+            whole = Optimizer.profile_hook_step(functools.partial(self._combined, call.plain_step))
+            call = call._replace(plain_step=functools.partial(whole, call.optimizer))
+        return super().step(call, evaluate)
 
     @functools.cached_property
     def _rule(self) -> Rule:
@@ -81,4 +73,4 @@ class AdasumUpdate(Update):
         names = self._window.parameters.names
         labels = [label_of(param, position, names) for position, param in enumerate(params)]
         purpose = self._exchange.purpose()
-        Allreduce(self._rule, weights, labels, changes, purpose, Terms(), Flags()).run()
+        Allreduce(self._rule, weights, labels, changes, True, purpose, Terms(), Flags()).run()

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-import distopt.torch
 from distopt.collectives.arguments import Sum
+from distopt.torch.autograd import Differentiable
+from distopt.torch.compiling import untraced
+from distopt.torch.tensors import requests
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 Model = TypeVar("Model", bound=nn.Module)
 
+_allreduce = untraced(Differentiable(requests).allreduce)
 _CONVERTIBLE = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -100,7 +103,7 @@ class SyncBatchNorm(_BatchNorm):
 
     def _sum(self, what: str, *rows: Tensor) -> Tensor:
         own = torch.stack([row.double() for row in rows])
-        total: Tensor = distopt.torch.allreduce(
+        total: Tensor = _allreduce(
             own, name=f"SyncBatchNorm.{what}", op=Sum, process_set=self.process_set
         )
         return total

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Adasum, Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
+from distopt.torch import joining
 from distopt.torch.adasum import AdasumUpdate, check_combinable
 from distopt.torch.compiling import untraced
 from distopt.torch.gradients.exchange import Exchange
@@ -42,7 +43,7 @@ from distopt.torch.replica.local import Local
 from distopt.torch.sharding.safety import check_shardable
 from distopt.torch.sharding.update import ShardedUpdate
 from distopt.torch.unscale import KEY
-from distopt.torch.update import Update
+from distopt.torch.update import StepCall, Update
 from distopt.training.clipping import Clip, NoClip
 from distopt.training.loss_scale import LossScale
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member, registered
@@ -195,7 +196,7 @@ class DistributedOptimizer(Optimizer):
         """
         self._opt_called = True  # for schedulers
         plain_step = self._distopt.update.patched_step or super().step
-        return self._distopt.step(self, plain_step, closure, args, kwargs)
+        return self._distopt.step(StepCall(self, plain_step, closure, args, kwargs))
 
     # The optimizer's own step already runs the step hooks, and schedulers need not patch this one.
     step.hooked = True  # type: ignore[attr-defined]
@@ -213,6 +214,7 @@ class DistributedOptimizer(Optimizer):
             replica.parts.sync_attached(new, options.rule.process_set.ranks[0], with_caches=True)
         replica.parts.attached += new
         replica.note_agreement()
+        self._distopt.grad_scaler.rewind(replica.parts.attached_objects())
 
     def broadcast_replica(self, root_rank: int | None = None) -> None:
         """Gives all ranks the model, state and attached objects of one, as after a `MismatchError`.
@@ -329,7 +331,16 @@ class DistributedOptimizer(Optimizer):
             "names": [(names[id(tensor)], tensor) for tensor in held if id(tensor) in names],
             **self._distopt.unscale.save(self._distopt.window),
         }
-        return restore, (self._distopt.update.plain_class, self.__getstate__(), extras)
+        return DistributedOptimizer._restore, (
+            self._distopt.update.plain_class,
+            self.__getstate__(),
+            extras,
+        )
+
+    @staticmethod
+    def _restore(*arguments: Any) -> DistributedOptimizer:
+        """Pickles name this method."""
+        return restore(*arguments)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -338,6 +349,7 @@ class DistributedOptimizer(Optimizer):
         That is too late for a clip, and before the exchange ranks would disagree on overflows.
         """
         window, options = self._distopt.window, self._distopt.options
+        self._distopt.grad_scaler.is_about_to_step = True
         is_ready = window.state is State.REDUCED and options.clip == NoClip() and not options.shard
         inherited = getattr(super(), "_step_supports_amp_scaling", False)
         return is_ready and bool(self.__dict__.get("_step_supports_amp_scaling", inherited))
@@ -350,7 +362,7 @@ class DistributedOptimizer(Optimizer):
 def restore(
     plain_class: type[Optimizer], state: dict[str, Any], extras: dict[str, Any]
 ) -> DistributedOptimizer:
-    """Pickles name this function and its arguments, so both must stay as they are."""
+    """Pickles hold these arguments, and those of the first release name this function."""
     plain = plain_class.__new__(plain_class)
     plain.__setstate__(state)
     names = {id(tensor): name for name, tensor in extras["names"]}
@@ -376,6 +388,7 @@ def _convert(
         if not hasattr(optimizer, hooks):  # wrappers often leave out Optimizer.__init__
             setattr(optimizer, hooks, OrderedDict())
     replica.start(is_copy)
+    joining.take_part(optimizer)
     converted: DistributedOptimizer = optimizer
     return converted
 

@@ -51,7 +51,7 @@ class Options:
             "gradient_predivide_factor": self.rule.predivide,
             "sparse_as_dense": self.rule.sparse_as_dense,
             "clip": self.clip,
-            "loss_scale": self.loss_scale,
+            "loss_scale": self.loss_scale.as_argument(),
             "broadcast": self.broadcast,
             "shard": self.shard,
             "process_set": self.rule.process_set,

@@ -16,14 +16,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from distopt.base.errors import DistoptError
+from distopt.base.errors import DistoptError, MismatchError
 from distopt.collectives.arguments import Adasum
 from distopt.torch.clipping import WholeGradients
 from distopt.torch.compiling import untraced
+from distopt.torch.grad_scaler import GradScalerGuard
 from distopt.torch.gradients.allreduce import reduce_loss
 from distopt.torch.gradients.exchange import Demand, Exchange, Outcome
 from distopt.torch.gradients.hooks import Hooks
-from distopt.torch.gradients.numbering import Number
 from distopt.torch.gradients.overlap import Overlap
 from distopt.torch.gradients.parameters import Parameters
 from distopt.torch.gradients.schedule import run_exchanges
@@ -32,8 +32,9 @@ from distopt.torch.gradients.window import Window
 from distopt.torch.options import Options
 from distopt.torch.replica.check import ReplicaCheck
 from distopt.torch.unscale import Unscale
-from distopt.torch.update import Update
+from distopt.torch.update import StepCall, Update
 from distopt.training.clipping import NoClip
+from distopt.training.numbering import Number
 from distopt.world.lifecycle import is_initialized
 
 
@@ -72,12 +73,13 @@ class Pipeline:
         self.options, self.replica = options, replica
         self.parameters = Parameters(optimizer, parts.names, rule, parts.find_local_parameters)
         self.window = Window(self.parameters, hooks, options.passes_per_step)
-        replica.number = number = Number(rule, is_copy)
+        replica.number = number = Number(rule.process_set)
         self.exchange = Exchange(
             self.window, overlap, number, options.describe_update(), replica.after_exchange
         )
         self.unscale = Unscale(options.loss_scale)
         self.update = make_update(self.exchange)
+        self.grad_scaler = GradScalerGuard()
         self.stepped = False
         self.grad_norm: Tensor | None = None
         self._evaluations = 0
@@ -86,11 +88,12 @@ class Pipeline:
         self.parameters.on_change = weakref.WeakMethod(self._follow_parameters)
         self.parameters.refresh()
         if not is_copy:
+            number()
             overlap.consider(self.parameters.exchanged)
             self.exchange.follow_overlap()
 
-    def _follow_parameters(self, former: list[Tensor]) -> None:
-        self.window.follow_parameters(former)
+    def _follow_parameters(self) -> None:
+        self.window.follow_parameters()
         self.exchange.follow_parameters()
 
     # Window. Autograd's hooks call the first three, and `_end_plain_pass`.
@@ -166,25 +169,27 @@ class Pipeline:
 
     # Check, unscale, clip and update.
 
-    def step(self, optimizer: Any, plain_step: Any, closure: Any, args: Any, kwargs: Any) -> Any:
+    def step(self, call: StepCall) -> Any:
         """The update calls `_evaluate` once, or lets the optimizer call it as its closure."""
         self._begin_step()
-        evaluate = functools.partial(self._evaluate, optimizer, closure)
         try:
-            result = self.update.step(optimizer, plain_step, evaluate, closure, args, kwargs)
+            result = self.update.step(call, functools.partial(self._evaluate, call))
         except _Skipped as skipped:
             return skipped.loss
+        except MismatchError:
+            self.grad_scaler.after_mismatch(self.replica.parts.attached_objects())
+            raise
         finally:
             self._release()
         self._end_step()
         return result
 
-    def _evaluate(self, optimizer: Any, closure: Any) -> Any:
+    def _evaluate(self, call: StepCall) -> Any:
         """Makes the gradients ready for the update. Returns the loss of the whole batch."""
-        if not callable(closure):
-            return self._prepare(optimizer, None, False)
+        if not callable(call.closure):
+            return self._prepare(call.optimizer, None, False)
         is_moved = self._before_closure()
-        return self._prepare(optimizer, closure(), is_moved)
+        return self._prepare(call.optimizer, call.closure(), is_moved)
 
     @untraced
     def _prepare(self, optimizer: Any, loss: Any, is_moved: bool) -> Any:
@@ -239,6 +244,7 @@ class Pipeline:
 
     @untraced
     def _begin_step(self) -> None:
+        self.grad_scaler.before_step()
         self.stepped, self.grad_norm, self._evaluations = False, None, 0
 
     @untraced
@@ -260,10 +266,6 @@ class Pipeline:
     def _end_window(self) -> None:
         self.window.end_update()
         self.exchange.end_update()
-
-
-def all_pipelines() -> list[Pipeline]:
-    return list(_live)
 
 
 def _end_plain_pass(touched: list[Pipeline]) -> None:

@@ -3,13 +3,23 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from distopt.torch import update_factor
 from distopt.torch.clipping import PartlyLocalGradients, WholeGradients
 from distopt.torch.gradients.exchange import Demand, Exchange, Outcome
 
 Evaluate = Callable[[], Any]
+
+
+class StepCall(NamedTuple):
+    """The script's call of `step()`."""
+
+    optimizer: Any
+    plain_step: Callable[..., Any]
+    closure: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class Update:
@@ -22,19 +32,11 @@ class Update:
         self.patched_step = patch if is_patched else None
         self._exchange, self._window = exchange, exchange.window
 
-    def step(
-        self,
-        optimizer: Any,
-        plain_step: Any,
-        evaluate: Evaluate,
-        closure: Any,
-        args: Any,
-        kwargs: Any,
-    ) -> Any:
-        if callable(closure):
-            return plain_step(evaluate, *args, **kwargs)
+    def step(self, call: StepCall, evaluate: Evaluate) -> Any:
+        if callable(call.closure):
+            return call.plain_step(evaluate, *call.args, **call.kwargs)
         evaluate()
-        return plain_step(*with_closure(closure, args), **kwargs)
+        return call.plain_step(*with_closure(call.closure, call.args), **call.kwargs)
 
     def demand(self, optimizer: Any, is_inspected: bool) -> Demand:
         """`is_inspected` if a clip or a search for overflows comes before the update."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import distopt
 import distopt.torch as dist
 
 PUBLIC_MODULES = {"distopt", "distopt.torch"}
@@ -37,6 +38,9 @@ def public_objects():
         dist.AdamMathType.ApexAdamW,
         dist.FusedAdamSWA(params, params, averages, 0.9),
         dist.SyncBatchNorm(3),
+        distopt.Compression.fp16,
+        dist.Compression.bf16,
+        dist.Compression.none,
     ]
 
 
@@ -60,3 +64,15 @@ def test_pickles_name_public_modules_and_former_ones_load():
         )
         assert loaded[6].state_dict() == objects[6].state_dict()
         assert loaded[7].compute() == {"loss": 2.0}
+
+
+@pytest.mark.ranks(1)
+def test_a_pickled_optimizer_names_public_modules():
+    for options in {"loss_scale": "dynamic"}, {"loss_scale": 4, "clip": dist.ClipNorm(1.0)}, {}:
+        optimizer = dist.DistributedOptimizer(
+            torch.optim.Adam([torch.ones(2, requires_grad=True)]),
+            compression=dist.Compression.bf16,
+            **options,
+        )
+        assert modules_in(optimizer) == PUBLIC_MODULES
+        assert pickle.loads(pickle.dumps(optimizer)).loss_scale == optimizer.loss_scale

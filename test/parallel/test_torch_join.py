@@ -12,8 +12,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, SequentialLR, StepLR
 
 import distopt.torch as dist
-from distopt.base.log import logger
-from distopt.torch import joining
+from distopt.training import catch_up
 from twins import Twins, assert_same_on_all_ranks, batch, mean_loss, mlp, overlapping
 
 
@@ -136,27 +135,30 @@ def test_a_closure_gets_the_loss_of_the_active_ranks_and_adasum_works():
     assert_same_on_all_ranks(twins.model.parameters())
 
 
-def disable_scalers_of_earlier_tests():
-    for each in gc.get_objects():
-        if issubclass(type(each), torch.amp.GradScaler):
-            each._enabled = False
-
-
 @pytest.mark.ranks(2)
-def test_two_grad_scalers_cannot_be_told_apart():
-    disable_scalers_of_earlier_tests()
-    with mock.patch.object(logger, "warning") as warn:
-        twins = Twins()
-        scalers = [torch.amp.GradScaler("cpu", scale + dist.rank()) for scale in (2.0, 8.0)]
-        run_epoch(twins, (0, 1))
-    assert [scaler.get_scale() - dist.rank() for scaler in scalers] == [2, 8]
-    assert ["GradScaler" in call.args for call in warn.call_args_list] == [True] * (1 - dist.rank())
+@pytest.mark.parametrize("kind", ["scheduler", "scaler"])
+def test_what_is_not_attached_falls_behind_and_the_error_says_so(kind):
+    twins = Twins()
+    scheduler = LambdaLR(twins.optimizer, lambda step: 1 / (1 + step * (kind == "scheduler")))
+    scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=1, enabled=kind == "scaler")
+
+    def train(steps):
+        for _ in range(steps):
+            twins.optimizer.zero_grad()
+            scaler.scale(twins.loss(twins.model, dist.rank())).backward()
+            scaler.step(twins.optimizer)
+            scaler.update()
+            scheduler.step()
+
+    train(1 + dist.rank())
+    dist.join()
+    with pytest.raises(dist.MismatchError, match=rf"optimizer.attach\({kind}\)"):
+        train(2)
+    assert_same_on_all_ranks(twins.model.parameters())
 
 
 @pytest.mark.ranks(2)
 def test_schedulers_and_a_grad_scaler_catch_up():
-    disable_scalers_of_earlier_tests()
-
     def schedule(optimizer):
         parts = [LambdaLR(optimizer, lambda step, n=n: n / (3 + step)) for n in (1, 2)]
         return [SequentialLR(optimizer, parts, [3]), StepLR(optimizer, 5, 0.5)]
@@ -165,6 +167,7 @@ def test_schedulers_and_a_grad_scaler_catch_up():
         twins = Twins()
     own, plain = schedule(twins.optimizer), schedule(twins.plain)
     scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=3)
+    twins.optimizer.attach(own, scaler)
 
     def step(loss):
         twins.optimizer.zero_grad()
@@ -203,6 +206,7 @@ def test_a_scheduler_of_the_scripts_own_catches_up_in_all_its_plain_data():
 
     twins = Twins()
     scheduler = Phases(twins.optimizer)
+    twins.optimizer.attach(scheduler)
     for _ in range(2 * dist.rank()):
         twins.backward()
         twins.step()
@@ -222,7 +226,7 @@ def test_a_dropped_optimizer_may_be_collected_at_any_point_of_join():
         twins.step()
     twins.cycle = twins
     del twins
-    with mock.patch.object(joining, "allgather_object", collecting(dist.allgather_object)):
+    with mock.patch.object(catch_up, "allgather_object", collecting(dist.allgather_object)):
         assert dist.join() == 1
 
 

@@ -78,9 +78,9 @@ def test_buckets_leave_during_the_last_pass(passes):
 
 @pytest.mark.ranks(2, transports=["auto", "mpi", "torch"])
 def test_where_it_is_on():
-    is_carried = os.environ["DISTOPT_TRANSPORT"] == "torch"
+    by_torch = os.environ["DISTOPT_TRANSPORT"] == "torch"
     for settings, options, expected in [
-        (["auto"] * 2, {}, is_carried),
+        (["auto"] * 2, {}, by_torch),
         (["on"] * 2, {}, True),
         (["off"] * 2, {}, False),
         (["on", "off"], {}, False),

@@ -9,14 +9,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import distopt.torch as dist
-from distopt.torch.gradients import bucketed, snapshot, window
+from distopt.torch.gradients import snapshot, window
 from twins import assert_same_on_all_ranks, overlapped
 
 
 @contextlib.contextmanager
 def as_on_a_device():
     with contextlib.ExitStack() as patches:
-        for module in (window, bucketed, snapshot):
+        for module in (window, snapshot):
             patches.enter_context(mock.patch.object(module, "is_on_host", lambda _: False))
         yield
 

@@ -184,6 +184,9 @@ def test_a_grad_scaler_goes_on_after_the_error(updates_the_scale):
     if updates_the_scale:
         scaler.update()
     twins.optimizer.broadcast_replica()
+    with pytest.raises(dist.DistoptError, match=r"optimizer.attach\(scaler\)"):
+        twins.optimizer.step()
+    twins.optimizer.attach(scaler)
     twins.backward(lambda m, rank: (scaler.scale if m is twins.model else abs)(twins.loss(m, rank)))
     scaler.step(twins.optimizer)
     twins.plain.step()

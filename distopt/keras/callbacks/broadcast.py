@@ -9,7 +9,7 @@ from distopt.keras.frameworks import framework_named
 from distopt.keras.library import backend_of, library_of
 from distopt.keras.models import pipelines_of, shared_weights
 from distopt.keras.update.ranks import Ranks
-from distopt.traced import adapted, rejoining
+from distopt.traced import adapted, learners
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member, root_in
 
 _NAME = "BroadcastGlobalVariablesCallback"
@@ -82,7 +82,7 @@ def _broadcast_model(model: Any, root_rank: int, process_set: ProcessSet, local:
     for pipeline in pipelines:
         state += pipeline.start.shared_state() + pipeline.start.scales
     framework = framework_named(backend_of(library_of(model)))
-    rejoining.prepare_broadcast(weights, root_rank, process_set)
+    learners.prepare_broadcast(weights, root_rank, process_set)
     Ranks(framework, process_set).broadcast(weights + state, _NAME, root_rank=root_rank)
     adapted.refresh(model)
 

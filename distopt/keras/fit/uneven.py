@@ -1,18 +1,18 @@
 """Lets the ranks of a `fit` have different numbers of batches.
 
-A rank that has run out stands in for the others' updates as in `join()`, and then catches up. If
+A rank that has run out shadows the others' updates as in `join()`, and then catches up. If
 all ran out together, which one small collective shows, nothing else happens.
 """
 
 from typing import Any
 
 from distopt.base.errors import DistoptError
-from distopt.collectives.joining import stand_in
+from distopt.collectives.joining import shadow
 from distopt.keras.layers.normalization import Accumulation
 from distopt.keras.layers.synchronized import mixes_ranks
 from distopt.keras.update.pipeline import Pipeline
 from distopt.keras.values import to_array
-from distopt.traced.rejoining import trained_learners
+from distopt.traced.learners import trained_learners
 from distopt.training.active import ActiveRanks
 from distopt.world.process_sets import group_of, registered
 
@@ -45,12 +45,12 @@ def end_batches(model: Any, pipelines: list[Pipeline], ranks: ActiveRanks) -> No
             norm.flush()
         for learner in trained_learners():
             if any(learner is pipeline.joining for pipeline in pipelines):
-                learner.finish()
+                learner.before_join()
         passes, updates = [pipeline.window.passes() for pipeline in pipelines], _updates(pipelines)
     groups = {each: group_of(each) for each in sets}
     for group in groups.values():
         group.flush()
-    last = stand_in(groups)[ranks.process_set]
+    last = shadow(groups)[ranks.process_set]
 
     reports = ranks.gather_objects((not others_go_on, passes, updates), "who has trained longest")
     root = max(reports, key=lambda rank: (*reports[rank][:2], rank == last))

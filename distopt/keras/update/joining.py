@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from distopt.keras.frameworks.base import Variable, nothing
 from distopt.keras.models import shared_weights
 from distopt.traced.adapted import adapted_layers
-from distopt.traced.rejoining import Learner
+from distopt.traced.learners import Learner
 
 if TYPE_CHECKING:
     from distopt.keras.update.pipeline import Pipeline
@@ -38,9 +38,10 @@ class Joining(Learner):
         pipeline.exchange.catch_up(root_rank)
         pipeline.replica.catch_up(root_rank)
 
-    def note_unpaired(self) -> None:
+    def after_join(self, is_paired: bool) -> None:
         replica = self._pipeline.replica
-        replica.has_met = self.model is not None or bool(replica.check.traced)
+        if not is_paired:  # some rank will take its next pass for the first
+            replica.has_met = self.model is not None or bool(replica.check.traced)
 
     def before_broadcast(self) -> None:
         self._pipeline.recover()
@@ -56,7 +57,7 @@ class Joining(Learner):
         known = self._pipeline.variables
         return len(known.new_among(variables)) < len(set(map(id, variables)))
 
-    def finish(self) -> None:
+    def before_join(self) -> None:
         pipeline, framework = self._pipeline, self._pipeline.framework
         if pipeline.window.length > 1 and all(map(framework.holds_value, pipeline.state())):
             flush = framework.untraced(lambda: pipeline.flush(is_joining=True))

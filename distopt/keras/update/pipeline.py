@@ -182,7 +182,7 @@ class Pipeline:
 
     def _begin_training(self) -> None:
         if self.ranks.size() > 1:
-            self.joining.note_training()
+            self.joining.number()
             if not (self.has_passes and self.replica.has_met):
                 self.replica.meet()
         self.has_passes = True

@@ -6,7 +6,6 @@ careful way first finds out what the ranks have.
 """
 
 import numbers
-import operator
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -22,8 +21,6 @@ from distopt.torch.gradients.sparse import Rows, find_rows
 from distopt.torch.memory import axis_order, dense_on_device, export, readable, row_major_copy
 from distopt.torch.tensors import check_tensor
 from distopt.training.forms import ABSENT, DENSE, SPARSE, agree_on_forms
-
-_OBSTACLES = (operator.attrgetter("requires_grad"), Tensor.is_neg, Tensor.is_conj)
 
 
 class _Form(NamedTuple):
@@ -53,7 +50,8 @@ class Allreduce:
     rule: Rule
     params: list[Tensor]
     labels: list[str]
-    gradients: list[Tensor | None]  # None where there is none, or where it is not to be sent
+    gradients: Sequence[Tensor | None]  # None where there is none, or where it is not to be sent
+    are_plain: bool  # so that their memory can be overwritten as it is
     purpose: str  # ranks must agree on it
     terms: Terms
     flags: Flags
@@ -71,10 +69,10 @@ class Allreduce:
         if rule.is_alone:
             self._run_alone()
             return True
-        is_carried = rule.is_carried(self.params)
+        by_torch = rule.uses_torch_distributed(self.params)
         try:
-            is_direct = self._is_direct()
-            request = self._request(self.gradients, is_carried) if is_direct else None
+            is_direct = self.are_plain and rule.reducer.is_plain
+            request = self._request(self.gradients, by_torch) if is_direct else None
         except (_core.NeedsCopy, BufferError, RuntimeError):
             request = None
         if request and route:
@@ -141,14 +139,8 @@ class Allreduce:
                 with torch.enable_grad():
                     param.grad = (given if gradient is None else gradient) / divisor
 
-    def _is_direct(self) -> bool:
-        if not self.rule.reducer.is_plain:
-            return False
-        present = [gradient for gradient in self.gradients if gradient is not None]
-        return not any(any(map(test, present)) for test in _OBSTACLES)
-
-    def _request(self, tensors: Sequence[Tensor | None], is_carried: bool) -> _core.Request:
-        request = self.rule.request(tensors, NAME, self.terms, is_carried)
+    def _request(self, tensors: Sequence[Tensor | None], by_torch: bool) -> _core.Request:
+        request = self.rule.request(tensors, NAME, self.terms, by_torch)
         self.write_sums(request)
         return request
 
@@ -178,13 +170,13 @@ class Allreduce:
         }
 
     def _allreduce(self, tensors: dict[int, Tensor], forms: dict[int, _Form]) -> dict[int, Tensor]:
-        is_carried = self.rule.is_carried(self.params)
+        by_torch = self.rule.uses_torch_distributed(self.params)
         sent = {
-            i: dense_on_device(tensor) if is_carried else readable(tensor, forms[i].same_layout)
+            i: dense_on_device(tensor) if by_torch else readable(tensor, forms[i].same_layout)
             for i, tensor in tensors.items()
         }
         _separate(sent)
-        request = self._request(list(map(sent.get, range(len(self.params)))), is_carried)
+        request = self._request(list(map(sent.get, range(len(self.params)))), by_torch)
         request.context, request.labels = self.purpose, self.labels
         self.rule.runner_of(request).run(request)
         self.read_sums(request)

@@ -26,7 +26,7 @@ from distopt.torch import distributed
 from distopt.torch.gradients.allreduce import Allreduce, Flags, overlapping
 from distopt.torch.gradients.buckets import Bucket
 from distopt.torch.gradients.rule import NAME, Rule, Terms
-from distopt.torch.gradients.snapshot import are_equal, is_on_host
+from distopt.torch.gradients.snapshot import is_ordinary, unwatch, watch
 from distopt.torch.memory import axis_order
 from distopt.training.active import Table
 from distopt.world.group import Group
@@ -45,23 +45,20 @@ class _Sent(NamedTuple):
 
     tensor: weakref.ref[Tensor]
     version: int
-    total: Tensor | None  # shows an edit through `.data`, which leaves the version alone
 
 
 class BucketRequests:
-    def __init__(self, rule: Rule, number: int, buckets: list[Bucket], is_watched: bool) -> None:
-        """Unless `is_watched`, no value is read from a device, as the host would have to wait."""
+    def __init__(self, rule: Rule, number: int, buckets: list[Bucket]) -> None:
         self.buckets = buckets
         self.requests: list[_core.Request] = []
         self.changed: list[Tensor] = []  # the parameters whose gradient turned out to be stale
-        self._rule, self._number, self._is_watched = rule, number, is_watched
+        self._rule, self._number = rule, number
         self._terms: list[Terms] = []
         self._sent: list[list[_Sent | None]] = []
 
     @torch.no_grad()
     def send_next(self, terms: Terms) -> None:
         bucket = self.buckets[len(self.requests)]
-        is_watched = self._is_watched or is_on_host(bucket.memory)
         sent: list[_Sent | None] = []
         places, gradients = [], []
         for param, place in zip(bucket.params, bucket.places, strict=True):
@@ -71,10 +68,10 @@ class BucketRequests:
                 continue
             places.append(place)
             gradients.append(gradient)
-            total = _total_of(gradient) if is_watched else None
-            sent.append(_Sent(weakref.ref(gradient), gradient._version, total))
+            sent.append(_Sent(weakref.ref(gradient), gradient._version))
         if places:
             torch._foreach_copy_(places, gradients)
+            watch(gradients)
         _send(self._rule, self._number, [bucket.memory], terms, self.requests)
         self._terms.append(terms)
         self._sent.append(sent)
@@ -140,6 +137,7 @@ class BucketedAllreduce(Allreduce):
     def _conclude(self, plan: str, is_tentative: bool) -> bool:
         self.start()
         gradients = dict(zip(map(id, self.params), self.gradients, strict=True))
+        unwatch(list(self.gradients))
         words = self.sent.inspect(gradients, self.terms)
         placed = set(map(id, _params_of(self.sent.buckets)))
         has_others = any(each is not None and key not in placed for key, each in gradients.items())
@@ -158,7 +156,8 @@ class BucketedAllreduce(Allreduce):
         if table[0] or not are_all:
             rest = [None if key in done else each for key, each in gradients.items()]
             purpose = f"{self.purpose}, outside the buckets"
-            Allreduce(self.rule, self.params, self.labels, rest, purpose, self.terms, Flags()).run()
+            tensors = self.params, self.labels, rest, self.are_plain
+            Allreduce(self.rule, *tensors, purpose, self.terms, Flags()).run()
         return True
 
 
@@ -184,7 +183,7 @@ def _send(
     rule: Rule, number: int, tensors: list[Tensor], terms: Terms, requests: list[_core.Request]
 ) -> None:
     name = f"gradients of optimizer {number}, bucket {len(requests)}"
-    request = rule.request(tensors, name, terms, rule.is_carried(tensors))
+    request = rule.request(tensors, name, terms, rule.uses_torch_distributed(tensors))
     request.sums, request.tentative = (terms.weight, 1, 0, 0), True
     rule.runner_of(request).submit(request)
     requests.append(request)
@@ -207,16 +206,14 @@ def _fits(gradient: Tensor, place: Tensor) -> bool:
 
 
 def _if_strided(gradient: Tensor | None) -> Tensor | None:
-    return gradient if type(gradient) is Tensor and gradient.layout is torch.strided else None
-
-
-def _total_of(gradient: Tensor) -> Tensor:
-    return gradient.sum(dtype=torch.promote_types(gradient.dtype, torch.float32))
+    return (
+        gradient
+        if gradient is not None and is_ordinary(gradient) and gradient.layout is torch.strided
+        else None
+    )
 
 
 def _is_as_sent(gradient: Tensor | None, sent: _Sent | None) -> bool:
     if gradient is None or sent is None:
         return gradient is None and sent is None
-    if sent.tensor() is not gradient or sent.version != gradient._version:
-        return False
-    return sent.total is None or are_equal(sent.total, _total_of(gradient))
+    return sent.tensor() is gradient and sent.version == gradient._version

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Average
 from distopt.torch.gradients.allreduce import Allreduce, Flags, Route
-from distopt.torch.gradients.numbering import Number
 from distopt.torch.gradients.overlap import Overlap
 from distopt.torch.gradients.parameters import Parameters
 from distopt.torch.gradients.rule import Terms
-from distopt.torch.gradients.snapshot import Identities
+from distopt.torch.gradients.snapshot import Change, Snapshot
 from distopt.torch.gradients.weighting import Source
 from distopt.torch.gradients.window import State, Window
+from distopt.training.numbering import Number
 from distopt.world.group import Group
 from distopt.world.lifecycle import is_initialized
 
@@ -51,7 +51,8 @@ class Exchange:
         self.count = 0  # of those that have left the gradients whole
         self._settings, self._on_end = settings, on_end
         self._last_kind: tuple[Source | None, bool] = None, False  # and whether it kept the scale
-        self._used: Identities | None = None  # the last update's gradients, if others share any
+        self._used: Snapshot | None = None  # the last update's gradients, if others share any
+        self._sent: Snapshot | None = None
         self._counts_seen: weakref.WeakKeyDictionary[Exchange, int] = weakref.WeakKeyDictionary()
         _live[window.parameters] = self
 
@@ -68,12 +69,13 @@ class Exchange:
     def prepare(self, in_step: bool, is_required: bool) -> Allreduce | None:
         """What is left to send. None if that is nothing, unless the other ranks require it."""
         window, parameters = self.window, self.window.parameters
-        if (gradients := window.unreduced_gradients(is_required)) is None:
+        if (unreduced := window.unreduced_gradients(is_required)) is None:
             return None
+        gradients, self._sent = unreduced
         is_late = window.state is State.REDUCED and not is_required
         purpose = self.purpose() + ", for gradients that were assigned after backward()" * is_late
         terms = self._terms(self.demand.keeps_scale) if window.state is State.LOCAL else Terms()
-        tensors = parameters.exchanged, parameters.labels, gradients
+        tensors = parameters.exchanged, parameters.labels, gradients, self._sent.are_plain
         allreduce = Allreduce(self.rule, *tensors, purpose, terms, Flags(in_step, not in_step))
         if self.overlap.is_on and not is_late:
             self.overlap.prepare(self.number())
@@ -94,9 +96,7 @@ class Exchange:
         else:
             self.count += 1
             others_have_stepped = bool(allreduce.flags.in_step) and not in_step
-            window.note_reduced(
-                allreduce.gradients if allreduce.was_direct else None, others_have_stepped
-            )
+            window.note_reduced(self._sent if allreduce.was_direct else None, others_have_stepped)
         if window.parameters.local and self.rule.op is Average:
             window.divide_local(allreduce.total_weight * (multiplier or 1))
         self._on_end(window, allreduce.flags)
@@ -125,7 +125,7 @@ class Exchange:
             # The owner may have stepped already, with gradients that this optimizer has yet to use.
             window, seen = owner.window, self._counts_seen.get(owner, 0)
             is_new = window.state is not State.FRESH or owner.count == seen
-            if is_new or (owner._used and owner._used.replaced(window.gradients())):
+            if is_new or (owner._used and owner._used.find(Change.NEW, window.read()[1])):
                 due.append(owner)
         return due
 
@@ -133,7 +133,7 @@ class Exchange:
         own = self.window.parameters
         if len(_live) > 1:
             if any(own in each.owners for each in _live):
-                self._used = Identities(self.window.gradients())
+                self._used = self.window.read()[1]
             self._counts_seen.update((owner, owner.count) for owner in self._owners())
 
     def follow_parameters(self) -> None:

@@ -41,7 +41,6 @@ class Overlap:
         self._terms: Terms | None = None  # set during a pass that may send
         self._ready = 0
         self._producers = Producers()
-        self._is_watched = True  # on a device too, which makes the host wait
         self._lock = threading.Lock()  # autograd has a thread for each device
 
         self._exchanges = 0
@@ -56,7 +55,7 @@ class Overlap:
         rule = self._rule
         if self.is_on or self._setting is False or rule.is_alone:
             return
-        is_slow = rule.group.spans_hosts or rule.is_carried(params)
+        is_slow = rule.group.spans_hosts or rule.uses_torch_distributed(params)
         self.is_on = bool(self._setting) or is_slow
 
     def begin_pass(self, terms: Terms | None) -> None:
@@ -91,7 +90,7 @@ class Overlap:
         if self.buckets and self._group is not self._rule.group:
             self.forget_buckets()
         if self.buckets and self._requests is None:
-            self._requests = BucketRequests(self._rule, number, self.buckets, self._is_watched)
+            self._requests = BucketRequests(self._rule, number, self.buckets)
 
     def adapt(self, allreduce: Allreduce) -> Allreduce:
         """Makes it conclude the requests for the buckets, if there are any."""
@@ -112,8 +111,6 @@ class Overlap:
             barred = {key: count for key, count in self._strikes.items() if count >= _STRIKES}
             changed = map(id, allreduce.sent.changed)
             self._strikes = {**barred, **{key: self._strikes.get(key, 0) + 1 for key in changed}}
-            # Edits through `.data` must stay in sight until their gradient has lost its place.
-            self._is_watched = bool(allreduce.sent.changed)
         if allreduce.flags.wants_new_buckets:
             self._plan(allreduce.params)
         self.consider(allreduce.params)
@@ -155,6 +152,6 @@ class Overlap:
         self._group = self._rule.group
 
     def _use(self, buckets: list[list[Tensor]]) -> None:
-        self.buckets, self._is_watched = list(map(Bucket, buckets)), True
+        self.buckets = list(map(Bucket, buckets))
         self._order = [id(param) for params in buckets for param in params]
         self._ends = list(itertools.accumulate(map(len, buckets)))

@@ -35,7 +35,7 @@ class Parameters:
         self.owners: weakref.WeakSet[Parameters] = weakref.WeakSet()  # that exchange the others
         self.labels: list[str] = []  # of those that are exchanged, like the next
         self.smallest_first: list[int] = []
-        self.on_change: Callable[[], Callable[[list[Tensor]], None] | None] = lambda: None
+        self.on_change: Callable[[], Callable[[], None] | None] = lambda: None
         self._find_local, self._local_ids = find_local, set[int]()
         self.has_float16 = self._has_lazy = False
         # torch.utils.swap_tensors keeps the objects, and gives them insides that have no hooks.
@@ -72,12 +72,12 @@ class Parameters:
             id(p): label_of(p, i, self.names) for i, p in reversed(list(enumerate(self.held)))
         }
         sizes = [0 if is_lazy(param) else param.numel() for param in exchanged]
-        former, self.exchanged = self.exchanged, exchanged
+        self.exchanged = exchanged
         self.local = [param for key, param in own.items() if key in self._local_ids]
         self.labels = [labels[id(param)] for param in exchanged]
         self.smallest_first = sorted(range(len(exchanged)), key=sizes.__getitem__)
         if listener := self.on_change():
-            listener(former)
+            listener()
 
 
 def label_of(param: Tensor, position: int, names: Mapping[int, str]) -> str:

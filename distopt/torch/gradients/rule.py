@@ -58,17 +58,16 @@ class Rule:
     def reducer(self) -> Reducer:
         return reducer_for(self.compression, self.op)
 
-    def is_carried(self, tensors: Sequence[Tensor]) -> bool:
-        """Whether they travel by torch.distributed."""
+    def uses_torch_distributed(self, tensors: Sequence[Tensor]) -> bool:
         return distributed.uses_torch_distributed(tensors, self.process_set)
 
     def request(
-        self, tensors: Sequence[Tensor | None], name: str, terms: Terms, is_carried: bool
+        self, tensors: Sequence[Tensor | None], name: str, terms: Terms, by_torch: bool
     ) -> _core.Request:
         """An allreduce in place. Its sums start with the weight."""
         scales = 1 / self.predivide, self.predivide / (terms.multiplier or 1)
         request: _core.Request
-        if is_carried:
+        if by_torch:
             request = distributed.Transfer(ALLREDUCE, tensors, None, name, self.op, *scales)
         else:
             request = _core.Request(ALLREDUCE, export(tensors), None, name, self.op, *scales)

@@ -1,13 +1,18 @@
 """Tells later what a script has done to the gradients, without copying them."""
 
+from __future__ import annotations
+
 import contextlib
+import copy
+import enum
 import math
 import operator
-import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from distopt import _core
 from distopt.torch.memory import export
@@ -15,6 +20,128 @@ from distopt.torch.memory import export
 Gradients = Sequence[Tensor | None]
 # To read a value anywhere else makes the host wait for the device.
 is_on_host = operator.attrgetter("is_cpu")
+
+
+class Change(enum.Flag):
+    ADDED = enum.auto()
+    DROPPED = enum.auto()
+    REPLACED = enum.auto()  # by another tensor
+    WRITTEN = enum.auto()  # in place
+
+    NEW = ADDED | REPLACED
+    EDITED = REPLACED | WRITTEN
+    ANY = ADDED | DROPPED | REPLACED | WRITTEN
+
+
+class Snapshot:
+    """Which tensor each parameter's gradient was, in which version. It keeps none alive."""
+
+    __slots__ = ("_params", "_references", "_versions", "_witness", "are_plain", "is_guard")
+
+    def __init__(
+        self, params: list[Tensor], references: list[Any], versions: list[Any], are_plain: bool
+    ) -> None:
+        self._params, self._references, self._versions = params, references, versions
+        self._witness: tuple[Tensor, Tensor | float] | None = None
+        self.are_plain = are_plain  # so that the exchange may overwrite their memory
+        self.is_guard = False
+
+    def guard(self, gradients: list[Tensor | None], order: Sequence[int], may_read: bool) -> None:
+        """Has it notice the edits that leave a version alone, too.
+
+        Those through `.data` are made to count. `GradScaler.unscale_` changes every gradient, so
+        the size of a small one is its witness. Unless `may_read`, that stays on its device.
+        """
+        watch(gradients)
+        if may_read:
+            position = first_nonzero(gradients, order)
+        else:
+            position = next((i for i in order if gradients[i] is not None), None)
+        if position is not None:
+            self._witness = self._params[position], _measure(gradients[position])
+        self.is_guard = True
+
+    def was_all_zero(self) -> bool:
+        return not (self._witness and self._witness[1])
+
+    def looks_like(self, now: Snapshot) -> bool:
+        """Whether all is as it was, as far as can be told without reading a value."""
+        return (
+            self._params is now._params
+            and self._versions == now._versions
+            and all(map(operator.is_, self._references, now._references))
+        )
+
+    def find(self, wanted: Change, now: Snapshot) -> list[int]:
+        """The positions in `now` of the gradients that have changed in such a way."""
+        written = None
+        if self._witness and wanted & Change.WRITTEN:
+            param, size = self._witness
+            written = None if _are_equal(_measure(param.grad), size) else param
+        if written is None and self.looks_like(now):
+            return []
+        before = dict(zip(map(id, self._params), self._entries(), strict=True))
+        found = []
+        for position, (reference, version) in enumerate(now._entries()):
+            param = now._params[position]
+            old_reference, old_version = before.get(id(param), (None, None))
+            if reference is old_reference:  # an object has only one such reference
+                is_same = version == old_version and param is not written
+                change = None if is_same else Change.WRITTEN
+            elif reference is None:
+                change = Change.DROPPED
+            else:
+                change = Change.ADDED if old_reference is None else Change.REPLACED
+            if change and change & wanted:
+                found.append(position)
+        return found
+
+    def _entries(self) -> zip[tuple[Any, Any]]:
+        return zip(self._references, self._versions, strict=True)
+
+
+def read(params: list[Tensor], checks_values: bool = False) -> tuple[list[Tensor | None], Snapshot]:
+    """Only with `checks_values` can the snapshot say that they `are_plain`."""
+    gradients, *details = _core.read_gradients(params, checks_values)
+    return gradients, Snapshot(params, *details)
+
+
+class _Watched(Tensor):
+    """A gradient whose `.data` shares its version. In all else it is a plain tensor."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not value.is_set_to(self):
+            increment_version(self)
+        Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copy.deepcopy(self.detach(), memo)
+
+    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
+        return self.detach().__repr__(**options)
+
+
+def watch(gradients: list[Tensor | None]) -> None:
+    _core.change_class(gradients, Tensor, _Watched)
+
+
+def unwatch(gradients: list[Tensor | None]) -> None:
+    """PyTorch's optimizers take their fast paths for plain tensors only."""
+    _core.change_class(gradients, _Watched, Tensor)
+
+
+def is_ordinary(gradient: Tensor | None) -> bool:
+    return type(gradient) in (Tensor, _Watched)
 
 
 def first_nonzero(gradients: Gradients, order: Sequence[int]) -> int | None:
@@ -25,105 +152,8 @@ def first_nonzero(gradients: Gradients, order: Sequence[int]) -> int | None:
     return None
 
 
-class Identities:
-    """Which tensor each gradient was."""
-
-    def __init__(self, gradients: Gradients) -> None:
-        self._tensors: list[weakref.ref[Tensor] | None]
-        try:
-            self._tensors = list(map(weakref.ref, gradients))  # type: ignore[arg-type]
-        except TypeError:
-            self._tensors = [None if each is None else weakref.ref(each) for each in gradients]
-
-    def added(self, gradients: Gradients) -> list[int]:
-        return [i for i in self.replaced(gradients) if self._tensors[i] is None]
-
-    def replaced(self, gradients: Gradients) -> list[int]:
-        """The positions that now hold another tensor, or hold one for the first time."""
-        if all(self._tensors):  # the usual case, with no loop in Python
-            before = map(weakref.ref.__call__, self._tensors)  # type: ignore[arg-type]
-            if all(map(operator.is_, before, gradients)):
-                return []
-        return [
-            position
-            for position, (before, now) in enumerate(zip(self._tensors, gradients, strict=True))
-            if now is not None and (before is None or before() is not now)
-        ]
-
-    def look_alike(self, gradients: Gradients) -> bool:
-        """Whether all is as it was, as far as can be told without reading a value."""
-        pairs = zip(self._tensors, gradients, strict=True)
-        return all(now is None if ref is None else ref() is now is not None for ref, now in pairs)
-
-    def rearrange(self, sources: Sequence[int | None]) -> None:
-        """Follows a change in the list of parameters. `sources` are their former positions."""
-        self._tensors = [None if source is None else self._tensors[source] for source in sources]
-
-
-class Contents(Identities):
-    """Also notices changes in place.
-
-    Version counters show most of them. Those made through `.data`, or by `GradScaler.unscale_`,
-    leave the counters alone, so the size of one small gradient is kept as a witness too. If
-    `thorough`, that of every gradient is, at the cost of reading them all. Unless `may_read`, the
-    witness stays on its device, where the host need not wait for it.
-    """
-
-    def __init__(
-        self, gradients: Gradients, order: Sequence[int], thorough: bool, may_read: bool
-    ) -> None:
-        super().__init__(gradients)
-        self._versions = _versions_of(gradients)
-        if may_read:
-            witness = first_nonzero(gradients, order)
-        else:
-            witness = next((i for i in order if gradients[i] is not None), None)
-        witnesses = () if witness is None else order if thorough and may_read else [witness]
-        self._magnitudes = {position: _measure(gradients[position]) for position in witnesses}
-
-    def was_all_zero(self) -> bool:
-        return not any(self._magnitudes.values())
-
-    def look_alike(self, gradients: Gradients) -> bool:
-        return super().look_alike(gradients) and _versions_of(gradients) == self._versions
-
-    def edited(self, gradients: Gradients) -> list[int]:
-        """The positions whose gradient was there and has changed. Dropping one is no edit."""
-        changed = set(self.replaced(gradients))
-        sizes = self._magnitudes.items()
-        changed.update(i for i, size in sizes if not are_equal(_measure(gradients[i]), size))
-        if not changed and _versions_of(gradients) == self._versions:
-            return []
-        return [
-            position
-            for position, (version, now) in enumerate(zip(self._versions, gradients, strict=True))
-            if version is not None
-            and now is not None
-            and (position in changed or now._version != version)
-        ]
-
-    def untouched(self, gradients: Gradients) -> list[int]:
-        """The positions whose gradient was there and is as it was."""
-        changed = {*self.edited(gradients), *self.added(gradients)}
-        return [i for i, now in enumerate(gradients) if now is not None and i not in changed]
-
-    def dropped(self, gradients: Gradients) -> bool:
-        pairs = zip(self._versions, gradients, strict=True)
-        return any(version is not None and now is None for version, now in pairs)
-
-    def rearrange(self, sources: Sequence[int | None]) -> None:
-        super().rearrange(sources)
-        self._versions = [None if source is None else self._versions[source] for source in sources]
-        known = self._magnitudes
-        self._magnitudes = {i: known[at] for i, at in enumerate(sources) if at in known}
-
-
-def _versions_of(gradients: Gradients) -> list[int | None]:
-    return [None if tensor is None else tensor._version for tensor in gradients]
-
-
-def are_equal(first: Tensor | float, second: Tensor | float) -> bool:
-    """For single numbers. As text, NaN equals NaN."""
+def _are_equal(first: Tensor | float, second: Tensor | float) -> bool:
+    """As text, NaN equals NaN."""
     return len({repr(n.item() if isinstance(n, Tensor) else n) for n in (first, second)}) == 1
 
 
@@ -131,7 +161,7 @@ def _measure(gradient: Tensor | None) -> Tensor | float:
     """The greatest magnitude. The core finds that of a small tensor in a tenth of torch's time."""
     if gradient is None:
         return 0.0
-    if type(gradient) is Tensor and is_on_host(gradient):
+    if is_ordinary(gradient) and is_on_host(gradient):
         with contextlib.suppress(ValueError, TypeError, BufferError, RuntimeError):
             return _core.norms(export([gradient]), math.inf)[0]
     values = gradient.detach()._values() if gradient.is_sparse else gradient.detach()

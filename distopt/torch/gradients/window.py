@@ -7,7 +7,6 @@ share its result: an edit of gradients that are not yet reduced.
 from __future__ import annotations
 
 import enum
-import operator
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -19,11 +18,13 @@ from distopt.collectives.compression import NoCompression
 from distopt.torch.gradients.hooks import Hooks
 from distopt.torch.gradients.parameters import Parameters
 from distopt.torch.gradients.snapshot import (
-    Contents,
+    Change,
     Gradients,
-    Identities,
+    Snapshot,
     first_nonzero,
     is_on_host,
+    read,
+    unwatch,
 )
 from distopt.torch.gradients.weighting import Source, Unit, Weighting
 
@@ -36,9 +37,7 @@ class State(enum.Enum):
     REDUCED = enum.auto()  # the same on every rank
 
 
-_WATCHED_UPDATES = 10
-_WATCHED_ON_DEVICE = 2  # where reading a value makes the host wait
-_gradient_of = operator.attrgetter("grad")
+_UPDATES_THAT_READ = 2  # also on a device, where reading a value makes the host wait
 
 MIXED = (
     "The gradients mix passes of optimizer.backward() with those of loss.backward() or of another "
@@ -75,7 +74,7 @@ class Window:
         self.total_weight: float | None = None  # over all ranks, after a weighted exchange
         self.fault: str | None = None  # why the gradients are unusable until they are cleared
 
-        self._snapshot: Identities | None = None
+        self._snapshot: Snapshot | None = None
         self._restore_parts: Callable[[], None] | None = None
         self._local_divisor: float | None = None  # that the local gradients are divided by
         self._holds_reduced = False  # some of what the gradients hold has been exchanged
@@ -87,7 +86,10 @@ class Window:
         return self.weighting.source if self.weighting else None
 
     def gradients(self) -> list[Tensor | None]:
-        return list(map(_gradient_of, self.parameters.exchanged))
+        return [param.grad for param in self.parameters.exchanged]
+
+    def read(self, checks_values: bool = False) -> tuple[list[Tensor | None], Snapshot]:
+        return read(self.parameters.exchanged, checks_values)
 
     def own_weight(self) -> float:
         """How much this rank's passes count."""
@@ -98,12 +100,8 @@ class Window:
         is_last = self.counts_passes and self.passes + 1 >= self.passes_per_step
         return is_last and not self.waits_for_step
 
-    def follow_parameters(self, former: list[Tensor]) -> None:
-        parameters = self.parameters
-        if self._snapshot:
-            positions = {id(param): position for position, param in enumerate(former)}
-            self._snapshot.rearrange([positions.get(id(each)) for each in parameters.exchanged])
-        self.hooks.move_to([*parameters.exchanged, *parameters.local])
+    def follow_parameters(self) -> None:
+        self.hooks.move_to([*self.parameters.exchanged, *self.parameters.local])
         self.set_passes_per_step(self.passes_per_step)
 
     def set_passes_per_step(self, passes: int) -> None:
@@ -115,7 +113,8 @@ class Window:
     # Passes
 
     def before_pass(self) -> None:
-        self._look_back(self.gradients())
+        if self._snapshot or self._restore_parts:
+            self._look_back()
         if self._local_divisor:  # the next exchange divides the sum
             _scale(self.parameters.local, self._local_divisor)
             self._local_divisor = None
@@ -152,9 +151,10 @@ class Window:
     def expect_foreign_pass(self) -> None:
         """Another optimizer's weighted pass is about to run, and may reach these parameters."""
         self.hooks.announce_passes()
-        if self._snapshot is None or self._is_taken_as_unchanged(gradients := self.gradients()):
+        if self._snapshot is None:
             return
-        if self._were_cleared(gradients):
+        gradients, now = self.read()
+        if not self._is_taken_as_unchanged(now) and self._were_cleared(gradients, now):
             self.clear()
 
     def adopt(self, weighting: Weighting) -> None:
@@ -176,12 +176,12 @@ class Window:
         self.passes += self.counts_passes
         if is_last and not (self._would_count_twice or self.weighting or self.fault):
             return True
-        self._snapshot = self._contents()
+        self._snapshot = self._guard()
         return False
 
     def fail_pass(self) -> None:
         self.fault = _CUT_SHORT
-        self._snapshot = self._contents()
+        self._snapshot = self._guard()
 
     # Around the exchange
 
@@ -192,37 +192,33 @@ class Window:
         if is_edited and not self.rule.is_alone and self.state is not State.REDUCED:
             self.fault = _UNSEEN_EDIT
 
-    def unreduced_gradients(self, is_required: bool) -> list[Tensor | None] | None:
+    def unreduced_gradients(self, is_required: bool) -> tuple[Gradients, Snapshot] | None:
         """None if nothing is left to send, unless the other ranks require an exchange."""
-        gradients = self.gradients()
-        self._look_back(gradients, is_due=True)
+        gradients, now = self._look_back(is_due=True)
         if self.fault:
             raise DistoptError(self.fault)
-        if self._would_count_twice or self._is_stale(gradients, is_required):
+        if self._would_count_twice or self._is_stale(gradients, now, is_required):
             raise DistoptError(
                 f"With op={self.rule.op.name}, gradients that were already reduced would count "
                 f"once per rank, and backward_passes_per_step is {self.passes_per_step}. Clear the "
                 "gradients after each step, and set backward_passes_per_step to the number of "
                 "backward calls between steps, or use op=Average."
             )
+        unwatch(gradients)
         if self.state is not State.REDUCED or is_required:
-            return gradients
+            return gradients, now
         # The script may have assigned gradients, or added parameters, since the exchange.
         assert self._snapshot
-        find = self._snapshot.replaced if self.rule.can_repeat else self._snapshot.added
-        if not (late := set(find(gradients))):
+        late = set(self._snapshot.find(Change.NEW if self.rule.can_repeat else Change.ADDED, now))
+        if not late:
             return None
-        return [each if position in late else None for position, each in enumerate(gradients)]
+        return [each if i in late else None for i, each in enumerate(gradients)], now
 
-    def note_reduced(self, in_place: Gradients | None, others_have_stepped: bool) -> None:
-        """`in_place` are the gradients that were sent, if they are still the parameters' own."""
-        was_whole = in_place is not None and self.state is not State.REDUCED
+    def note_reduced(self, in_place: Snapshot | None, others_have_stepped: bool) -> None:
+        """`in_place` is of the gradients before the exchange, if that has replaced none."""
         self.state, self._holds_reduced = State.REDUCED, True
         self._others_have_stepped = others_have_stepped
-        if others_have_stepped:
-            self._snapshot = self._contents()
-        else:
-            self._snapshot = Identities(in_place if in_place and was_whole else self.gradients())
+        self._snapshot = self._guard() if others_have_stepped else in_place or self.read()[1]
 
     def note_scattered(self, overwrites: bool) -> None:
         """A sharded exchange has sent each part of the gradients to one rank only."""
@@ -245,7 +241,7 @@ class Window:
     def end_update(self) -> None:
         self.updates += 1
         self._begin()
-        self._snapshot = None if self.rule.can_repeat else self._contents()
+        self._snapshot = None if self.rule.can_repeat else self._guard()
 
     def clear(self) -> None:
         self._begin()
@@ -270,27 +266,29 @@ class Window:
             )
         return self.fault
 
-    def _contents(self) -> Contents:
-        """A script that edits gradients nearly always does so from its first updates on."""
-        thorough = self.updates < _WATCHED_UPDATES
-        return Contents(self.gradients(), self.parameters.smallest_first, thorough, self.may_read())
+    def _guard(self) -> Snapshot:
+        gradients, snapshot = self.read()
+        snapshot.guard(gradients, self.parameters.smallest_first, self.may_read())
+        return snapshot
 
     def may_read(self) -> bool:
-        return self.updates < _WATCHED_ON_DEVICE or all(
-            map(is_on_host, self.parameters.exchanged[:1])
-        )
+        first = self.parameters.exchanged[:1]
+        return self.updates < _UPDATES_THAT_READ or all(map(is_on_host, first))
 
-    def _is_taken_as_unchanged(self, gradients: Gradients, is_due: bool = False) -> bool:
-        """On a device, values are read only where they matter and something speaks of a change."""
-        if self._snapshot is None or self.may_read() or self.state is State.FRESH:
+    def _is_taken_as_unchanged(self, now: Snapshot, is_due: bool = False) -> bool:
+        """Values are read only where they matter, or cost nothing."""
+        before = self._snapshot
+        if before is None or self.state is State.FRESH:
             return False
-        if not isinstance(self._snapshot, Contents):
+        if not before.is_guard:
             # Reduced gradients are the same on all ranks, cleared in place or not.
-            return is_due and self._snapshot.look_alike(gradients)
+            return is_due and (
+                before.looks_like(now)
+                or not (self.may_read() or before.find(Change.NEW | Change.DROPPED, now))
+            )
         is_short_window = is_due and self.has_plain_passes and self.state is State.LOCAL
-        if is_short_window and not self.waits_for_step:
-            return False  # in which a GradScaler may have unscaled
-        return self._snapshot.look_alike(gradients)
+        may_be_unscaled = is_short_window and not self.waits_for_step  # by a GradScaler
+        return not (self.may_read() or may_be_unscaled) and before.looks_like(now)
 
     def _begin(self) -> None:
         self.state, self.passes = State.FRESH, 0
@@ -298,49 +296,53 @@ class Window:
         self.weighting = self.total_weight = self.fault = None
         self.weight_by_source.clear()
 
-    def _look_back(self, gradients: Gradients, is_due: bool = False) -> None:
+    def _look_back(self, is_due: bool = False) -> tuple[list[Tensor | None], Snapshot]:
         """Acts on what the script has done to the gradients since the last pass or exchange."""
         if self._restore_parts and not self.fault:
             self._restore_parts()
             self._restore_parts = None
-        if self._snapshot is None or self._is_taken_as_unchanged(gradients, is_due):
-            return
-        if self._were_cleared(gradients):
+        gradients, now = self.read(is_due and self.state is not State.REDUCED)
+        if (before := self._snapshot) is None or self._is_taken_as_unchanged(now, is_due):
+            return gradients, now
+        if self._were_cleared(gradients, now):
             self.clear()
-        elif isinstance(self._snapshot, Contents) and self.state is not State.FRESH:
-            edited = self._snapshot.edited(gradients)
-            if self.weighting and self.state is State.LOCAL:
-                edited += self._snapshot.added(gradients)
-            if edited:
+        elif before.is_guard and self.state is not State.FRESH:
+            is_weighted = self.weighting and self.state is State.LOCAL
+            wanted = Change.EDITED | Change.ADDED if is_weighted else Change.EDITED
+            if edited := before.find(wanted, now):
                 raise DistoptError(self._explain_edit(self.parameters.labels[edited[0]]))
+        return gradients, now
 
     def _check_unannounced_pass(self) -> None:
         """One gradient of a further pass has arrived. Any other change is the script's."""
         self.hooks.announce_passes()
-        if isinstance(self._snapshot, Contents):
-            gradients = self.gradients()
-            edited = self._snapshot.edited(gradients)
+        if self._snapshot and self._snapshot.is_guard:
+            gradients, now = self.read()
+            edited = self._snapshot.find(Change.EDITED, now)
             # Slices of one tensor, as torch.cat gives, have one version counter.
             tensors = (gradients[i] for i in edited if first_nonzero(gradients, [i]) is not None)
             if len({_memory_of(tensor) for tensor in tensors if tensor is not None}) > 1:
                 self.fault = self._explain_edit(self.parameters.labels[edited[0]])
 
-    def _were_cleared(self, gradients: Gradients) -> bool:
+    def _were_cleared(self, gradients: Gradients, now: Snapshot) -> bool:
         if first_nonzero(gradients, self.parameters.smallest_first) is not None:
             return False
         before = self._snapshot
-        if isinstance(before, Contents) and self.state is State.LOCAL and before.was_all_zero():
+        if before and before.is_guard and self.state is State.LOCAL and before.was_all_zero():
             # A pass can give zeros, as when every token is masked, and still counts.
-            return bool(before.edited(gradients)) or before.dropped(gradients)
+            return bool(before.find(Change.EDITED | Change.DROPPED, now))
         return not self._others_have_stepped and self.total_weight != 0
 
-    def _is_stale(self, gradients: Gradients, required: bool) -> bool:
+    def _is_stale(self, gradients: Gradients, now: Snapshot, is_required: bool) -> bool:
         """Whether reduced gradients are about to be sent as if they were this rank's own."""
         if self.rule.can_repeat or self.state is State.LOCAL:
             return False
         if self.state is State.REDUCED:
-            return required
-        return isinstance(self._snapshot, Contents) and bool(self._snapshot.untouched(gradients))
+            return is_required
+        if not (self._snapshot and self._snapshot.is_guard):
+            return False
+        changed = set(self._snapshot.find(Change.ANY, now))
+        return any(each is not None and i not in changed for i, each in enumerate(gradients))
 
     def _explain_edit(self, label: str) -> str:
         if self.waits_for_step and self.state is State.LOCAL:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from distopt.base.errors import MismatchError
 from distopt.collectives.arguments import Adasum
-from distopt.torch.followers import rewind_scalers
 from distopt.torch.gradients.allreduce import Flags
 from distopt.torch.gradients.rule import Rule
 from distopt.torch.gradients.window import State, Window
@@ -33,12 +32,13 @@ _MOST_PASSES_AT_FIRST, _MOST_PASSES = 2, 60
 _SETTINGS = ("group", "attached")  # how their keys begin
 _CAUSES_FOR_SETTINGS = (
     "Likely causes: a scheduler, such as ReduceLROnPlateau, is given this rank's own loss and not "
-    "allreduce(loss); a scheduler or checkpoint was resumed on one rank alone; or the script's own "
-    "count of steps fell behind in join()."
+    "allreduce(loss); a scheduler or checkpoint was resumed on one rank alone; or a scheduler or "
+    "count of steps fell behind in join(), which optimizer.attach(scheduler) prevents."
 )
 _CAUSES_FOR_GRADIENTS = (
     "It was the same after backward. Likely causes: it was clipped by a norm over more parameters "
-    "than wrapped optimizers hold, or a rank's own values were added to it."
+    "than wrapped optimizers hold; a rank's own values were added to it; or a GradScaler fell "
+    "behind in join(), which optimizer.attach(scaler) prevents."
 )
 _CAUSES_FOR_TENSORS = (
     "Likely causes: a checkpoint was loaded on one rank alone; the optimizer was wrapped without "
@@ -239,7 +239,6 @@ class ReplicaCheck:
                 self._compare_gradients(window)
         except MismatchError:
             window.drop_gradients()
-            rewind_scalers(self._optimizer())
             raise
         self._merge(window)
 

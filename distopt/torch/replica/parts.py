@@ -53,6 +53,10 @@ class Parts:
                 parts.append(Attached(key, label, each, self._process_set, self.local.names))
         return parts
 
+    def attached_objects(self) -> list[Any]:
+        """But for modules and tensors."""
+        return [each.target for each in self.attached if isinstance(each, Attached)]
+
     def check_local(self, may_be_held: bool) -> None:
         optimizer: Any = self._optimizer()
         if (ids := self.find_local_parameters()) and not may_be_held:

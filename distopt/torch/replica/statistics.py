@@ -119,7 +119,7 @@ class Statistics:
             total.nan_to_num_(0.0, 0.0, 0.0)
         total *= weight or _LEAST_WEIGHT
         rule = Rule(Sum, process_set=self._ranks.process_set)
-        request = rule.request([total], _NAME, Terms(), rule.is_carried([total]))
+        request = rule.request([total], _NAME, Terms(), rule.uses_torch_distributed([total]))
         rule.runner_of(request).run(request)
         means = (total[1:] / total[0]).split(list(map(len, flat)))
         for buffers, own, mean in zip(alike.values(), flat, means, strict=True):

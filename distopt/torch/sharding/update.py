@@ -28,7 +28,7 @@ from distopt.torch.sharding.kernels import kernel_for
 from distopt.torch.sharding.layout import Layout
 from distopt.torch.sharding.owners import Owners
 from distopt.torch.sharding.parts import Parts, Plan, can_cut, check_shapes
-from distopt.torch.update import Evaluate, Update, step_without_hooks, with_closure
+from distopt.torch.update import Evaluate, StepCall, Update, step_without_hooks, with_closure
 from distopt.world.process_sets import group_of
 
 _HALF_DONE = (
@@ -60,20 +60,12 @@ class ShardedUpdate(Update):
         self._step = _Step(1.0)
 
     @untraced
-    def step(
-        self,
-        optimizer: Any,
-        plain_step: Any,
-        evaluate: Evaluate,
-        closure: Any,
-        args: Any,
-        kwargs: Any,
-    ) -> Any:
+    def step(self, call: StepCall, evaluate: Evaluate) -> Any:
         self._refuse_if_half_done()
         # The exchange may be the update too, so hooks go around both.
-        run = Optimizer.profile_hook_step(functools.partial(self._run, plain_step, evaluate))
+        run = Optimizer.profile_hook_step(functools.partial(self._run, call.plain_step, evaluate))
         try:
-            return run(optimizer, *with_closure(closure, args), **kwargs)
+            return run(call.optimizer, *with_closure(call.closure, call.args), **call.kwargs)
         finally:
             self._step = _Step(1.0)
 
