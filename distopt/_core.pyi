@@ -292,9 +292,13 @@ def write_call(
     over_active: bool,
     counts_active: bool,
     is_checked: bool,
+    weighted: int | None,
     /,
 ) -> bytes:
     """All of a request but its tensors, as the TensorFlow ops and the XLA handler read it."""
+
+def describe_weight(weight: float, /) -> str:
+    """For the context of a request that is to run only if all ranks have that weight."""
 
 def postpone_check(check: int, updates: int, /) -> None:
     """Lets so many updates pass before the replica's check of this number is due again."""

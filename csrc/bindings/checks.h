@@ -1,7 +1,7 @@
 // The replica's check in Keras and TensorFlow, as far as every update runs it.
 //
 // A fingerprint rides in the sums of the gradients' exchange. Python looks at the whole replica
-// only if fingerprints differ, or some rank's check is due: see distopt/traced/probes.py.
+// only if fingerprints differ, or some rank's check is due: see distopt/traced/checks.py.
 #pragma once
 
 #include <cstdint>

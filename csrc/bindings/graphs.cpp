@@ -2,6 +2,7 @@
 #include "bindings/graphs.h"
 
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 #include <signal.h>
@@ -9,6 +10,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <cstdio>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -30,14 +32,16 @@ struct CallHeader {
   static constexpr std::int32_t kVersion = 2;    // a SavedModel may hold calls
   static constexpr std::int32_t kFailure = -1;   // a kind that only throws its context
   static constexpr std::int32_t kQuestion = -2;  // a kind that Python answers with an integer
+  static constexpr std::int8_t kCountsActive = 1;
+  static constexpr std::int8_t kWeighted = 2;  // `root` then counts the weighted tensors
   std::int32_t version, kind, op, root;
   double prescale, postscale;
   std::int32_t wire;
   std::int16_t over_active;
-  std::int8_t counts_active, is_checked;
+  std::int8_t flags, is_checked;
 };
 
-// As distopt/traced/probes.py packs it.
+// As distopt/traced/checks.py packs it.
 struct ProbeHeader {
   std::int64_t check, probe;
   std::uint64_t seed;
@@ -54,7 +58,7 @@ constexpr std::pair<std::string_view, std::optional<DType>> kWires[] = {
 nb::bytes write_call(int kind, const std::string& name, int op, double prescale, double postscale,
                      int root, const std::string& context, const std::vector<std::string>& labels,
                      const std::string& members, const std::string& wire, bool over_active,
-                     bool counts_active, bool is_checked) {
+                     bool counts_active, bool is_checked, std::optional<int> weighted) {
   std::string call;
   const auto put = [&](const auto& value) {
     call.append(reinterpret_cast<const char*>(&value), sizeof value);
@@ -65,9 +69,10 @@ nb::bytes write_call(int kind, const std::string& name, int op, double prescale,
   };
   const auto known = std::ranges::find_if(kWires, [&](auto& entry) { return entry.first == wire; });
   if (known == std::end(kWires)) throw std::invalid_argument("unknown wire type");
-  put(CallHeader{CallHeader::kVersion, kind, op, root, prescale, postscale,
-                 static_cast<std::int32_t>(known - kWires), over_active, counts_active,
-                 is_checked});
+  const std::int8_t flags =
+      counts_active * CallHeader::kCountsActive + bool(weighted) * CallHeader::kWeighted;
+  put(CallHeader{CallHeader::kVersion, kind, op, weighted.value_or(root), prescale, postscale,
+                 static_cast<std::int32_t>(known - kWires), over_active, flags, is_checked});
   put_text(members);
   put_text(name);
   put_text(context);
@@ -178,20 +183,21 @@ class CtrlCWatch {
 };
 
 // Returns the engine that ran the request.
-std::shared_ptr<Engine> run_request(const Call& call) {
+std::shared_ptr<Engine> run_request(const std::shared_ptr<Request>& request,
+                                    const std::string& members) {
   const auto run_on = [&](const std::shared_ptr<Engine>& engine) {
     std::optional<CtrlCWatch> watch;
-    engine->run(call.request, [&] { (watch ? *watch : watch.emplace()).check(); });
+    engine->run(request, [&] { (watch ? *watch : watch.emplace()).check(); });
     return engine;
   };
-  const std::shared_ptr<Engine> known = engines.known(call.members);
-  if (!known) return run_on(engines.current(call.members));
+  const std::shared_ptr<Engine> known = engines.known(members);
+  if (!known) return run_on(engines.current(members));
   try {
     return run_on(known);
   } catch (const Error&) {
-    if (call.request->done) throw;
+    if (request->done) throw;
     // It was not even accepted: init() or add_process_set() may have made a new group since.
-    const std::shared_ptr<Engine> current = engines.current(call.members);
+    const std::shared_ptr<Engine> current = engines.current(members);
     if (current == known) throw;
     return run_on(current);
   }
@@ -202,12 +208,77 @@ void require(bool holds) {
 }
 
 // Takes the last tensor out of the request.
-std::int32_t& take_answer(Request& request) {
+Tensor take_scalar(Request& request, DType dtype) {
   require(!request.tensors.empty());
   const Tensor last = std::move(request.tensors.back());
   request.tensors.pop_back();
-  require(last.out && last.dtype == DType::Int32 && last.shape.empty());
-  return *reinterpret_cast<std::int32_t*>(last.out);
+  require(last.out && last.dtype == dtype && last.shape.empty());
+  return last;
+}
+
+std::int32_t& take_answer(Request& request) {
+  return *reinterpret_cast<std::int32_t*>(take_scalar(request, DType::Int32).out);
+}
+
+std::string describe_weight(double weight) {
+  char text[48];
+  std::snprintf(text, sizeof text, ", of weight %.9g", weight);
+  return text;
+}
+
+// Moves a tensor to its output, times `share`. A mean over no items may be NaN.
+void scale(Tensor& tensor, double share) {
+  if (!tensor.bytes()) return;
+  if (share == 0) {
+    std::memset(tensor.out, 0, tensor.bytes());
+  } else {
+    const std::size_t count = tensor.bytes() / size_of(tensor.dtype);
+    kernels().reduce(
+        {{ReduceOp::Sum, share}, tensor.dtype, &tensor.in, 1, count, tensor.out, nullptr});
+  }
+  tensor.in = tensor.out;
+}
+
+// Equal weights are the usual case. They need no scaling, and no round of their own.
+std::shared_ptr<Engine> run_weighted(const Call& call) {
+  Request& request = *call.request;
+  const Tensor given = take_scalar(request, DType::Float32);
+  const float weight = *reinterpret_cast<const float*>(given.in);
+  float& mean = *reinterpret_cast<float*>(given.out) = weight;
+  const std::string context = request.context;
+  const Sums sums = request.sums;
+  request.context += describe_weight(weight);
+  request.tentative = true;
+  const std::shared_ptr<Engine> engine = run_request(call.request, call.members);
+  if (!request.declined) return engine;
+
+  double totals[] = {weight, 1};
+  const auto weights = std::make_shared<Request>();
+  weights->kind = Kind::Allreduce;
+  weights->name = "batch sizes";
+  Tensor& both = weights->tensors.emplace_back();
+  both.in = both.out = reinterpret_cast<std::byte*>(totals);
+  both.dtype = DType::Float64;
+  both.shape = {2};
+  run_request(weights, call.members);
+  mean = totals[0] / totals[1];
+
+  const auto again = std::make_shared<Request>();
+  again->kind = request.kind;
+  again->name = request.name;
+  again->tensors = request.tensors;
+  again->reduction = request.reduction;
+  again->over_active = request.over_active;
+  again->wire = request.wire;
+  again->labels = request.labels;
+  again->context = context;
+  again->sums = sums;
+  const double share = totals[0] ? weight * totals[1] / totals[0] : 0;
+  for (int i = 0; i < *call.weighted; ++i) scale(again->tensors.at(i), share);
+  run_request(again, call.members);
+  request.sums = again->sums;
+  request.joined = again->joined;
+  return engine;
 }
 
 // For each tensor its bytes, dtype and shape. Python must not keep them.
@@ -227,7 +298,8 @@ nb::list views_of(int count, const Watched& tensor_at) {
 std::shared_ptr<Engine> run_collective(const Call& call) {
   Request& request = *call.request;
   std::int32_t* const active = call.counts_active ? &take_answer(request) : nullptr;
-  const std::shared_ptr<Engine> engine = run_request(call);
+  const std::shared_ptr<Engine> engine =
+      call.weighted ? run_weighted(call) : run_request(call.request, call.members);
   if (active) *active = engine->size() - request.joined;
   return engine;
 }
@@ -284,8 +356,13 @@ Call read_call(std::span<const std::byte> bytes) {
           header.op <= int(ReduceOp::Adasum) && header.wire >= 0 &&
           header.wire < std::ssize(kWires));
 
-  const Call call{std::make_shared<Request>(), take_text(), header.counts_active != 0,
-                  header.kind == CallHeader::kQuestion, header.is_checked != 0};
+  Call call{std::make_shared<Request>(),
+            take_text(),
+            (header.flags & CallHeader::kCountsActive) != 0,
+            header.kind == CallHeader::kQuestion,
+            header.is_checked != 0,
+            std::nullopt};
+  if (header.flags & CallHeader::kWeighted) call.weighted = std::exchange(header.root, 0);
   Request& request = *call.request;
   request.reduction = {ReduceOp(header.op), header.prescale, header.postscale};
   request.root = header.root;
@@ -337,6 +414,7 @@ namespace distopt::python {
 
 void bind_graphs(nb::module_& module) {
   bind_checks(module);
+  module.def("describe_weight", graphs::describe_weight);
   module.def("write_call", graphs::write_call);
   module.def("register_tensorflow_ops", graphs::register_tensorflow_ops);
   module.def("register_handler_with_tensorflow", graphs::register_handler_with_tensorflow);

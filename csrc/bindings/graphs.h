@@ -7,6 +7,7 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -21,6 +22,7 @@ struct Call {
   bool counts_active = false;
   bool is_question = false;
   bool is_checked = false;  // it carries the replica's check
+  std::optional<int> weighted;
 };
 
 // Its request still lacks its tensors.

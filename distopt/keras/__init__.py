@@ -11,18 +11,19 @@ if _TYPE_CHECKING:  # mypy keeps the first definition of a name, and Python the 
 from distopt import common as _common
 from distopt.collectives.compression import Compression
 from distopt.common import *  # type: ignore[assignment]  # noqa: F403
+from distopt.keras.loading import load_model
 from distopt.keras.metrics import evaluate
 from distopt.keras.optimizers import DistributedOptimizer, PartialDistributedOptimizer
-from distopt.keras.saving import load_model
 from distopt.keras.splitting import split
+from distopt.keras.startup import init  # noqa: F401
 from distopt.keras.values import (
     allgather,
     allreduce,
     broadcast,
     broadcast_variables,
-    init,  # noqa: F401
     reducescatter,
 )
+from distopt.keras.wrapping import _restore_optimizer  # noqa: F401
 from distopt.traced.sessions import (
     allgather_object,  # noqa: F401
     broadcast_global_variables,

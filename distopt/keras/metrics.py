@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distopt.base.errors import MismatchError
-from distopt.keras.fit import samples
+from distopt.keras import samples
 from distopt.keras.models import is_keras_own, shared_weights
 from distopt.keras.values import to_array
 from distopt.traced.graph_calls import ranks_together

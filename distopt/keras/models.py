@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from distopt.keras.families.base import Distributed
-from distopt.keras.library import MODULES
-
-if TYPE_CHECKING:
-    from distopt.keras.update.pipeline import Pipeline
+from distopt.keras.update.pipeline import Pipeline
+from distopt.traced.keras_library import MODULES
 
 
 def optimizers_of(model: Any) -> Iterator[tuple[str, Any]]:
@@ -38,7 +36,7 @@ def shared_weights(model: Any, weights: list[Any]) -> list[Any]:
     """Those that none of the model's optimizers keeps local, and that have a fixed shape."""
     weights = [weight for weight in weights if None not in tuple(getattr(weight, "shape", ()))]
     for pipeline in pipelines_of(model):
-        weights = pipeline.start.shared_weights(weights)
+        weights = pipeline.replica.shared_weights(weights)
     return weights
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from distopt.collectives.arguments import Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
-from distopt.keras.families import family_of
+from distopt.keras.families.conversion import family_of
 from distopt.keras.settings import Settings
 from distopt.keras.wrapping import distribute
 from distopt.traced.arguments import check_attached, check_groups, check_layers, check_local

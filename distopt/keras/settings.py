@@ -100,8 +100,14 @@ class Settings:
                 words.append(f"{field.name}={repr(value) if is_plain else type(value).__name__}")
         return ", ".join(words) or "default settings"
 
+    def as_arguments(self) -> dict[str, Any]:
+        """In public terms, for pickles. A new field therefore needs a default."""
+        arguments = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        clip = None if self.clip == NoClip() else self.clip
+        return arguments | {"clip": clip, "loss_scale": self.loss_scale.as_argument()}
+
     def to_json(self) -> dict[str, Any]:
-        stored = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        stored = self.as_arguments()
         if members := graph_calls.members_of(stored.pop("process_set")):
             stored["process_set"] = members
         return stored | {

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from distopt.base.errors import MismatchError
-from distopt.keras.fit import samples
-from distopt.keras.library import is_one_of_several, library_of
+from distopt.keras import samples
 from distopt.keras.models import leaves
 from distopt.traced.graph_calls import ranks_together
+from distopt.traced.keras_library import is_one_of_several, library_of
 from distopt.training.active import ActiveRanks
 from distopt.world.process_sets import ProcessSet, global_process_set
 

@@ -1,10 +1,7 @@
 """Horovod's collectives for Keras. They run at once, on values: numbers, arrays, eager tensors or
 variables of any backend, and return NumPy arrays. `distopt.tensorflow` has those for graphs."""
 
-import importlib
-import os
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -13,25 +10,10 @@ import distopt
 from distopt.collectives.arguments import Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.keras.frameworks import framework_named
-from distopt.keras.library import backend_of, is_one_of_several, library_in_use, library_of
 from distopt.keras.update.ranks import Ranks
 from distopt.traced import adapted, learners
-from distopt.world.lifecycle import current_place
+from distopt.traced.keras_library import backend_of, library_of
 from distopt.world.process_sets import ProcessSet, global_process_set, root_in
-
-
-def init(comm: Any = None, process_sets: Any = None) -> None:
-    """`distopt.init`, which also shares a host's cores among its ranks if Keras is imported."""
-    library = library_in_use()
-    backend = backend_of(library) if library in sys.modules else None
-    has_adapter = backend in ("tensorflow", "torch")
-    adapter = importlib.import_module(f"distopt.{backend}" if has_adapter else "distopt")
-    adapter.init(comm, process_sets)
-    if not has_adapter and "NPROC" not in os.environ and (place := current_place()).size > 1:
-        # JAX reads this at its first operation, and would start a thread for every core.
-        os.environ.setdefault("PJRT_NPROC", str(max(1, int(place.cores))))
-    if is_one_of_several():  # a model may be loaded and trained before any optimizer is wrapped
-        importlib.import_module("distopt.keras.fit.hooks").install_where_imported()
 
 
 def allreduce(
@@ -80,19 +62,21 @@ def reducescatter(
 
 
 def broadcast_variables(
-    variables: Iterable[Any], root_rank: int, process_set: ProcessSet = global_process_set
+    variables: Any, root_rank: int, process_set: ProcessSet = global_process_set
 ) -> None:
-    """Gives every rank's variables, such as `model.weights`, the values of `root_rank`."""
+    """Gives a list of variables, or the weights of a model, the values of `root_rank`."""
     root_in(process_set, root_rank)
-    if not (variables := list(variables)):
+    model, variables = adapted.model_and_variables(variables)
+    if not variables:
         return
     for variable in variables:
         if not hasattr(variable, "assign"):
             raise TypeError(f"variables must be variables, not {type(variable).__name__}.")
     framework = framework_named(backend_of(library_of(variables[0])))
-    learners.prepare_broadcast(variables, root_rank, process_set)
-    Ranks(framework, process_set).broadcast(variables, "broadcast_variables", root_rank=root_rank)
-    adapted.refresh_owners(variables)
+    with adapted.refreshing(model, variables, process_set):
+        learners.prepare_broadcast(variables, root_rank, process_set)
+        ranks = Ranks(framework, process_set)
+        ranks.broadcast(variables, "broadcast_variables", root_rank=root_rank)
 
 
 def to_array(value: Any) -> Any:

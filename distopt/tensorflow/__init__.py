@@ -1,6 +1,6 @@
 """distopt for TensorFlow: `DistributedGradientTape`, and differentiable collectives."""
 
-import importlib as _importlib
+import pkgutil as _pkgutil
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
 
@@ -25,7 +25,6 @@ from distopt.tensorflow.collectives import (
     grouped_reducescatter,
     reducescatter,
 )
-from distopt.tensorflow.optimizer import DistributedOptimizer
 from distopt.tensorflow.queries import (
     join,  # noqa: F401
     local_rank_op,
@@ -54,7 +53,7 @@ __all__ = [
     "BroadcastGlobalVariablesHook",
     "Compression",
     "DistributedGradientTape",
-    "DistributedOptimizer",
+    "DistributedOptimizer",  # noqa: F405
     "PartialDistributedGradientTape",
     "SyncBatchNormalization",  # noqa: F405
     "allgather",
@@ -78,10 +77,15 @@ __all__ = [
 __all__ += _common.__all__  # some of which are this adapter's own forms
 
 
+# Horovod has these names here too. Nothing in this package uses them.
+_ALIASES = {
+    "DistributedOptimizer": "distopt.keras.tensorflow_optimizer:DistributedOptimizer",
+    "SyncBatchNormalization": "distopt.keras.layers:SyncBatchNormalization",
+    "keras": "distopt.tensorflow.keras:",
+}
+
+
 def __getattr__(name: str) -> _Any:
-    # Not at import, because distopt.keras builds on this package.
-    if name == "keras":
-        return _importlib.import_module(f"{__name__}.keras")
-    if name == "SyncBatchNormalization":
-        return _importlib.import_module("distopt.keras.layers").SyncBatchNormalization
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name not in _ALIASES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return _pkgutil.resolve_name(_ALIASES[name])

@@ -5,6 +5,7 @@ CPU, and a name is never prefixed by a scope. `root_rank` is always a rank of th
 """
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import tensorflow as tf
@@ -23,7 +24,7 @@ from distopt.collectives.compression import Compressor, NoCompression
 from distopt.tensorflow import gradients, native, slices
 from distopt.tensorflow.variables import backend_variable
 from distopt.traced import adapted, graph_calls, learners
-from distopt.traced.keras_models import is_own_seed
+from distopt.traced.keras_models import is_layer, is_own_seed
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 
@@ -86,38 +87,39 @@ def broadcast(
 
 @native.entry_point
 def broadcast_(
-    variables: Iterable[Any],
+    variables: Any,
     root_rank: int,
     name: str | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> list[Any]:
-    """Gives variables, of TensorFlow or Keras, their values on `root_rank`, and returns them."""
+    """Gives variables, or the weights of a model, their values on `root_rank`, and returns them."""
     if (
         tf.is_tensor(variables)
         or hasattr(variables, "assign")
-        or not isinstance(variables, Iterable)
+        or not (isinstance(variables, Iterable) or is_layer(variables))
     ):
         raise TypeError(f"variables must be a list of variables, not {type(variables).__name__}.")
-    variables = list(variables)
-    targets = list(map(backend_variable, variables))
+    model, listed = adapted.model_and_variables(variables)
+    targets = list(map(backend_variable, listed))
     for target in targets:
         if not isinstance(target, tf.Variable):
             raise TypeError(f"variables must hold only variables, not {type(target).__name__}.")
-    labels = map(graph_calls.label_of, variables)
+    labels = map(graph_calls.label_of, listed)
     call = graph_calls.broadcast(root_rank, name, process_set, labels=labels, context="variables")
-    if tf.executing_eagerly():
-        learners.prepare_broadcast(variables, root_rank, process_set)
-    for target, value in zip(targets, native.exchange(call, native.dense(targets)), strict=True):
-        if not is_own_seed(target):
-            target.assign(value)
-    if tf.executing_eagerly():
-        adapted.refresh_owners(variables)
-    return variables
+    is_eager = tf.executing_eagerly()
+    with adapted.refreshing(model, listed, process_set) if is_eager else nullcontext():
+        if is_eager:
+            learners.prepare_broadcast(listed, root_rank, process_set)
+        values = native.exchange(call, native.dense(targets))
+        for target, value in zip(targets, values, strict=True):
+            if not is_own_seed(target):
+                target.assign(value)
+    return listed
 
 
 @native.entry_point
 def broadcast_variables(
-    variables: Iterable[Any],
+    variables: Any,
     root_rank: int,
     process_set: ProcessSet = global_process_set,
     inplace: bool = False,

@@ -12,6 +12,7 @@ from typing import Any
 import tensorflow as tf
 
 from distopt.base.kinds import ALLGATHER, ALLREDUCE
+from distopt.collectives import differentiable
 from distopt.collectives.adasum import adasum_of
 from distopt.collectives.arguments import Adasum, Average, Max, Min, Product, Sum
 from distopt.tensorflow import native, xla
@@ -91,6 +92,7 @@ def _apply(tensors: Tensors, run: Callable[[Tensors], Tensors], backward: Backwa
     at = [i for i, t in enumerate(tensors) if t.dtype.is_floating or t.dtype.is_complex]
     if not at:
         return run(tensors)
+    differentiable.note()
 
     def forward(*inputs: tf.Tensor) -> tuple[Tensors, Callable[..., Any]]:
         results = run(list(inputs))

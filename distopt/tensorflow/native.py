@@ -15,8 +15,8 @@ from distopt.base.kinds import ALLGATHER, ALLTOALL, REDUCESCATTER
 from distopt.tensorflow import errors, order, xla
 from distopt.tensorflow.variables import backend_variable, watched_by
 from distopt.traced import graph_calls
+from distopt.traced.checks import Probe
 from distopt.traced.graph_calls import GraphCall
-from distopt.traced.probes import Probe
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -1,7 +1,7 @@
 """Tells gradients that a `DistributedGradientTape` has reduced from those that are still local.
 
-A program may clip or unscale gradients on their way to the optimizer, so it is not enough to
-remember the tape's own results. A second Average only costs time, but a second Sum is wrong.
+A program may clip or unscale gradients on their way to the optimizer. A graph shows where they came
+from. Eager code and the border between two functions do not.
 """
 
 import weakref
@@ -10,14 +10,15 @@ from typing import Any
 
 import tensorflow as tf
 
-from distopt.base.kinds import ALLREDUCE
-from distopt.collectives.arguments import Average, Max, ReduceOp
+from distopt.base.errors import DistoptError
+from distopt.collectives.arguments import Average, ReduceOp
 from distopt.tensorflow import native
 from distopt.tensorflow.variables import backend_variable
 from distopt.traced import graph_calls
 from distopt.traced.learners import Learner
 from distopt.world.process_sets import ProcessSet, global_process_set
 
+_ONLY_REDUCED = frozenset({"reduced"})
 _RANDOM_OPS = ("Random", "StatelessRandom", "TruncatedNormal", "StatelessTruncatedNormal")
 
 # Both are by id(), since tensors and variables cannot be hashed.
@@ -58,58 +59,45 @@ def remember(gradient: Any, source: Any, op: ReduceOp | None, process_set: Proce
 
 @native.entry_point
 def is_reduced(
-    gradients: Sequence[Any], variables: Sequence[Any], process_set: ProcessSet = global_process_set
+    gradients: Sequence[Any],
+    variables: Sequence[Any],
+    process_set: ProcessSet = global_process_set,
+    op: ReduceOp = Average,
 ) -> list[bool]:
-    """For each gradient, whether it comes from a `DistributedGradientTape`, directly or not.
+    """For each gradient, whether it is known to come from a tape over `process_set`.
 
-    Only a tape over `process_set` counts, and None is never reduced. Every rank of the set must
-    call this, because it may compare their values.
+    Where that cannot be known, it is reduced by `op` once more, if that changes nothing.
     """
     if not _sources:
         return [False] * len(gradients)
-    keys = [id(backend_variable(variable)) for variable in variables]
-    sources = {key: _sources[key] for key in keys if key in _sources}
-    ops = {key: source.op for key, source in sources.items() if source.process_set is process_set}
-    values = [_values(g) if key in ops else None for g, key in zip(gradients, keys, strict=True)]
-    answers = [_is_result(tensor) for tensor in values]
-    unsure = [i for i, key in enumerate(keys) if ops.get(key) is not None and not answers[i]]
-    if unsure and not tf.executing_eagerly():
-        tensors = [values[i] for i in unsure]
-        traced = _judge_by_origin(tensors, [ops[keys[i]] for i in unsure], process_set)
-        for i, answer in zip(unsure, traced, strict=True):
-            answers[i] = answer
-    elif unsure and (any(values[i] is not None for i in unsure) or not any(answers)):
-        alike = bool(_same_on_all_ranks([values[i] for i in unsure], process_set))
-        for i in unsure:
-            answers[i] = alike and values[i] is not None
-    # The tape's local gradients differ on purpose, and count as reduced along with its others.
-    is_from_tape = any(answers)
-    return [
-        answer or (is_from_tape and tensor is not None and ops[key] is None)
-        for answer, tensor, key in zip(answers, values, keys, strict=True)
-    ]
-
-
-def _judge_by_origin(
-    tensors: list[Any], ops: list[ReduceOp | None], process_set: ProcessSet
-) -> list[bool]:
+    sources = [_sources.get(id(backend_variable(variable))) for variable in variables]
+    handled = {
+        i: source
+        for i, source in enumerate(sources)
+        if source and source.process_set is process_set and gradients[i] is not None
+    }
     known: dict[int, frozenset[str]] = {}
-    answers, assumed = [], []
-    for tensor, op in zip(tensors, ops, strict=True):
-        origins = {"local"} if tensor is None else _origins(tensor, known)
-        answers.append(origins == {"reduced"})
-        if not answers[-1] and "local" not in origins and op is not Average:
-            answers[-1] = True
-            assumed.append(tensor)
-    if assumed:
-        complaint = (
-            "These variables' gradients came from a DistributedGradientTape before, but now differ "
-            "between ranks. Compute and apply them in one tf.function, or use only a plain tape."
+    origins = {
+        i: _origins(_values(gradients[i]), known) for i in handled if handled[i].op is not None
+    }
+    is_from_tape = any(each == _ONLY_REDUCED for each in origins.values())
+    unknown = [i for i, each in origins.items() if each != _ONLY_REDUCED and "local" not in each]
+    local = handled.keys() - origins.keys()
+    if unknown and (op is not Average or (local and not is_from_tape)):
+        cause = "local sources" if op is Average else f"op={op.name}"
+        raise DistoptError(
+            "A DistributedGradientTape has reduced the gradient of "
+            f"{graph_calls.label_of(variables[unknown[0]])!r} before, and the optimizer cannot "
+            f"tell whether this one comes from there. With {cause}, a second reduction would "
+            "change it. Use the tape with a plain optimizer, or a plain tape with this one, or "
+            "compute and apply gradients in one tf.function."
         )
-        failure = graph_calls.failure(complaint)
-        alike = _same_on_all_ranks(assumed, process_set)
-        tf.cond(alike, lambda: [], lambda: native.exchange(failure, []))
-    return answers
+    # The tape's local gradients differ on purpose, and count as reduced along with its others.
+    return [
+        origins.get(i) == _ONLY_REDUCED
+        or (i in local and (is_from_tape or _is_result(_values(gradients[i]))))
+        for i in range(len(gradients))
+    ]
 
 
 def _values(gradient: Any) -> Any:
@@ -118,20 +106,6 @@ def _values(gradient: Any) -> Any:
 
 def _is_result(tensor: Any) -> bool:
     return tensor is not None and _results.get(id(tensor)) is tensor
-
-
-def _same_on_all_ranks(tensors: list[Any], process_set: ProcessSet) -> tf.Tensor:
-    """Compares a checksum of each tensor's bits, which no order of summation changes."""
-    sums = tf.stack([tf.constant(0) if t is None else _checksum(t) for t in tensors])
-    call = graph_calls.reduction(ALLREDUCE, "distopt.checksums", Max, process_set=process_set)
-    [highest] = native.exchange(call, [tf.stack([sums, tf.bitwise.invert(sums)])])
-    return tf.reduce_all(highest[0] == tf.bitwise.invert(highest[1]))
-
-
-def _checksum(tensor: Any) -> tf.Tensor:
-    tensor = tf.convert_to_tensor(tensor)
-    real = tf.math.real(tensor) + tf.math.imag(tensor) if tensor.dtype.is_complex else tensor
-    return tf.reduce_sum(tf.bitcast(tf.cast(real, tf.float32), tf.int32))
 
 
 def _origins(tensor: Any, known: dict[int, frozenset[str]]) -> frozenset[str]:

@@ -1,7 +1,6 @@
 """What must be equal on the ranks of a tape: its variables, and the models around them."""
 
 import dataclasses
-import importlib
 import sys
 import weakref
 from collections.abc import Sequence
@@ -14,12 +13,12 @@ from distopt.base.kinds import ALLREDUCE
 from distopt.collectives.arguments import Average, Sum
 from distopt.tensorflow import gradients, native, order, variables, xla
 from distopt.tensorflow.variables import backend_variable, peek, repeat_while
-from distopt.traced import graph_calls, keras_models, keras_observer
+from distopt.traced import graph_calls, keras_models, keras_observer, keras_seeds
+from distopt.traced.checks import Check, Item, Probe, Variable
 from distopt.traced.graph_calls import GraphCall, label_of
 from distopt.traced.keras_models import Listing, Models
 from distopt.traced.keras_statistics import LABEL, Mean
 from distopt.traced.learners import Learner
-from distopt.traced.probes import Check, Item, Probe, Variable
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
@@ -50,8 +49,7 @@ def separate_noise(things: Sequence[Any]) -> None:
         if model not in _separated and model.built and global_process_set.size() > 1:
             _separated.add(model)
             with tf.init_scope():
-                # Not at import, because distopt.keras builds on this package.
-                importlib.import_module("distopt.keras.seeds").separate(model, may_be_tracing=True)
+                keras_seeds.separate(model, may_be_tracing=True)
                 keras_models.note_own_seeds(model, backend_variable)
 
 

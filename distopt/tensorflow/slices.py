@@ -47,7 +47,7 @@ def allreduce(
     results = dense_call.compressed(compression, sent, reduce_and_count)
     if sparse:
         sparse_call = dataclasses.replace(call, labels=_pick(call.labels, sparse))
-        results += _gather(sparse_call, [tensors[i] for i in sparse], compression, ranks)
+        results += gather(sparse_call, [tensors[i] for i in sparse], compression, ranks)
     by_position = dict(zip(dense + sparse, results, strict=True))
     return [by_position[i] for i in range(len(tensors))], ranks
 
@@ -59,19 +59,20 @@ def divide(gradient: Any, divisor: Any) -> Any:
     return None if gradient is None else gradient / tf.cast(divisor, gradient.dtype)
 
 
-def _gather(
+def gather(
     call: GraphCall, slices: list[tf.IndexedSlices], compression: Compressor, ranks: Any
 ) -> list[tf.IndexedSlices]:
+    """Gives each the entries of all ranks, divided by `ranks` for an average."""
     indices = [tf.cast(part.indices, tf.int64) for part in slices]
 
-    def gather_with_indices(gather: GraphCall, values: list[tf.Tensor]) -> list[tf.Tensor]:
-        results = gradients.allgather(gather, values + indices)
+    def gather_with_indices(move: GraphCall, values: list[tf.Tensor]) -> list[tf.Tensor]:
+        results = gradients.allgather(move, values + indices)
         indices[:] = results[len(values) :]
         return results[: len(values)]
 
-    gather = call.plain(ALLGATHER, call.name, context=call.context, labels=call.labels * 2)
+    move = call.plain(ALLGATHER, call.name, context=call.context, labels=call.labels * 2)
     sent = [_scaled(part.values, call.prescale) for part in slices]
-    gathered = gather.compressed(compression, sent, gather_with_indices)
+    gathered = move.compressed(compression, sent, gather_with_indices)
     if call.op is Average:
         gathered = [divide(values, ranks) for values in gathered]
     return [

@@ -5,13 +5,11 @@ import weakref
 import zlib
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 from tensorflow.python.eager.record import could_possibly_record
 
 from distopt.base.kinds import ALLREDUCE
-from distopt.collectives.arguments import Average, Max, ReduceOp, check_op, check_predivide
-from distopt.collectives.arrays import ArrayRequests
+from distopt.collectives.arguments import Average, ReduceOp, check_op, check_predivide
 from distopt.collectives.compression import Compressor, NoCompression, check_compression
 from distopt.tensorflow import gradients, native, replica, slices
 from distopt.tensorflow.collectives import check_devices
@@ -20,12 +18,12 @@ from distopt.tensorflow.variables import backend_variable
 from distopt.traced import arguments, graph_calls
 from distopt.traced.graph_calls import GraphCall, label_of
 from distopt.traced.keras_models import is_named, is_variable, keep_local
+from distopt.training.active import ActiveRanks
+from distopt.training.forms import ABSENT, DENSE, SPARSE, agree_on_forms
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, is_member
 
 _NAME = "distopt.tape"
-# The form of a gradient. All ranks use the highest that any of them has.
-_ABSENT, _SPARSE, _DENSE = range(3)
 
 # The forms that ranks agreed on while tracing, by the function, its sources and its own forms.
 _agreed: weakref.WeakKeyDictionary[Group, dict[Any, bytes]] = weakref.WeakKeyDictionary()
@@ -183,7 +181,7 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         forms, meets = _agree(self._call, bytes(map(self._form_of, own)), sources, is_new)
         if checked and meets:
             checked.meet(local)
-        present = [i for i, form in enumerate(forms) if form != _ABSENT]
+        present = [i for i, form in enumerate(forms) if form != ABSENT]
         call = dataclasses.replace(
             self._call,
             context=f"the gradients that exist (pattern {zlib.crc32(forms):08x})",
@@ -199,9 +197,9 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
 
     def _form_of(self, gradient: Any) -> int:
         if gradient is None:
-            return _ABSENT
+            return ABSENT
         sparse = not self._sparse_as_dense and slices.stays_sparse(gradient, self._call)
-        return _SPARSE if sparse else _DENSE
+        return SPARSE if sparse else DENSE
 
 
 def PartialDistributedGradientTape(
@@ -261,12 +259,11 @@ def _agree(call: GraphCall, own: bytes, sources: list[Any], is_new: bool) -> tup
 
 
 def _highest(among: GraphCall, forms: bytes, context: str) -> bytes:
-    call = among.plain(ALLREDUCE, _NAME, op=Max, context=context, labels=("sources",))
-    return call.run(ArrayRequests(), [np.frombuffer(forms, np.uint8)])[0].tobytes()
+    return bytes(agree_on_forms(ActiveRanks(among.process_set, _NAME), forms, context)[0])
 
 
 def _in_form(form: int, gradient: Any, source: Any) -> Any:
-    if form == _DENSE:
+    if form == DENSE:
         return tf.zeros_like(source) if gradient is None else tf.convert_to_tensor(gradient)
     if gradient is not None:
         return gradient

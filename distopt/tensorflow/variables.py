@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager.record import stop_recording
 
-from distopt.traced.probes import Probe
+from distopt.traced.checks import Probe
 from distopt.training.active import Table
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from distopt.collectives import differentiable
 from distopt.collectives.adasum import adasum_of
 from distopt.collectives.arguments import Adasum, Average, Max, Min, Product, ReduceOp, Sum
 from distopt.collectives.blocking import Blocking, without_counts
@@ -58,6 +59,7 @@ def _apply(
     tensors: list[Tensor], run: Forward, backward: Backward, needs_inputs: bool = False
 ) -> list[Tensor]:
     if torch.is_grad_enabled() and any(getattr(t, "requires_grad", False) for t in tensors):
+        differentiable.note()
         return list(_Collective.apply(run, backward, needs_inputs, *tensors))  # type: ignore[no-untyped-call]
     return run(tensors)
 

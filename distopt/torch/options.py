@@ -50,7 +50,7 @@ class Options:
             "op": self.rule.op,
             "gradient_predivide_factor": self.rule.predivide,
             "sparse_as_dense": self.rule.sparse_as_dense,
-            "clip": self.clip,
+            "clip": None if self.clip == NoClip() else self.clip,
             "loss_scale": self.loss_scale.as_argument(),
             "broadcast": self.broadcast,
             "shard": self.shard,

@@ -1,9 +1,18 @@
 """Keras's `Normalization` computes with constants that it has made from its weights."""
 
-import gc
-import sys
-from collections.abc import Sequence
+import contextlib
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
+
+from distopt import _core
+from distopt.base.errors import MismatchError
+from distopt.collectives.objects import allgather_object
+from distopt.traced.graph_calls import label_of
+from distopt.traced.keras_models import is_layer
+from distopt.world.process_sets import ProcessSet
+
+_WEIGHTS = ["mean", "variance", "count"]
 
 
 def adapted_layers(model: Any) -> list[Any]:
@@ -20,15 +29,24 @@ def refresh(model: Any) -> None:
             getattr(model, f"make_{name}")(force=True)  # not None, since fit may be running
 
 
-def refresh_owners(variables: Sequence[Any]) -> None:
-    """A variable does not know its layer, so a likely one starts a search of all objects."""
-    names = (str(getattr(v, "name", "")).rpartition("/")[2].partition(":")[0] for v in variables)
-    if not (means := {id(v) for v, name in zip(variables, names, strict=True) if name == "mean"}):
-        return
-    libraries = filter(None, map(sys.modules.get, ("keras", "tf_keras")))
-    kinds = tuple(kind for each in libraries for kind in (each.layers.Normalization, each.Model))
-    for owner in [thing for thing in gc.get_objects() if issubclass(type(thing), kinds)]:
-        if vars(owner).get("built") and any(
-            id(layer.adapt_mean) in means for layer in adapted_layers(owner)
-        ):
-            refresh(owner)
+def model_and_variables(given: Any) -> tuple[Any, list[Any]]:
+    """Takes a model, or variables without one."""
+    return (given, list(given.weights)) if is_layer(given) else (None, list(given))
+
+
+@contextlib.contextmanager
+def refreshing(model: Any, variables: Sequence[Any], process_set: ProcessSet) -> Iterator[None]:
+    """A broadcast goes inside. A variable does not know its layer, so that takes the `model`."""
+    names = [re.sub(r".*/|:0$", "", label_of(variable)) for variable in variables]
+    firsts = [i for i in range(len(names)) if names[i : i + 3] == _WEIGHTS]
+    if model is None and firsts:
+        own = [_core.fingerprint(v.numpy().tolist()) for i in firsts for v in variables[i : i + 2]]
+        if any(each != own for each in allgather_object(own, "Normalization", process_set)):
+            raise MismatchError(
+                "The ranks differ in the statistics of a Normalization layer, which would go on "
+                "computing with its old ones. Nothing was broadcast. Pass the model itself, as in "
+                "broadcast_variables(model, 0), or adapt the layer to the same data on all ranks."
+            )
+    yield
+    if model is not None:
+        refresh(model)

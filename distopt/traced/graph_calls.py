@@ -1,5 +1,6 @@
 """A collective without its tensors, in a form that a traced graph can hold."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -25,13 +26,15 @@ from distopt.collectives.compression import (
     wire_of,
 )
 from distopt.collectives.requests import Requests
-from distopt.traced.probes import Probe, look, sample  # noqa: F401  (the core calls both)
+from distopt.traced.checks import Probe, look, sample  # noqa: F401  (the core calls both)
+from distopt.training.active import ActiveRanks
 from distopt.world import lifecycle, process_sets, queries
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, is_member, root_in
 
 T = TypeVar("T")
 
 XLA_TARGET = "distopt_exchange"
+_WEIGHTS = "batch sizes"  # as in csrc/bindings/graphs.cpp
 _FAILURE, _QUESTION = -1, -2  # kinds of CallHeader in csrc/bindings/graphs.cpp
 # What "included" answers in place of 0 or 1.
 PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET = -1, -2
@@ -55,6 +58,9 @@ class GraphCall:
     process_set: ProcessSet = global_process_set
     wire: str | None = None
     over_active: bool = False  # ranks in join() neither count in an average nor stop an allgather
+    # So many of the first tensors count by the rank's weight. That is a float32 scalar after all
+    # that are sent, and becomes the ranks' mean weight.
+    weighted: int | None = None
     # The last tensor, an int32 zero, is not sent. It becomes the number of ranks not in join().
     counts_active: bool = False
     probe: Probe | None = None  # the replica's check, which an allreduce can carry
@@ -62,14 +68,42 @@ class GraphCall:
     def encode(self) -> NDArray[np.uint8]:
         how = (self.op, self.prescale, self.postscale, self.root, self.context, self.labels)
         who = (members_of(self.process_set), self.wire or "", self.over_active, self.counts_active)
-        written = _core.write_call(self.kind, self.name, *how, *who, self.probe is not None)
+        written = _core.write_call(
+            self.kind, self.name, *how, *who, self.probe is not None, self.weighted
+        )
         return np.frombuffer(written, np.uint8)
 
     def run(self, requests: Requests[T], tensors: list[T], in_place: bool = False) -> list[T]:
         """Runs an allreduce or a broadcast at once, on tensors that hold their values."""
         if self.kind == _FAILURE:
             raise DistoptError(self.context)
-        where, sent = self.process_set, tensors[:-1] if self.counts_active else tensors
+        count = len(tensors) - self.counts_active - (self.weighted is not None)
+        sent, answers = tensors[:count], list[Any](tensors[count:])
+        sums = self.probe.begin(sent) if self.probe else None
+        weight = None if self.weighted is None else float(answers[0])
+        results, request = self._send(requests, sent, in_place, sums, weight)
+        if weight is not None and request.declined:
+            ranks = ActiveRanks(self.process_set, _WEIGHTS)
+            total, active = ranks.reduce(np.array([weight, 1.0]), arguments.Sum, "").tolist()
+            share, answers[0] = total and weight * active / total, answers[0] * 0 + total / active
+            scaled = [_scaled(each, share, in_place) for each in sent[: self.weighted]]
+            results, request = self._send(requests, scaled + sent[self.weighted :], in_place, sums)
+        if self.probe:
+            self.probe.end(request.sums, self.size - request.joined)
+        if self.counts_active:
+            answers[-1] = answers[-1] + (self.size - request.joined)
+        return results + answers
+
+    def _send(
+        self,
+        requests: Requests[T],
+        sent: list[T],
+        in_place: bool,
+        sums: Sequence[float] | None,
+        weight: float | None = None,
+    ) -> tuple[list[T], _core.Request]:
+        """With a `weight`, it is declined unless all ranks have the same, as in graphs.cpp."""
+        where = self.process_set
         if self.kind == BROADCAST:
             call = requests.broadcast(sent, in_place, where.ranks[self.root], self.name, where)
         else:
@@ -78,13 +112,12 @@ class GraphCall:
         request = call.request
         request.context, request.labels = self.context, self.labels
         request.wire, request.over_active = self.wire, self.over_active
-        if self.probe:
-            request.sums = self.probe.begin(sent)
-        results = call.run()
-        if self.probe:
-            self.probe.end(request.sums, self.size - request.joined)
-        zeros: list[Any] = tensors[len(sent) :]
-        return results + [zero + (self.size - request.joined) for zero in zeros]
+        if sums:
+            request.sums = sums
+        if weight is not None:
+            request.context += _core.describe_weight(weight)
+            request.tentative = True
+        return call.run(), request
 
     @property
     def size(self) -> int:
@@ -209,6 +242,16 @@ def engine_of(members: str) -> _core.Engine:
 def ranks_together(process_set: ProcessSet) -> int:
     """How many ranks this one trains with. Outside the set, it is alone."""
     return (process_set.size() or 1) if is_member(process_set) else 1
+
+
+def _scaled(tensor: Any, share: float, in_place: bool) -> Any:
+    """A mean over no items may be NaN."""
+    scaled = tensor if in_place else copy.deepcopy(tensor)
+    if share:
+        scaled *= share
+    else:
+        scaled[...] = 0
+    return scaled
 
 
 def _check_factor(argument: str, value: Any) -> float:

@@ -13,8 +13,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from distopt.traced import keras_observer
+from distopt.traced.checks import Check, Item, Probe, Variable, setting
 from distopt.traced.graph_calls import label_of, members_of
-from distopt.traced.probes import Check, Item, Probe, Variable, setting
 from distopt.training.active import ActiveRanks
 from distopt.training.replica import SMALL_MODEL_BYTES
 from distopt.world.group import Group
@@ -178,13 +178,11 @@ class Models:
         skipped = {id(part) for layer in local for part in layer._flatten_layers()}
         for layer in layers:
             if id(layer) not in skipped:
-                own = set(map(id, _carried_by(layer)))
+                own = set(map(id, _batch_state_of(layer)))
                 yield from ((w, layer) for w in _own_weights(layer) if id(w) not in own)
 
     def _is_shared(self, variable: Variable) -> bool:
-        is_numeric = hasattr(variable, "assign") and _dtype_of(variable) not in _NOT_NUMBERS
-        has_shape = is_numeric and getattr(variable.shape, "is_fully_defined", lambda: True)()
-        return has_shape and not self._is_local(variable) and self._is_ours(variable)
+        return is_numeric(variable) and not self._is_local(variable) and self._is_ours(variable)
 
     def _is_ours(self, variable: Variable) -> bool:
         mark = vars(self._inner(variable)).get(_TRAINED_BY)
@@ -202,6 +200,12 @@ def is_layer(thing: Any) -> bool:
 
 def is_variable(thing: Any) -> bool:
     return hasattr(thing, "assign") and hasattr(thing, "trainable")
+
+
+def is_numeric(variable: Variable) -> bool:
+    """And of a fixed shape, so that it can travel."""
+    holds_numbers = hasattr(variable, "assign") and _dtype_of(variable) not in _NOT_NUMBERS
+    return holds_numbers and getattr(variable.shape, "is_fully_defined", lambda: True)()
 
 
 def keep_local(thing: Any) -> None:
@@ -236,9 +240,9 @@ def check_names(names: Iterable[str], labels: Sequence[str]) -> None:
             )
 
 
-def carried_state(model: Any) -> list[Variable]:
+def batch_state(model: Any) -> list[Variable]:
     """The weights in which layers carry something from one of a rank's batches to the next."""
-    return [variable for layer in model._flatten_layers() for variable in _carried_by(layer)]
+    return [variable for layer in model._flatten_layers() for variable in _batch_state_of(layer)]
 
 
 def listing(weights: list[Item], state: list[Item], statistics: list[Variable]) -> Listing:
@@ -307,7 +311,7 @@ def _own_weights(layer: Any, *kinds: str) -> list[Variable]:
     return [weight for kind in kinds for weight in own.get(f"_{kind}_{suffix}", ())]
 
 
-def _carried_by(layer: Any) -> list[Variable]:
+def _batch_state_of(layer: Any) -> list[Variable]:
     if hasattr(layer, "_window_variables") and layer.built:
         return list(layer._window_variables())
     is_stateful = vars(layer).get("stateful") or vars(layer).get("_stateful")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from distopt.traced.probes import Variable
+from distopt.traced.checks import Variable
 
 Tensor = Any
 LABEL = "moving statistics"

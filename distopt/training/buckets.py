@@ -20,8 +20,7 @@ _NEVER_FILLS = -math.inf  # a size
 def fill(tensors: Iterable[tuple[Hashable, float]], limit: float) -> list[list[int]]:
     """Takes each tensor's kind and size, and returns the positions in each bucket.
 
-    A bucket holds one kind, and is full once it has reached `limit`. Buckets are in the order of
-    their last tensors.
+    A bucket holds one kind, and is full once it has reached `limit`.
     """
     buckets: list[list[int]] = []
     unfilled: dict[Hashable, tuple[list[int], float]] = {}
@@ -32,7 +31,7 @@ def fill(tensors: Iterable[tuple[Hashable, float]], limit: float) -> list[list[i
         bucket.append(position)
         if total + size < limit:
             unfilled[kind] = bucket, total + size
-    return sorted(buckets, key=lambda bucket: bucket[-1])
+    return buckets
 
 
 class Candidate(NamedTuple):
@@ -75,7 +74,8 @@ def agree_on_buckets(
             tensors.append(((kind, "part", index * count // len(placed)), _NEVER_FILLS))
         else:
             tensors.append((kind, candidates[position].nbytes))
-    return [[positions[index] for index in bucket] for bucket in fill(tensors, limit)]
+    buckets = sorted(fill(tensors, limit), key=max)  # each is as late as its last gradient
+    return [[positions[index] for index in bucket] for bucket in buckets]
 
 
 def _or_unset(number: int | None) -> int:

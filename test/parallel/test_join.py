@@ -156,7 +156,7 @@ def test_requests_made_before_joining_keep_their_data():
 
 
 @pytest.mark.ranks(4, transports=["auto", "mpi"])
-def test_a_rank_in_join_stands_in_for_its_sets_and_hooks_follow():
+def test_a_rank_in_join_shadows_its_sets_and_hooks_follow():
     rank, seen = distopt.rank(), []
     lower, upper = distopt.add_process_set([0, 1, 2]), distopt.add_process_set([2, 3])
 
@@ -168,14 +168,9 @@ def test_a_rank_in_join_stands_in_for_its_sets_and_hooks_follow():
             }
         )
 
-    def only_here(_):
-        seen.append("ran alone")
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(joining, "_after_join", {})
+        patch.setattr(joining, "_after_join", [])
         joining.after_join(note)
-        if rank == 0:
-            joining.after_join(only_here)
         for _ in range(3):
             for each in (lower, upper):
                 if each.included():

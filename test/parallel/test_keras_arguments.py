@@ -65,7 +65,7 @@ def test_a_release_without_a_hook_is_refused_when_it_is_wrapped(family):
         with pytest.raises(dist.DistoptError, match=f"has no Optimizer.{hook[family]}"):
             dist.DistributedOptimizer(optimizer)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(importlib.import_module("distopt.keras.fit.hooks"), "_installed", set())
+        patch.setattr(importlib.import_module("distopt.keras.hooks"), "_installed", set())
         patch.delattr(
             f"{kit.keras.__name__}.src.saving.serialization_lib.get_build_and_compile_config"
         )

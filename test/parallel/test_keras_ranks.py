@@ -269,6 +269,9 @@ def test_broadcasting_a_normalization_changes_what_it_computes(family):
         layer.adapt(x * (rank + 1) + rank)
         model = kit.keras.Sequential([kit.keras.Input((4,)), layer])
         model.predict_on_batch(x)
+        with pytest.raises(dist.MismatchError, match="Pass the model itself"):
+            broadcast(model.weights, 0)
+        broadcast(model, 0)
         broadcast(model.weights, 0)
         np.testing.assert_allclose(model.predict_on_batch(x), (x - x.mean(0)) / x.std(0), atol=1e-5)
 

@@ -94,7 +94,12 @@ def test_local_sources_sum_and_sparse_as_dense(mode):
         )
         tape.register_local_source(local)
         gradients = tape.gradient(loss, (table, local))
-        assert is_reduced([g * 2 for g in gradients], [table, local]) == [True, True]
+        assert is_reduced(gradients, [table, local]) == [True, True]
+        if mode == "eager":
+            with pytest.raises(hvd.DistoptError, match="With local sources"):
+                is_reduced([g * 2 for g in gradients], [table, local])
+        else:
+            assert is_reduced([g * 2 for g in gradients], [table, local]) == [True, True]
         return gradients
 
     for scale, expected in (True, 2), (False, 4):
@@ -155,11 +160,11 @@ def test_is_reduced_sees_through_clipping_and_unscaling(mode, op):
 
     step(tf.constant(hvd.rank() + 1.0))
     no, yes = [False, False], [True, True]
-    assert answers == [no, yes, yes, no, no, [True, False]]
+    assert answers == [no, yes, no if mode == "eager" else yes, no, no, [True, False]]
 
 
 @pytest.mark.ranks(2, env=ENV)
-def test_summed_gradients_that_cross_functions_are_checked_as_they_run():
+def test_gradients_that_cross_functions_are_averaged_again_or_refused():
     import tensorflow as tf
 
     import distopt.tensorflow as hvd
@@ -173,11 +178,10 @@ def test_summed_gradients_that_cross_functions_are_checked_as_they_run():
             loss = variable * (hvd.rank() + 1)
         return tape.gradient(loss, variable)
 
-    apply = tf.function(lambda gradient: is_reduced([gradient], [variable])[0])
-    assert is_reduced([compute()], [variable]) == [True]
-    assert apply(compute())
-    with pytest.raises(tf.errors.FailedPreconditionError, match="now differ between ranks"):
-        apply(tf.constant(float(hvd.rank())))
+    assert is_reduced([compute()], [variable]) == [False]
+    for wrap in tf.function, lambda function: function:
+        with pytest.raises(hvd.DistoptError, match=r"op=Sum.* plain optimizer"):
+            wrap(lambda gradient: is_reduced([gradient], [variable], op=hvd.Sum))(compute())
 
 
 @modes("eager", "graph")
@@ -200,5 +204,26 @@ def test_the_tape_and_the_optimizer_together_sum_once(library, mode):
         optimizer.apply_gradients([(tape.gradient(loss, variable) / 4, variable)])
 
     for wraps, expected in (True, -2), (False, -5), (True, -8):
-        step(tf.constant(hvd.rank() + 1.0), wraps)
+        if mode == "eager":  # which does not show what became of the tape's result
+            with pytest.raises(hvd.DistoptError, match="op=Sum"):
+                step(tf.constant(hvd.rank() + 1.0), wraps)
+            expected = 1
+        else:
+            step(tf.constant(hvd.rank() + 1.0), wraps)
         assert variable.numpy().tolist() == [expected] * 2
+
+
+@pytest.mark.ranks(2, env=ENV)
+def test_eager_gradients_from_the_tape_are_summed_once_or_averaged_again():
+    import keras
+    import tensorflow as tf
+
+    import distopt.tensorflow as hvd
+
+    for op, edit, expected in (hvd.Sum, lambda g: g, -3), (hvd.Average, lambda g: g / 2, -0.75):
+        variable = keras.Variable(0.0)
+        optimizer = hvd.DistributedOptimizer(keras.optimizers.SGD(1.0), op=op)
+        with hvd.DistributedGradientTape(tf.GradientTape(), op=op) as tape:
+            loss = variable * (hvd.rank() + 1.0)
+        optimizer.apply_gradients([(edit(tape.gradient(loss, variable)), variable)])
+        assert variable.numpy() == expected

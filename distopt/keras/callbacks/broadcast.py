@@ -4,12 +4,12 @@ from typing import Any
 
 from distopt.base.checks import check_integer
 from distopt.collectives.objects import allgather_object
-from distopt.keras.callbacks.base import Callback, Logs
+from distopt.keras.fit.callback import Callback, Logs
 from distopt.keras.frameworks import framework_named
-from distopt.keras.library import backend_of, library_of
 from distopt.keras.models import pipelines_of, shared_weights
 from distopt.keras.update.ranks import Ranks
 from distopt.traced import adapted, learners
+from distopt.traced.keras_library import backend_of, library_of
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member, root_in
 
 _NAME = "BroadcastGlobalVariablesCallback"
@@ -80,7 +80,7 @@ def _broadcast_model(model: Any, root_rank: int, process_set: ProcessSet, local:
     weights = shared_weights(model, weights)
     state = [] if (pipelines := pipelines_of(model)) else _state_of(optimizer)
     for pipeline in pipelines:
-        state += pipeline.start.shared_state() + pipeline.start.scales
+        state += pipeline.shared_state() + pipeline.scales()
     framework = framework_named(backend_of(library_of(model)))
     learners.prepare_broadcast(weights, root_rank, process_set)
     Ranks(framework, process_set).broadcast(weights + state, _NAME, root_rank=root_rank)

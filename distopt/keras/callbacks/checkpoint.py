@@ -4,8 +4,8 @@ import importlib
 import os
 from typing import Any
 
-from distopt.keras.callbacks.base import Callback, Logs
-from distopt.keras.library import library_in_use, library_of
+from distopt.keras.fit.callback import Callback, Logs
+from distopt.traced.keras_library import library_in_use, library_of
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 

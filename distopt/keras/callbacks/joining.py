@@ -1,7 +1,7 @@
 """Calls `join()` in `fit`."""
 
 from distopt.collectives.joining import join
-from distopt.keras.callbacks.base import EarlyCallback, Logs
+from distopt.keras.fit.callback import EarlyCallback, Logs
 
 
 class JoinCallback(EarlyCallback):

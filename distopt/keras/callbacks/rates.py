@@ -6,9 +6,9 @@ from typing import Any
 
 from distopt.base.checks import check_integer, check_real
 from distopt.collectives.objects import allgather_object
-from distopt.keras.callbacks.base import Callback, Logs, check_set
-from distopt.keras.library import library_of
+from distopt.keras.fit.callback import Callback, Logs, check_set
 from distopt.keras.models import pipelines_of
+from distopt.traced.keras_library import library_of
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 

@@ -12,10 +12,11 @@ from keras.src.backend.common.stateless_scope import get_stateless_scope
 from keras.src.saving.keras_saveable import KerasSaveable
 
 from distopt.base.errors import DistoptError
-from distopt.keras.families.base import Distributed, Family, listed_slots
+from distopt.keras.families.base import Distributed
 from distopt.keras.families.saved import Saved
 from distopt.keras.frameworks import framework_named
 from distopt.keras.frameworks.base import Tensor, Variable
+from distopt.keras.update.family import Family, listed_slots
 from distopt.keras.update.pipeline import Update
 from distopt.keras.update.scaling import Scaler, policy_of
 from distopt.traced.graph_calls import label_of
@@ -32,7 +33,13 @@ _NOT_SLOTS = ("_variables", "_trainable_variables")
 _AVERAGES = "_model_variables_moving_average"
 
 
+class _Saved(Saved, KerasSaveable):  # type: ignore[misc]
+    def _obj_type(self) -> str:
+        return "Loss"  # one that Keras knows, and that has no variables of its own
+
+
 class _Optimizer(Distributed):
+    _distopt_saved_class = _Saved
     built: bool
     _trainable_variables: list[Variable]
 
@@ -132,7 +139,7 @@ class _Optimizer(Distributed):
         variables = list(self._trainable_variables if variables is None else variables)
         if not self.built and self is not self._distopt_family().optimizer:
             self.build(variables)
-        self._distopt.use_scaler(self._distopt_scaler())
+        self._distopt.scaler = self._distopt_scaler()
         self._distopt.add_pass(list(grads), variables, update, weight)
 
     def _distopt_statelessly(
@@ -174,7 +181,7 @@ class _LossScaleOptimizer(_Optimizer):
 
     def build(self, variables: Sequence[Variable]) -> None:
         super().build(variables)
-        self._distopt.use_scaler(scaler := self._distopt_scaler())
+        self._distopt.scaler = scaler = self._distopt_scaler()
         with _FRAMEWORK.outside_graph():
             scaler.update_mirrors()
 
@@ -184,13 +191,7 @@ class _LossScaleOptimizer(_Optimizer):
         return Scaler(_FRAMEWORK, policy_of(self), self.dynamic_scale, self.step_counter)
 
 
-class _Saved(Saved, KerasSaveable):  # type: ignore[misc]
-    def _obj_type(self) -> str:
-        return "Loss"  # one that Keras knows, and that has no variables of its own
-
-
 class Keras3(Family):
-    saved_class = _Saved
     library = "keras"
     mixin, scaling_mixin = _Optimizer, _LossScaleOptimizer
     scaling_class = keras.optimizers.LossScaleOptimizer

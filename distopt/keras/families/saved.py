@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from distopt.keras.update.resuming import Resuming
+from distopt.keras.update.resuming import Resuming
 
 _KEY = "0"
 _ATTRIBUTE = "distopt"

@@ -12,10 +12,11 @@ import tensorflow as tf
 import tf_keras
 
 from distopt.base.errors import DistoptError
-from distopt.keras.families.base import Distributed, Family, Reading, listed_slots
+from distopt.keras.families.base import Distributed, Reading
 from distopt.keras.families.saved import Saved
 from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.frameworks.tensorflow import FRAMEWORK as _FRAMEWORK
+from distopt.keras.update.family import Family, listed_slots
 from distopt.keras.update.scaling import Scaler, policy_of
 from distopt.traced.graph_calls import label_of
 from distopt.training.loss_scale import NoScale
@@ -23,8 +24,14 @@ from distopt.training.loss_scale import NoScale
 _Pairs = list[tuple[Any, Variable]]
 
 
+class _Saved(Saved, tf_keras.losses.Loss):  # type: ignore[misc]
+    """A loss is the plainest of the classes that tf_keras saves."""
+
+
 class _Optimizer(Distributed):
     """With `loss_scale=`, it scales and unscales as tf_keras's LossScaleOptimizer does."""
+
+    _distopt_saved_class = _Saved
 
     @_FRAMEWORK.untraced
     def apply_gradients(
@@ -53,7 +60,7 @@ class _Optimizer(Distributed):
             plain(family.optimizer, list(zip(gradients, variables, strict=True)), *args, **kw)
 
         if pairs := list(grads_and_vars):
-            pipeline.use_scaler(self._distopt_scaler())
+            pipeline.scaler = self._distopt_scaler()
             gradients, variables = zip(*pairs, strict=True)
             pipeline.add_pass(gradients, variables, update, weight, is_reduced)
         return family.counters()[0]
@@ -180,12 +187,7 @@ class _LegacyScaling(_Scaling, _LegacyOptimizer):
     pass
 
 
-class _Saved(Saved, tf_keras.losses.Loss):  # type: ignore[misc]
-    """A loss is the plainest of the classes that tf_keras saves."""
-
-
 class _TfKeras(Family):
-    saved_class = _Saved
     library = "tf_keras"
     scaling_class = tf_keras.mixed_precision.LossScaleOptimizer
     framework = _FRAMEWORK

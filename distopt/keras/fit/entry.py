@@ -1,17 +1,17 @@
 """The way into `fit` and `train_on_batch`."""
 
 import contextlib
-import importlib
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from distopt.keras import seeds
-from distopt.keras.fit import samples, start, unwrapped
+from distopt.keras import samples
+from distopt.keras.fit import start, unwrapped
 from distopt.keras.layers import synchronized
 from distopt.keras.models import is_keras_own, leaves, pipelines_of, shadow
 from distopt.keras.update.pipeline import Pipeline
+from distopt.traced import keras_seeds
 from distopt.training.active import ActiveRanks
 
 # The plain optimizers that `train_on_batch` has let pass.
@@ -23,7 +23,8 @@ def around_fit(original: Any) -> Callable[..., Any]:
 
     def fit(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Not before now, since it derives from the callbacks of whichever Keras is in use.
-        lockstep = importlib.import_module("distopt.keras.fit.lockstep")
+        from distopt.keras.fit import agreement, callback
+
         call = signature.bind(self, *args, **kwargs)
         given, data = call.arguments.get("callbacks"), [call.arguments.get(n) for n in "xy"]
         is_listed = hasattr(given, "_add_default_callbacks")  # a CallbackList
@@ -32,13 +33,13 @@ def around_fit(original: Any) -> Callable[..., Any]:
             unwrapped.remember(self)
             if pipelines := _enter(self, undo):
                 first = call.arguments.get("initial_epoch", 0)
-                run = lockstep.Fit(self, pipelines, _agreeing(pipelines), data, first, undo)
+                run = agreement.Fit(self, pipelines, _agreeing(pipelines), data, first, undo)
                 chosen = run.callbacks(own)
                 call.arguments["initial_epoch"] = run.initial_epoch
             else:
                 check = unwrapped.check_for(self)
-                guards = [lockstep.Guard(check, data, undo)] if check else []
-                chosen = lockstep.in_order(own) + guards
+                guards = [agreement.Guard(check, data, undo)] if check else []
+                chosen = callback.in_order(own) + guards
             if is_listed:
                 _replace(given, chosen, self, undo)
             else:
@@ -71,10 +72,10 @@ def _enter(model: Any, undo: contextlib.ExitStack) -> list[Pipeline]:
     if len(sets) == 1 or (not sets and is_keras_own(type(model).train_step)):
         undo.enter_context(synchronized.over(next(iter(sets), None)))
     if any(pipeline.ranks.size() > 1 for pipeline in pipelines):
-        undo.enter_context(seeds.own_streams(model))
+        undo.enter_context(keras_seeds.own_streams(model))
         undo.enter_context(_recovering(pipelines))
         if pipelines[0].framework.is_functional:
-            undo.enter_context(_carrying(model, pipelines))
+            undo.enter_context(_showing_model(model, pipelines))
     return pipelines
 
 
@@ -83,28 +84,31 @@ def _recovering(pipelines: list[Pipeline]) -> Iterator[None]:
     try:
         yield
     except Exception as caught:
-        errors = [error for pipeline in pipelines if (error := pipeline.recover())]
+        errors = [error for pipeline in pipelines if (error := pipeline.replica.recover())]
         if errors and isinstance(caught, ValueError):  # as JAX refuses a failed step's results
             raise errors[0] from caught
         raise
     for pipeline in pipelines:
-        if error := pipeline.recover():  # which Keras can swallow, as it reads JAX's logs
+        if error := pipeline.replica.recover():  # which Keras can swallow, as it reads JAX's logs
             raise error
 
 
 @contextlib.contextmanager
-def _carrying(model: Any, pipelines: list[Pipeline]) -> Iterator[None]:
+def _showing_model(model: Any, pipelines: list[Pipeline]) -> Iterator[None]:
     """Under JAX, only a step that is made in here shows the optimizer all of the model."""
-    if not hasattr(model.train_function, "_distopt_carries"):
+    if not hasattr(model.train_function, "_distopt_shows_model"):
         model.train_function = None
-    stateless = importlib.import_module("distopt.keras.update.stateless")
-    restore = shadow(model, "train_step", stateless.carrying(pipelines, model, model.train_step))
+    from distopt.keras.fit import stateless  # which imports Keras 3
+
+    restore = shadow(
+        model, "train_step", stateless.showing_model(pipelines, model, model.train_step)
+    )
     try:
         yield
     finally:
         restore()
         if model.train_function is not None:
-            model.train_function._distopt_carries = True
+            model.train_function._distopt_shows_model = True
 
 
 def _agreeing(pipelines: list[Pipeline]) -> ActiveRanks | None:
@@ -125,7 +129,7 @@ def _begin_when_built(model: Any, pipelines: list[Pipeline], undo: contextlib.Ex
         unwrapped.remember(model)
         start.begin(model, pipelines, ranks, broadcasting)
         if ranks and pipelines[0].framework.builds_in_first_step:
-            undo.callback(seeds.separate, model)
+            undo.callback(keras_seeds.separate, model)
         return model.make_train_function(*args, **kwargs)
 
     restore = shadow(model, "make_train_function", make_train_function)
@@ -134,8 +138,8 @@ def _begin_when_built(model: Any, pipelines: list[Pipeline], undo: contextlib.Ex
 
 def _replace(listed: Any, chosen: list[Any], model: Any, undo: contextlib.ExitStack) -> None:
     """Keras takes a `CallbackList` as it is, and tells its callbacks nothing."""
-    for callback in chosen:
-        if not any(callback is known for known in listed.callbacks):
-            callback.set_model(model)
-            callback.set_params(getattr(listed, "params", None))
+    for each in chosen:
+        if not any(each is known for known in listed.callbacks):
+            each.set_model(model)
+            each.set_params(getattr(listed, "params", None))
     undo.callback(shadow(listed, "callbacks", chosen))

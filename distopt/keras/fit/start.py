@@ -1,14 +1,15 @@
 """Makes the ranks alike in what must be equal, and unlike in their noise, before they train."""
 
+import functools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from distopt.base.log import logger
-from distopt.keras import seeds
 from distopt.keras.fit import preprocessing
 from distopt.keras.models import shared_weights
 from distopt.keras.update.pipeline import Pipeline
-from distopt.traced import adapted
+from distopt.traced import adapted, keras_seeds
 from distopt.training.active import ActiveRanks
 from distopt.world.queries import rank
 
@@ -21,15 +22,17 @@ def begin(
 ) -> None:
     """It may leave the model without a `train_function`. `ranks` are those that agree, if any."""
     drop_unfit_function(model, pipelines)
+    is_one_set = len({pipeline.ranks.process_set for pipeline in pipelines}) == 1
+    list_weights = functools.partial(_untrained_weights, weakref.ref(model))
     for pipeline in pipelines:
         pipeline.variables.notice_local_layers()
-        pipeline.cover(model)
+        pipeline.cover(model if is_one_set else None, list_weights)
     if ranks:
         preprocessing.check(model, ranks)
         if broadcasting:
             _share(model, broadcasting, ranks, has_begun=not is_new(model, pipelines))
     if any(pipeline.ranks.size() > 1 for pipeline in pipelines):
-        seeds.separate(model)
+        keras_seeds.separate(model)
     for pipeline in pipelines:
         _begun.setdefault(pipeline, weakref.WeakSet()).add(model)
 
@@ -74,6 +77,13 @@ def _share(model: Any, pipelines: list[Pipeline], together: ActiveRanks, has_beg
             pipeline.start.share_state()
         else:
             pipeline.start.reset()
+
+
+def _untrained_weights(reference: Callable[[], Any]) -> list[Any]:
+    if (model := reference()) is None:
+        return []
+    fixed = {id(weight) for layer in adapted.adapted_layers(model) for weight in layer.weights}
+    return shared_weights(model, [w for w in model.non_trainable_weights if id(w) not in fixed])
 
 
 def _is_built(model: Any) -> bool:

@@ -11,11 +11,11 @@ from typing import Any
 
 from distopt import _core
 from distopt.base.errors import DistoptError
-from distopt.keras.families import family_of
-from distopt.keras.fit import samples
-from distopt.keras.library import is_one_of_several
+from distopt.keras import samples
+from distopt.keras.families.conversion import family_of
 from distopt.keras.models import is_keras_own, own_trainables, pipelines_of
 from distopt.keras.values import to_array
+from distopt.traced.keras_library import is_one_of_several
 from distopt.training.active import ActiveRanks
 from distopt.world.process_sets import ProcessSet, global_process_set
 

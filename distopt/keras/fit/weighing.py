@@ -1,16 +1,18 @@
 """Makes each sample, or each unmasked token, count once in Keras's own `train_step`.
 
 Each loss is a mean over one rank's batch, and a mean of such means is right only for equal batches.
-So the whole loss is weighed by the rank's share of the samples, and a term that is a mean over
-anything else is first corrected by its share of that.
+So the exchange weighs a rank's gradients by its items. Of several terms, one that is a mean over
+other items than samples is first corrected by its share of those.
 """
 
+import functools
 import math
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from distopt.base.errors import DistoptError
+from distopt.collectives import differentiable
 from distopt.collectives.arguments import Sum
 from distopt.keras.families.base import Distributed
 from distopt.keras.frameworks.base import Framework, Tensor
@@ -19,6 +21,7 @@ from distopt.keras.models import is_keras_own, leaves, shadow
 from distopt.keras.update.pipeline import Pipeline
 
 _MEANS = ("auto", "mean", "sum_over_batch_size", "mean_with_sample_weight")
+_LEAST_WEIGHT = 1e-20  # so that a batch in which all is masked still makes an update
 _UNEQUAL = (
     "accumulate= cannot give the update of one large batch here, because the model's losses are "
     "means over different items: outputs with different masks, or a mask beside an unmasked "
@@ -35,7 +38,7 @@ class _Divisor(NamedTuple):
 
 
 class _Batch:
-    """One pass. Without a window its loss is scaled, which spares scaling every gradient."""
+    """One pass."""
 
     def __init__(self, model: Any, pipelines: list[Pipeline], data: Any) -> None:
         self._model, self._pipeline, self._pipelines = model, pipelines[0], pipelines
@@ -47,36 +50,39 @@ class _Batch:
         self._corrections: dict[tuple[int, ...], Tensor] = {}
         # One of the user's own may compute its terms in branches, which not all ranks take.
         self._has_plain_loss = is_keras_own(type(model).compute_loss)
-        if self._is_whole and not self._has_plain_loss:
-            [self._pipeline.loss_factor], _ = self._shares([self._samples])
+        self._collectives = differentiable.count()
+        self.has_one_output, self.losses = False, model.loss
 
     def corrected(self, term: Tensor, divisor: _Divisor | None) -> Tensor:
         if divisor and not (divisor.factors or self._has_plain_loss):
             divisor = None
         self._divisors.append(divisor)
-        if divisor is None or not self._is_whole:
+        if divisor is None or not self._is_whole or self._has_one_term:
             return term
         key = tuple(map(id, divisor.factors or [divisor]))
         if key not in self._corrections:
             (of_samples, of_term), _ = self._shares([self._samples, divisor.count])
-            if self._pipeline.loss_factor is None:
-                self._pipeline.loss_factor = of_samples
             self._corrections[key] = of_term / self._framework.where(
                 of_samples > 0, of_samples, 1.0
             )
         return self._framework.times([term], self._corrections[key])[0]
 
+    @functools.cached_property
+    def _has_one_term(self) -> bool:
+        return self.has_one_output and self._has_plain_loss and not _has_added_losses(self._model)
+
     def finish(self) -> None:
-        pipeline = self._pipeline
-        if self._is_whole:
-            if pipeline.loss_factor is None:
-                [pipeline.loss_factor], _ = self._shares([self._samples])
-        elif mixes_ranks(self._model):
+        pipeline, count = self._pipeline, self._samples
+        if not self._is_whole:
+            count = self._only_count()
+        elif len(self._divisors) == 1 and self._divisors[0] and self._has_one_term:
+            count = self._framework.maximum(self._divisors[0].count, _LEAST_WEIGHT)
+        if differentiable.count() != self._collectives or mixes_ranks(self._model):
             # Its gradients hold parts of the other ranks' losses, which must be weighed by then.
-            [pipeline.loss_factor], means = self._shares([self._only_count()])
-            pipeline.batch_weight = means[0]
+            [pipeline.loss_factor], means = self._shares([count])
+            pipeline.batch_weight = None if self._is_whole else means[0]
         else:
-            pipeline.batch_weight = self._only_count()
+            pipeline.batch_weight = count
         if not isinstance(self._model.optimizer, Distributed):  # so nobody scales the loss
             weights = (pipeline.loss_factor, pipeline.batch_weight)
             weight = math.prod(weight for weight in weights if weight is not None)
@@ -136,7 +142,7 @@ def around_step(framework: Framework, original: Any) -> Callable[..., Any]:
         batch, plain = _Batch(model, pipelines, data), framework.traced(model.compute_loss)
 
         def compute_loss(*args: Any, **kwargs: Any) -> Any:
-            enter(batch)
+            enter(batch, kwargs["y_pred"] if "y_pred" in kwargs else args[2:3])
             loss = plain(*args, **kwargs)
             leave()
             return loss
@@ -144,7 +150,8 @@ def around_step(framework: Framework, original: Any) -> Callable[..., Any]:
         return shadow(model, "compute_loss", compute_loss)
 
     @framework.untraced
-    def enter(batch: _Batch) -> None:
+    def enter(batch: _Batch, outputs: Any) -> None:
+        batch.has_one_output = len(list(leaves(outputs))) == len(list(leaves(batch.losses))) == 1
         _open.append(batch)
 
     @framework.untraced

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from distopt.keras.library import is_one_of_several
 from distopt.keras.models import is_keras_own, shadow
+from distopt.traced.keras_library import is_one_of_several
 from distopt.world.queries import rank
 
 Target = tuple[str, str]  # a class of callbacks, and where it writes

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from distopt.base.errors import DistoptError
+from distopt.collectives.arguments import ReduceOp
 from distopt.training.active import Table
 from distopt.world.process_sets import ProcessSet
 
@@ -208,7 +209,7 @@ class Framework(ABC):
         return True
 
     def already_reduced(
-        self, gradients: Sequence[Any], variables: Sequence[Any], ranks: ProcessSet
+        self, gradients: Sequence[Any], variables: Sequence[Any], ranks: ProcessSet, op: ReduceOp
     ) -> list[bool]:
         return [False] * len(gradients)
 

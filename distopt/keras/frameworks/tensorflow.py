@@ -10,6 +10,7 @@ from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
 
 from distopt.base.errors import DistoptError
+from distopt.collectives.arguments import ReduceOp
 from distopt.keras.collectives import tensorflow as collectives
 from distopt.keras.frameworks.base import (
     Action,
@@ -169,9 +170,9 @@ class TensorFlow(Framework):
         return converted
 
     def already_reduced(
-        self, gradients: Sequence[Any], variables: Sequence[Any], ranks: ProcessSet
+        self, gradients: Sequence[Any], variables: Sequence[Any], ranks: ProcessSet, op: ReduceOp
     ) -> list[bool]:
-        return is_reduced(gradients, variables, ranks)
+        return is_reduced(gradients, variables, ranks, op)
 
     def obstacle(self) -> str | None:
         if not tf.compat.v1.executing_eagerly_outside_functions():

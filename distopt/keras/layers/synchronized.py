@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from distopt.keras.layers.normalization import NAME, Normalization, Tensor, moments
-from distopt.keras.library import is_one_of_several
 from distopt.traced.graph_calls import ranks_together
+from distopt.traced.keras_library import is_one_of_several
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 _ranks: list[ProcessSet | None] = [global_process_set]

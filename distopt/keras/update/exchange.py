@@ -4,23 +4,28 @@ Ranks trace their graphs separately, so what a rank sends never depends on which
 a missing one travels as zeros, and a vector beside the gradients says which exist.
 """
 
+import enum
 import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-import distopt
+from distopt.base.kinds import ALLREDUCE
 from distopt.collectives.arguments import Adasum, Average, Max, Sum
-from distopt.collectives.compression import NoCompression, wire_of
+from distopt.collectives.compression import NoCompression
 from distopt.collectives.objects import broadcast_object
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, negated
 from distopt.keras.settings import Settings
 from distopt.keras.update.gradients import Gradient, are_finite, multiply
 from distopt.keras.update.ranks import Ranks
+from distopt.traced import graph_calls
+from distopt.traced.checks import Probe
 from distopt.traced.graph_calls import label_of
 from distopt.traced.keras_statistics import LABEL, Mean
-from distopt.traced.probes import Probe
+from distopt.training.active import ActiveRanks
+from distopt.training.forms import ABSENT, DENSE, SPARSE, agree_on_forms
+from distopt.training.reducers import reducer_for
 
 _NAME = "gradients"
 
@@ -29,7 +34,15 @@ def sparse() -> Any:
     return importlib.import_module("distopt.keras.update.sparse")
 
 
-class Passenger(NamedTuple):
+class Weighing(enum.Enum):
+    """What gradients are, given their weight."""
+
+    MEAN = enum.auto()  # over so many items
+    WEIGHTED_SUM = enum.auto()  # of means, each times its items
+    SUM = enum.auto()  # of so many passes
+
+
+class Rider(NamedTuple):
     """What the replica sends along with the gradients."""
 
     probe: Probe
@@ -41,7 +54,7 @@ class Exchange:
     def __init__(self, ranks: Ranks, settings: Settings, purpose: str) -> None:
         self._ranks, self._framework = ranks, ranks.framework
         self._settings = settings
-        self._purpose = purpose
+        self._purpose, self._reducer = purpose, reducer_for(settings.compression, settings.op)
         self._has_agreed = settings.sparse_as_dense or not self._framework.has_sparse_gradients
         self.sparse_positions: frozenset[int] = frozenset()
         self.buffers: dict[int, Variable] = {}  # by position; they are written and never read
@@ -79,15 +92,15 @@ class Exchange:
         self,
         gradients: Sequence[Gradient],
         weight: Tensor,
-        checks_overflow: bool,
+        weighing: Weighing,
+        checks_overflow: bool = False,
         note: str = "",
-        is_weighted: bool = False,
-        passenger: Passenger | None = None,
+        rider: Rider | None = None,
     ) -> tuple[Tensor, Truth]:
         """Returns the ranks' mean `weight`, and whether all local variables' gradients are finite.
 
-        The ranks must agree on `note`, and on whether there is a weight. If `is_weighted`, the
-        gradients have been multiplied by it, and both may come back divided by one number.
+        The ranks must agree on `note`, and on whether there is a weight. Weighted sums and their
+        weight may come back divided by one number.
         """
         framework, settings = self._framework, self._settings
         local = [gradient for gradient in gradients if gradient.is_local]
@@ -95,25 +108,38 @@ class Exchange:
         if self._ranks.size() == 1:
             return weight, finite
         shared = [gradient for gradient in gradients if not gradient.is_local]
+        dense = [gradient for gradient in shared if gradient.rows is None]
+        slices = [gradient for gradient in shared if gradient.rows is not None]
         extras = {"which gradients exist": self._flags([g.exists for g in shared])}
-        if weight is not None and settings.compression is NoCompression:
-            extras["weight"] = weight
-        elif weight is not None:
-            weight = self._send_ahead(gradients, weight, is_weighted)
         if local and checks_overflow:
             extras["overflows"] = 1 - framework.tensor(finite, "float32")
+        items = None  # by which the core weighs the dense gradients
+        if weight is None:
+            pass
+        elif weighing is Weighing.MEAN and self._reducer.is_plain:
+            items = weight
+        elif settings.compression is NoCompression:
+            extras["weight"] = weight
+        else:
+            weight = self._send_ahead(gradients, weight, weighing)
+
         context = f"{self._purpose}{note}"
-        slices = [gradient for gradient in shared if gradient.rows is not None]
         needs_ranks = bool(local or slices) if settings.op is Average else "weight" in extras
-        dense = [gradient for gradient in shared if gradient.rows is None]
-        totals, ranks = self._reduce(dense, extras, context, needs_ranks, passenger)
-        if settings.op is Average and needs_ranks:
-            for gradient in slices + local if settings.scale_local_gradients else slices:
-                if gradient.values is not None:
-                    divisor = framework.tensor(ranks, framework.dtype(gradient.values))
-                    gradient.values = gradient.values / divisor
+        totals, ranks = self._reduce(dense, extras, context, needs_ranks, items, rider)
+        if items is not None:
+            weight = totals["items"]
+            if local or slices:
+                multiply(
+                    framework, local + slices, items / framework.where(weight > 0, weight, 1.0)
+                )
+        if local and settings.op is Average and settings.scale_local_gradients:
+            for gradient in filter(lambda each: each.values is not None, local):
+                divisor = framework.tensor(ranks, framework.dtype(gradient.values))
+                gradient.values = gradient.values / divisor
         if slices:
-            sparse().gather(slices, f"sparse {_NAME}", context, settings.process_set)
+            how = {"context": context, "process_set": settings.process_set, "over_active": True}
+            call = graph_calls.reduction(ALLREDUCE, f"sparse {_NAME}", settings.op, **how)
+            sparse().gather(slices, call, ranks)
 
         if unsure := [i for i, gradient in enumerate(shared) if gradient.exists is not True]:
             found = framework.truths(totals["which gradients exist"] > 0)
@@ -126,21 +152,18 @@ class Exchange:
             )
         return weight, totals["overflows"] == 0 if "overflows" in totals else True
 
-    def carry(self, passenger: Passenger) -> None:
-        """For an update whose gradients do not travel, or not before it."""
-        self.average(passenger.statistics, passenger)
-
-    def average(self, statistics: Mean | None, passenger: Passenger | None = None) -> None:
-        if statistics or passenger:
+    def average(self, statistics: Mean | None, rider: Rider | None = None) -> None:
+        """For what cannot travel with the gradients."""
+        if statistics or rider:
             results = self._framework.collectives.allreduce(
-                [*([statistics.sent] if statistics else ()), *self._answer_for(passenger)],
-                *("the replica" if passenger else LABEL, Average),
+                [*([statistics.sent] if statistics else ()), *self._answer_for(rider)],
+                *("the replica" if rider else LABEL, Average),
                 context=self._purpose,
                 process_set=self._settings.process_set,
                 over_active=True,
-                probe=passenger and passenger.probe,
+                probe=rider and rider.probe,
             )
-            self._hear(passenger, results)
+            self._hear(rider, results)
             if statistics:
                 statistics.assign(results[0])
 
@@ -169,13 +192,16 @@ class Exchange:
         return sums[0], sums[1]
 
     def _send_ahead(
-        self, gradients: Sequence[Gradient], weight: Tensor, is_weighted: bool
+        self, gradients: Sequence[Gradient], weight: Tensor, weighing: Weighing
     ) -> Tensor:
         """Sixteen bits would round a weight, and may not hold weighted sums."""
         total, ranks = self._total(weight)
-        if not is_weighted:
+        if weighing is Weighing.SUM:
             return total / ranks
-        multiply(self._framework, gradients, ranks / self._framework.where(total > 0, total, 1.0))
+        factor = ranks / self._framework.where(total > 0, total, 1.0)
+        multiply(
+            self._framework, gradients, factor * weight if weighing is Weighing.MEAN else factor
+        )
         return self._framework.tensor(total > 0, "float32")
 
     def _flags(self, truths: list[Truth]) -> Tensor:
@@ -190,73 +216,76 @@ class Exchange:
         extras: dict[str, Tensor],
         context: str,
         needs_ranks: bool,
-        passenger: Passenger | None = None,
+        items: Tensor = None,
+        rider: Rider | None = None,
     ) -> tuple[dict[str, Tensor], Tensor]:
-        """Returns the reduced `extras`, and on request how many ranks are not in `join()`."""
+        """Returns the reduced `extras` and "items", and on request how many ranks are active."""
         framework, settings = self._framework, self._settings
         for gradient in dense:
             if gradient.values is None:
                 variable = gradient.variable
                 gradient.values = framework.zeros(variable.shape, framework.dtype(variable))
-        compression, factor = settings.compression, settings.gradient_predivide_factor
-        wire = wire_of(compression, settings.op)
-        others = list(extras.values())
-        if wire:
-            compression = NoCompression
-            # These are flags, which must not be rounded to zero.
-            others = others if factor == 1 else [flags * factor for flags in others]
-        packed = [compression.compress(gradient.values) for gradient in dense]
-        counter = [framework.zeros((), "int32")] if needs_ranks else []
-        statistics = passenger and passenger.statistics
-        riding = None if wire else statistics  # sixteen bits would round them
-        others += [riding.sent] if riding else []
-        if passenger:
-            passenger.probe.gradients = len(dense)
-        results = framework.reduce_gradients(
-            [*(sent for sent, _ in packed), *others, *counter, *self._answer_for(passenger)],
-            [gradient.variable for gradient in dense],
-            *(_NAME, settings.op, 1 / factor, factor),
-            labels=[
-                *(label_of(gradient.variable) for gradient in dense),
-                *extras,
-                LABEL,
-            ],
-            context=context,
-            process_set=settings.process_set,
-            wire=wire,
-            over_active=True,
-            counts_active=needs_ranks,
-            probe=passenger and passenger.probe,
-        )
-        self._hear(passenger, results)
-        for gradient, result, (_, how) in zip(dense, results, packed, strict=False):
-            gradient.values = compression.decompress(result, how)
+        wire, factor = self._reducer.wire, settings.gradient_predivide_factor
+        if wire and factor != 1:  # these are flags, which must not be rounded to zero
+            extras = {label: flags * factor for label, flags in extras.items()}
+        statistics = rider and rider.statistics
+        others = dict(extras)
+        if statistics and not wire:  # sixteen bits would round them
+            others[LABEL] = statistics.sent
+        if items is not None:
+            others["items"] = items
+        if needs_ranks:
+            others["ranks"] = framework.zeros((), "int32")
+        if rider:
+            rider.probe.gradients = len(dense)
+
+        def allreduce(sent: dict[int, Tensor]) -> dict[int, Tensor]:
+            results = framework.reduce_gradients(
+                [*sent.values(), *others.values(), *self._answer_for(rider)],
+                [gradient.variable for gradient in dense],
+                *(_NAME, settings.op, 1 / factor, factor),
+                labels=[*(label_of(gradient.variable) for gradient in dense), *others],
+                context=context,
+                process_set=settings.process_set,
+                wire=wire,
+                over_active=True,
+                weighted=None if items is None else len(sent),
+                counts_active=needs_ranks,
+                probe=rider and rider.probe,
+            )
+            self._hear(rider, results)
+            others.update(zip(list(others), results[len(sent) :], strict=True))
+            return dict(zip(sent, results, strict=False))
+
+        results = self._reducer.reduce(dict(enumerate(g.values for g in dense)), allreduce)
+        for gradient, result in zip(dense, results.values(), strict=True):
+            gradient.values = result
             buffer = self.buffers.get(gradient.position)
             if buffer is not None and framework.is_traced(result) and result.dtype == buffer.dtype:
                 buffer.assign(result)
-        ranks = results.pop() if needs_ranks else None
-        if riding:
-            riding.assign(results[-1])
+        if statistics and not wire:
+            statistics.assign(others[LABEL])
         else:
             self.average(statistics)
-        return dict(zip(extras, results[len(dense) :], strict=False)), ranks
+        return others, others.get("ranks")
 
-    def _answer_for(self, passenger: Passenger | None) -> list[Tensor]:
-        is_compiled = passenger and passenger.probe.is_compiled
+    def _answer_for(self, rider: Rider | None) -> list[Tensor]:
+        is_compiled = rider and rider.probe.is_compiled
         return [self._framework.zeros((), "int32")] if is_compiled else []
 
-    def _hear(self, passenger: Passenger | None, results: list[Tensor]) -> None:
-        if passenger and passenger.probe.is_compiled:
-            passenger.needs_repair.assign(results.pop() > 0)
+    def _hear(self, rider: Rider | None, results: list[Tensor]) -> None:
+        if rider and rider.probe.is_compiled:
+            rider.needs_repair.assign(results.pop() > 0)
 
     def _agree_on_sparse(self, gradients: Sequence[Gradient]) -> frozenset[int]:
         """Those that are sparse on some rank and dense on none. XLA takes dense ones only."""
-        kinds = np.array(
-            [0 if g.values is None else 1 + (g.rows is None) for g in gradients], np.int32
-        )
+        forms = [
+            ABSENT if g.values is None else DENSE if g.rows is None else SPARSE for g in gradients
+        ]
         if self._ranks.size() > 1:
-            where = self._ranks.process_set
-            kinds = distopt.allreduce(kinds, name=f"kinds of {_NAME}", op=Max, process_set=where)
-        if 1 not in kinds or sparse().is_compiling():
+            ranks = ActiveRanks(self._ranks.process_set, f"kinds of {_NAME}")
+            forms, _ = agree_on_forms(ranks, forms, "")
+        if SPARSE not in forms or sparse().is_compiling():
             return frozenset()
-        return frozenset(g.position for g, kind in zip(gradients, kinds, strict=True) if kind == 1)
+        pairs = zip(gradients, forms, strict=True)
+        return frozenset(gradient.position for gradient, form in pairs if form == SPARSE)

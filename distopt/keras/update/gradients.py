@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
+from distopt.traced.arguments import Local
 from distopt.traced.graph_calls import label_of
 from distopt.traced.keras_models import is_named, keep_local
 
@@ -36,14 +37,17 @@ def are_finite(framework: Framework, gradients: Sequence[Gradient]) -> Truth:
 class Variables:
     """In the order in which the optimizer met them, which is the same on every rank."""
 
-    def __init__(self, framework: Framework) -> None:
+    def __init__(self, framework: Framework, local: Local) -> None:
         self.all: list[Variable] = []
         self.dtypes: list[str] = []  # Keras takes microseconds to name each
-        self.local_layers: list[Any] = []
-        self.local_names: list[str] = []
+        self.local_layers, self.local_names = list(local.layers), list(local.names)
         self._framework = framework
         self._positions: dict[Hashable, int] = {}
         self._local: dict[Hashable, Variable] = {}
+        for layer in local.layers:
+            keep_local(layer)
+        for variable in local.variables:
+            self.make_local(variable)
 
     def new_among(self, variables: Sequence[Variable]) -> list[Variable]:
         by_key = {self._framework.key(variable): variable for variable in variables}
@@ -59,11 +63,6 @@ class Variables:
         self._local[self._framework.key(variable)] = variable
         if hasattr(variable, "assign"):
             keep_local(self._framework.inner(variable))
-
-    def add_local_layers(self, layers: Sequence[Any]) -> None:
-        self.local_layers += layers
-        for layer in layers:
-            keep_local(layer)
 
     def notice_local_layers(self) -> None:
         """Layers may get their weights long after they are named."""

@@ -1,29 +1,24 @@
 """One optimizer's updates: accumulate, exchange once, unscale, agree on overflow, clip, apply."""
 
-import dataclasses
 import functools
 import math
 import numbers
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from distopt.base.errors import DistoptError, MismatchError
+from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Adasum, Average, Sum
-from distopt.keras.families.base import Family
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, both, nothing
-from distopt.keras.models import pipelines_of
 from distopt.keras.settings import Settings
 from distopt.keras.update import clipping
-from distopt.keras.update.exchange import Exchange, sparse
-from distopt.keras.update.gradients import Gradient, Variables, are_finite, multiply
+from distopt.keras.update.exchange import Weighing, sparse
+from distopt.keras.update.family import Family
+from distopt.keras.update.gradients import Gradient, are_finite, multiply
 from distopt.keras.update.joining import Joining
-from distopt.keras.update.ranks import Ranks
 from distopt.keras.update.replica import Replica
 from distopt.keras.update.resuming import Resuming
-from distopt.keras.update.scaling import Scaler
 from distopt.keras.update.start import Start
-from distopt.keras.update.windows import window_for
+from distopt.keras.update.state import State
 from distopt.traced.arguments import Local
 from distopt.traced.graph_calls import label_of
 from distopt.training.clipping import NoClip
@@ -32,41 +27,18 @@ from distopt.training.clipping import NoClip
 Update = Callable[[list[Any], list[Variable]], object]
 
 
-class Pipeline:
+class Pipeline(State):
     def __init__(
         self, family: Family, settings: Settings, attached: Sequence[Any], local: Local
     ) -> None:
-        self.family, self.settings = family, settings
-        self.framework = framework = family.framework
-        self.ranks = Ranks(framework, settings.process_set)
-        self.variables = Variables(framework)
-        self.variables.add_local_layers(local.layers)
-        self.variables.local_names += local.names
-        for variable in local.variables:
-            self.variables.make_local(variable)
-        purpose = f"{type(family.optimizer).__name__} with {settings.describe()}"
-        if family.own_window():  # Keras's sums are dense
-            purpose += f", and gradient_accumulation_steps={family.own_window()}"
-            settings = dataclasses.replace(settings, sparse_as_dense=True)
-        self.exchange = Exchange(self.ranks, settings, purpose)
-        self.window = window_for(family, settings, self.exchange)
-        self.replica = Replica(self)
-        self.replica.attach(attached)
-        self.replica.begin_observing()
-        self.start = Start(family, self.ranks, self.variables, self.window.sums, self.replica)
-        self.start.is_done = not settings.broadcast
-        self.joining = Joining(self)
-        self.resuming = Resuming(self)
-
-        policy = settings.loss_scale
-        self.own_scaler = Scaler.create(framework, policy) if policy.skips_overflows else None
-        self.scaler: Scaler | None = None
-        self.use_scaler(self.own_scaler)
-        self.stepped = framework.cell("stepped", (), "bool")
-        self.grad_norm = framework.cell("grad_norm", (), "float32", math.nan)
-
+        super().__init__(family, settings, local)
+        self.resuming = Resuming(self, on_load=lambda: self.replica.changed())
+        self.replica = Replica(self, self.resuming, attached)
+        self.start = Start(self, self.replica)
+        self.joining = Joining(
+            self, self.replica, self.resuming, lambda: self.flush(is_joining=True)
+        )
         self.is_updating = False  # the plain optimizer is at work, and may call its own methods
-        self.has_passes = False
         self.was_built = family.is_built()
         # What fit() has found out about the batch at hand: a factor for its loss, or its weight.
         self.loss_factor: Tensor = None
@@ -81,17 +53,8 @@ class Pipeline:
     def cells(self) -> list[Variable]:
         """All variables that the plain optimizer does not have."""
         # Only a step of fit() under JAX has to hand this on. Scripts may have stored the list.
-        verdict = [] if self.replica.lent is None else [self.replica.needs_repair]
-        return [*self._own_state(), *self.exchange.buffers.values(), *verdict]
-
-    def _own_state(self) -> list[Variable]:
-        scaling = [self.own_scaler.scale, self.own_scaler.streak] if self.own_scaler else []
-        own = [self.start.done_in_graph, self.stepped, self.grad_norm]
-        return [*own, *scaling, *self.window.cells()]
-
-    def use_scaler(self, scaler: Scaler | None) -> None:
-        self.scaler = scaler
-        self.start.scales = [scaler.scale, scaler.streak] if scaler else []
+        verdict = [] if self.replica.lent is None else [self.needs_repair]
+        return [*self.own_variables(), *self.exchange.buffers.values(), *verdict]
 
     def adopt(self, variables: Sequence[Variable]) -> None:
         """Builds the optimizer for variables that it has not met."""
@@ -114,17 +77,16 @@ class Pipeline:
         if self.settings.broadcast:
             self.start.reset()
 
-    def cover(self, model: Any) -> None:
-        """All ranks call this when `fit` begins, before its step is traced."""
-        is_one_set = len({each.ranks.process_set for each in pipelines_of(model)}) == 1
-        self.replica.cover(model if is_one_set else None)
-        self.joining.model = weakref.ref(model)
+    def cover(self, model: Any | None, list_weights: Callable[[], list[Variable]]) -> None:
+        """All ranks call this when `fit` begins, before its step is traced.
+
+        `model` is None if its optimizers have different process sets. `list_weights` gives those
+        of its others that `join()` is to share.
+        """
+        self.replica.cover(model)
+        self.joining.list_weights = list_weights
         if self.ranks.size() > 1:
             self.resuming.agree()
-
-    def recover(self) -> MismatchError | None:
-        """After an error. If the check has failed a compiled step, returns what it raised."""
-        return self.replica.recover()
 
     def register_local(self, variable: Variable) -> None:
         if self.has_passes and not self.variables.is_local(variable):
@@ -156,7 +118,7 @@ class Pipeline:
         if self.window.length > 1:
             self.stepped.assign(False)
         close = functools.partial(self._close, is_reduced=is_reduced)
-        self.window.add(given, weight, close, self._apply, self.state)
+        self.window.add(given, weight, close, self._apply, self.all_variables)
         self._end_pass()
 
     def flush(self, is_joining: bool = False) -> None:
@@ -176,7 +138,9 @@ class Pipeline:
         self._begin_training()
         if not self._undo_or_keep_reduction(given, gradients, variables, False, None):
             self.exchange.conform(given)
-            self.exchange.run(given, None, False)
+            weight = self.batch_weight if self.window.length == 1 else None
+            self.exchange.run(given, weight, Weighing.MEAN)
+            self.batch_weight = self.batch_weight if weight is None else None
         by_position = {gradient.position: gradient for gradient in given}
         return [self._native(by_position[p]) for p in self.variables.positions_of(variables)]
 
@@ -258,7 +222,9 @@ class Pipeline:
             return True
         answers = [True] * len(gradients)
         if not is_reduced:
-            answers = self.framework.already_reduced(gradients, variables, self.ranks.process_set)
+            answers = self.framework.already_reduced(
+                gradients, variables, self.ranks.process_set, self.settings.op
+            )
         if not any(answers):
             return False
         if weight is not None and self.window.length == 1:
@@ -287,17 +253,17 @@ class Pipeline:
         is_joining: bool = False,
     ) -> None:
         framework, scaler = self.framework, self.scaler
-        is_valid, finite = self.start.before_update(gradients, self.state), True
+        is_valid, finite = self.start.before_update(gradients), True
         divisor = self.family.scale_to_undo(scaler)
         if scaler and not scaler.policy.skips_overflows:
             scaler = None
         combines_updates = self.settings.op is Adasum and self.ranks.size() > 1
-        passenger = self.replica.passenger(weight, is_joining) if self.ranks.size() > 1 else None
+        rider = self.replica.rider(weight, is_joining) if self.ranks.size() > 1 else None
         if not (is_reduced or combines_updates):
-            how = (scaler is not None, note, self.window.takes_weights, passenger)
+            how = (self.window.weighing, scaler is not None, note, rider)
             weight, finite = self.exchange.run(gradients, weight, *how)
-        elif passenger:
-            self.exchange.carry(passenger)
+        elif rider:
+            self.exchange.average(rider.statistics, rider)
         if weight is not None:
             is_valid = both(is_valid, weight > 0)
             if self.window.divides:
@@ -315,12 +281,14 @@ class Pipeline:
         goes_ahead = both(is_valid, finite)
         combined = [g.variable for g in gradients if combines_updates and not g.is_local]
         before = list(map(framework.read, combined))
-        framework.cond(goes_ahead, lambda: self._clip_and_apply(gradients), skip, self.state)
+        framework.cond(
+            goes_ahead, lambda: self._clip_and_apply(gradients), skip, self.all_variables
+        )
         if combines_updates:
             self.exchange.combine_updates(combined, before)
         self.stepped.assign(goes_ahead)
         if scaler:
-            framework.cond(is_valid, lambda: scaler.advance(finite), nothing, self.state)
+            framework.cond(is_valid, lambda: scaler.advance(finite), nothing, self.all_variables)
 
     def _clip_and_apply(self, gradients: list[Gradient]) -> None:
         # A branch of a graph must not leave its tensors where the other can see them.
@@ -363,11 +331,3 @@ class Pipeline:
         dtype = self.variables.dtypes[gradient.position]
         gradient.values = self.framework.tensor(gradient.values, dtype)
         return gradient.values if gradient.rows is None else sparse().to_slices(gradient)
-
-    def state(self) -> list[Variable]:
-        scaler = self.scaler
-        scaling = [scaler.scale, scaler.streak, *scaler.mirrors] if scaler else []
-        everything = [*self.variables.all, *self.family.state(), *self._own_state(), *scaling]
-        everything.append(self.replica.needs_repair)
-        everything += filter(self.family.reaches, self.replica.averaged)
-        return list({id(variable): variable for variable in everything}.values())

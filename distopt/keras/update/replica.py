@@ -1,27 +1,23 @@
 """What must be equal on all of an optimizer's ranks, and its part in each update."""
 
-from __future__ import annotations
-
 import sys
 import weakref
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from distopt.base.errors import DistoptError, MismatchError
 from distopt.collectives.arguments import Adasum
 from distopt.collectives.objects import broadcast_object
-from distopt.keras import seeds
 from distopt.keras.frameworks.base import Tensor, Variable, nothing
-from distopt.keras.library import backend_of
-from distopt.keras.update.exchange import Passenger
-from distopt.traced import adapted, keras_models, keras_observer, probes
+from distopt.keras.update.exchange import Rider
+from distopt.keras.update.resuming import Resuming
+from distopt.keras.update.state import State
+from distopt.traced import adapted, checks, keras_models, keras_observer, keras_seeds
+from distopt.traced.checks import Check, Item, Probe
 from distopt.traced.graph_calls import label_of
+from distopt.traced.keras_library import backend_of
 from distopt.traced.keras_models import Contents, Listing, Models
 from distopt.traced.keras_statistics import Mean
-from distopt.traced.probes import Check, Item, Probe
-
-if TYPE_CHECKING:
-    from distopt.keras.update.pipeline import Pipeline
 
 _REMEDY = "call optimizer.broadcast_replica() on all ranks"
 
@@ -34,26 +30,24 @@ class Shared(NamedTuple):
 class Replica:
     """The trained variables, the optimizer's state, and the models around them."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._framework = pipeline, pipeline.framework
-        framework, process_set = pipeline.framework, pipeline.settings.process_set
-        self.models = Models(process_set, framework.inner, pipeline.variables.is_local)
+    def __init__(self, state: State, resuming: Resuming, attached: Sequence[Any]) -> None:
+        self._resuming = resuming
+        self._state, self._framework = state, state.framework
+        framework, process_set = state.framework, state.settings.process_set
+        self.models = Models(process_set, framework.inner, state.variables.is_local)
         self.check = Check(process_set, framework, _REMEDY)
         self.check.on_failure = self._fail
         self.has_met = False
         # Under JAX, the model's non-trainable variables and their values as a step of fit() began.
         self.lent: list[tuple[Variable, Tensor]] | None = None
-        self.needs_repair = framework.cell("needs_repair", (), "bool")
-        self.averaged: list[Variable] = []  # by the last pass, as a flush must do too
         self._covered: weakref.ref[Any] | None = None
         self._listing: tuple[int, Listing] | None = None  # and the looks that came before it
         self._observed_since = 0
-
-    def begin_observing(self) -> None:
-        if self._pipeline.ranks.size() > 1:
+        self.attach(attached)
+        if self._state.ranks.size() > 1:
             keras_models.unstarted().add(self)
             if not self.models.has_model():
-                library = sys.modules[self._pipeline.family.library]
+                library = sys.modules[self._state.family.library]
                 is_differentiating = self._framework.is_differentiating
                 self._observed_since = keras_observer.start(library, is_differentiating, self)
 
@@ -80,18 +74,18 @@ class Replica:
 
     def meet(self) -> None:
         """At the first pass, which all ranks make or trace together."""
-        pipeline, models = self._pipeline, self.models
+        state, models = self._state, self.models
         keras_observer.stop(self)
         if not self.has_met and not models.has_model():
-            models.observe(self._observed_since, pipeline.variables.all)
-        if names := pipeline.variables.local_names:
-            labels = [*map(label_of, pipeline.variables.all), *models.names(self._also())]
+            models.observe(self._observed_since, state.variables.all)
+        if names := state.variables.local_names:
+            labels = [*map(label_of, state.variables.all), *models.names(self._also())]
             keras_models.check_names(names, labels)
         # JAX may trace on one rank alone, and its step shows no observed variable anyway.
         if not self.has_met and not self._framework.is_functional:
             with self._framework.outside_graph():
                 models.agree(self.check.ranks)
-                pipeline.resuming.agree()
+                self._resuming.agree()
                 self._take_in_latecomers()
                 self._separate_noise([*models.attached, *(each for _, each in models.observed)])
         self.has_met = True
@@ -105,17 +99,17 @@ class Replica:
 
     def broadcast(self, root_rank: int) -> None:
         """All that the check compares, and so nothing that is local. All ranks call this."""
-        pipeline, where = self._pipeline, self._pipeline.ranks.process_set
+        state, where = self._state, self._state.ranks.process_set
         self.recover()
-        loaded = pipeline.resuming.loaded()
+        loaded = self._resuming.loaded()
         theirs = broadcast_object(loaded, root_rank, "what is loaded", where)
         if theirs is not loaded:
-            pipeline.resuming.take_loaded(theirs)
-        pipeline.variables.notice_local_layers()
+            self._resuming.take_loaded(theirs)
+        state.variables.notice_local_layers()
         listing, (_, scalars) = self._list(), self._hyperparameters()
         items = scalars + self.models.comparable(listing.items)
         variables = [item.variable for item in items] + listing.statistics
-        pipeline.ranks.broadcast(variables, "broadcast_replica", root_rank=root_rank)
+        state.ranks.broadcast(variables, "broadcast_replica", root_rank=root_rank)
         self._take_from(root_rank, "broadcast_replica", [])
         models = [*self.models.attached, *self._also(), *(each for _, each in self.models.observed)]
         for model in filter(keras_models.is_layer, models):
@@ -123,7 +117,7 @@ class Replica:
 
     def _take_from(self, root_rank: int, name: str, observed: list[Variable]) -> None:
         """The plain hyper-parameters, and those variables if all ranks have them."""
-        pipeline, parts = self._pipeline, self._pipeline.family.parts()
+        state, parts = self._state, self._state.family.parts()
         own = (list(map(keras_models.plain_attributes, parts)), len(observed), self.has_met)
         by_rank = self.check.ranks.gather_objects(own, name)
         settings, _, self.has_met = by_rank[root_rank]
@@ -132,7 +126,7 @@ class Replica:
                 if values[key] != present[key]:
                     setattr(part, key, values[key])
         if observed and {count for _, count, _ in by_rank.values()} == {len(observed)}:
-            pipeline.ranks.broadcast(observed, name, root_rank=root_rank)
+            state.ranks.broadcast(observed, name, root_rank=root_rank)
         self.changed()
 
     def given(self, with_covered: bool = True) -> Shared:
@@ -148,28 +142,40 @@ class Replica:
         variables = self.models.settled(contents.items) + contents.statistics
         return [variable for variable in variables if id(variable) not in named]
 
-    def carried(self) -> list[Variable]:
-        return [v for model in self._also() for v in keras_models.carried_state(model)]
+    def shared_weights(self, weights: Sequence[Variable]) -> list[Variable]:
+        """Those that a broadcast may overwrite."""
+        own = {id(v) for model in self._also() for v in keras_models.batch_state(model)}
+        return [
+            weight
+            for weight in weights
+            if keras_models.is_numeric(weight)
+            and id(weight) not in own
+            and not self._state.variables.is_local(weight)
+        ]
 
     def begin_pass(self) -> None:
-        self.averaged = [] if self.lent is not None else self._listed().statistics
+        self._state.statistics = [] if self.lent is not None else self._listed().statistics
 
-    def passenger(self, weight: Tensor, abstains: bool) -> Passenger:
+    def rider(self, weight: Tensor, abstains: bool) -> Rider:
         if not self.check.looks:
             keras_models.unstarted().discard(self)
-        statistics = Mean(self._framework, self.averaged, weight) if self.averaged else None
-        return Passenger(self._probe(abstains), statistics, self.needs_repair)
+        statistics = (
+            Mean(self._framework, self._state.statistics, weight)
+            if self._state.statistics
+            else None
+        )
+        return Rider(self._probe(abstains), statistics, self._state.needs_repair)
 
     def _hyperparameters(self) -> tuple[dict[str, Any], list[Item]]:
-        pipeline, is_synced = self._pipeline, self._pipeline.settings.broadcast
-        plain, scalars = keras_models.hyperparameters(pipeline.family.parts(), is_synced)
-        named = zip(("the loss scale", "its streak"), pipeline.start.scales, strict=False)
-        scalars += [probes.setting(label, variable, is_synced) for label, variable in named]
-        scalars.append(probes.setting("iterations", pipeline.family.counters()[0], is_synced))
+        state, is_synced = self._state, self._state.settings.broadcast
+        plain, scalars = keras_models.hyperparameters(state.family.parts(), is_synced)
+        named = zip(("the loss scale", "its streak"), state.scales(), strict=False)
+        scalars += [checks.setting(label, variable, is_synced) for label, variable in named]
+        scalars.append(checks.setting("iterations", state.family.counters()[0], is_synced))
         return plain, scalars
 
     def _probe(self, abstains: bool) -> Probe:
-        framework, pipeline, listing = self._framework, self._pipeline, self._listed()
+        framework, state, listing = self._framework, self._state, self._listed()
         plain, scalars = self._hyperparameters()
         is_traced = framework.is_tracing()
         list_again = None if is_traced else self._list
@@ -181,17 +187,17 @@ class Replica:
             if probe.rescues:
                 others += [variable for variable, _ in self.lent or ()] + self._rescued_state()
             elif not probe.is_compiled:  # so that an error finds the window emptied
-                others += pipeline.window.cells() + pipeline.window.sums()
+                others += state.window.cells() + state.window.sums()
             probe.watch(others)
         return probe
 
     def end_lent_step(self) -> None:
         """In the scope of the step's results, of which the optimizer has seen only its own."""
-        pipeline, framework = self._pipeline, self._framework
+        state, framework = self._state, self._framework
         if statistics := self._list().statistics:
             framework.cond(
-                pipeline.window.length == 1 or framework.read(pipeline.stepped),
-                lambda: pipeline.exchange.average(Mean(framework, statistics)),
+                state.window.length == 1 or framework.read(state.stepped),
+                lambda: state.exchange.average(Mean(framework, statistics)),
                 nothing,
                 lambda: statistics,
             )
@@ -199,11 +205,10 @@ class Replica:
 
     def repair(self) -> None:
         """XLA lets the check only read. So after the update, all take the first rank's result."""
-        framework, ranks = self._framework, self._pipeline.ranks
+        framework, ranks = self._framework, self._state.ranks
         if self.lent is not None or not framework.is_compiling():
             return
-        start = self._pipeline.start
-        variables = self.models.settled(self._listed().items) + start.scales
+        variables = self.models.settled(self._listed().items) + self._state.scales()
 
         def run() -> None:
             values = framework.collectives.broadcast(
@@ -211,96 +216,96 @@ class Replica:
             )
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
-            self.needs_repair.assign(False)
+            self._state.needs_repair.assign(False)
 
-        framework.repeat_while(self.needs_repair, run, variables)
+        framework.repeat_while(self._state.needs_repair, run, variables)
 
     def recover(self) -> MismatchError | None:
         """Cleans up after a compiled step that the check has failed, and returns its error."""
-        check, pipeline = self.check, self._pipeline
+        check, state = self.check, self._state
         error, rescued, check.failure, check.rescued = check.failure, check.rescued, None, []
         if error:
             self._framework.forget_failure()
             for variable, values in rescued:
                 variable.assign(values)
-            for buffer in pipeline.exchange.buffers.values() if rescued else ():
+            for buffer in state.exchange.buffers.values() if rescued else ():
                 buffer.assign(self._framework.zeros(buffer.shape, self._framework.dtype(buffer)))
-            if all(map(self._framework.holds_value, pipeline.family.counters())):
-                pipeline.window.clear()
+            if all(map(self._framework.holds_value, state.family.counters())):
+                state.window.clear()
         return error
 
     def _take_in_latecomers(self) -> None:
         """`join()` could give no optimizer state to a rank that had not built its optimizer."""
-        pipeline = self._pipeline
-        by_rank = self.check.ranks.gather_objects(pipeline.has_passes, "who has trained")
+        state = self._state
+        by_rank = self.check.ranks.gather_objects(state.has_passes, "who has trained")
         trained = [rank for rank, has_passes in by_rank.items() if has_passes]
-        if 0 < len(trained) < len(by_rank) == pipeline.ranks.size():
-            state = pipeline.start.shared_state() + pipeline.start.scales
-            pipeline.ranks.broadcast(state, "optimizer state", root_rank=trained[0])
+        if 0 < len(trained) < len(by_rank) == state.ranks.size():
+            shared = state.shared_state() + state.scales()
+            state.ranks.broadcast(shared, "optimizer state", root_rank=trained[0])
 
     def _separate_noise(self, things: Sequence[Any]) -> None:
         """Not on PyTorch, where the script's loop may divide its data by the same generator."""
-        if self._pipeline.ranks.size() > 1 and backend_of(self._pipeline.family.library) != "torch":
+        if self._state.ranks.size() > 1 and backend_of(self._state.family.library) != "torch":
             with self._framework.outside_graph():
                 for model in filter(keras_models.is_layer, things):
-                    seeds.separate(model, may_be_tracing=True)
+                    keras_seeds.separate(model, may_be_tracing=True)
                     keras_models.note_own_seeds(model, self._framework.inner)
 
     def _fail(self, probe: Probe) -> None:
         if not probe.is_compiled:
             self.check.failure = None
-            self._pipeline.window.clear()
-            self._pipeline.stepped.assign(False)
+            self._state.window.clear()
+            self._state.stepped.assign(False)
 
     def _also(self) -> list[Any]:
         model = self._covered and self._covered()
         return [] if model is None else [model]
 
     def _contents(self, also: list[Any], with_observed: bool = True) -> Contents:
-        pipeline = self._pipeline
-        trained = pipeline.variables.all + pipeline.family.state()
-        return self.models.contents(trained, also, pipeline.settings.broadcast, with_observed)
+        state = self._state
+        trained = state.variables.all + state.family.state()
+        return self.models.contents(trained, also, state.settings.broadcast, with_observed)
 
     def _reachable(self, contents: Contents) -> Contents:
-        reaches = self._pipeline.family.reaches
+        reaches = self._state.family.reaches
         items = [item for item in contents.items if reaches(item.variable)]
         return Contents(items, list(filter(reaches, contents.statistics)), contents.adapted)
 
     def _listed(self) -> Listing:
         """Eager steps keep the list from one look to the next."""
-        if self._framework.is_tracing() or self._pipeline.family.is_stateless():
+        if self._framework.is_tracing() or self._state.family.is_stateless():
             return self._list()
         if self._listing is None or self._listing[0] != self.check.looks:
             self._listing = (self.check.looks, self._list())
         return self._listing[1]
 
     def _list(self) -> Listing:
-        pipeline, start = self._pipeline, self._pipeline.start
-        is_synced, trained = pipeline.settings.broadcast, pipeline.variables.all
+        state = self._state
+        is_synced, trained = state.settings.broadcast, state.variables.all
         weights = self.models.claim(trained, is_synced)
         contents = self._reachable(self._contents(self._also()))
         # A tape may keep variables local, and under Adasum all slots are each rank's own.
         local = filter(self.models.is_kept_local, trained)
-        own = {id(slot) for variable in local for slot in pipeline.family.slots_of(variable)}
-        shared = [] if pipeline.settings.op is Adasum else start.shared_state()
-        state = [
+        own = {id(slot) for variable in local for slot in state.family.slots_of(variable)}
+        shared = [] if state.settings.op is Adasum else state.shared_state()
+        slots = [
             Item(("state", i), f"the optimizer's {label_of(variable)!r}", variable, is_synced)
             for i, variable in enumerate(v for v in shared if id(v) not in own)
         ]
-        return keras_models.listing(weights + contents.items, state, contents.statistics)
+        return keras_models.listing(weights + contents.items, slots, contents.statistics)
 
     def _rescued_state(self) -> list[Variable]:
-        window = self._pipeline.window
+        window = self._state.window
         emptied = set(map(id, window.cells() + window.sums()))
-        return [variable for variable in self._pipeline.state() if id(variable) not in emptied]
+        return [variable for variable in self._state.all_variables() if id(variable) not in emptied]
 
     def _note_unseen(self) -> None:
         """A stateless step is not given these, so they are compared as the script has read them."""
-        framework, reaches = self._framework, self._pipeline.family.reaches
+        framework, reaches = self._framework, self._state.family.reaches
         for item in self._contents(self._also()).items if not self.check.traced else ():
             variable = item.variable
             if not (reaches(variable) or variable.trainable) and framework.holds_value(variable):
-                self.check.unseen[item.key] = probes.unseen(item, framework.stored(variable))
+                self.check.unseen[item.key] = checks.unseen(item, framework.stored(variable))
 
 
 def _shared(contents: Contents) -> Shared:

@@ -5,11 +5,9 @@ The bytes are a series of `.npy` arrays, of which the first names the others: "f
 ranks) and the window's own. An `.npz` would make the HDF5 file around it pass for a zip archive.
 """
 
-from __future__ import annotations
-
 import functools
 import io
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 import numpy as np
 
@@ -17,11 +15,9 @@ from distopt import _core
 from distopt.base.errors import DistoptError
 from distopt.base.log import logger
 from distopt.collectives.arguments import Adasum, Max, Sum
-from distopt.training.active import Table
+from distopt.keras.update.state import State
+from distopt.training.active import ActiveRanks, Table
 from distopt.world.queries import rank
-
-if TYPE_CHECKING:
-    from distopt.keras.update.pipeline import Pipeline
 
 Arrays = dict[str, Table]
 
@@ -34,16 +30,17 @@ _ONE_RANK = (
 
 
 class Resuming:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, state: State, on_load: Callable[[], None]) -> None:
+        self._on_load, self._ranks = on_load, ActiveRanks(state.ranks.process_set, "the window")
+        self._state = state
         self.loads = 0
         self._is_loaded = False  # since the ranks last agreed
         self._pending: Arrays = {}  # until the optimizer is built
         self._shared: int | None = None  # the fingerprint of a window that stands for all ranks
 
     def has_state(self) -> bool:
-        pipeline = self._pipeline
-        return pipeline.window.length > 1 or (pipeline.scaler or pipeline.own_scaler) is not None
+        state = self._state
+        return state.window.length > 1 or (state.scaler or state.own_scaler) is not None
 
     def dump(self) -> bytes:
         """This never communicates."""
@@ -56,33 +53,33 @@ class Resuming:
     def drop(self) -> None:
         """The window's gradients belong to weights that a file has replaced."""
         self.loads, self._is_loaded, self._pending = self.loads + 1, True, {}
-        self._pipeline.window.clear()
-        self._pipeline.replica.changed()
+        self._state.window.clear()
+        self._on_load()
 
     def load(self, data: bytes) -> None:
         arrays = _parse(data)
         self.loads, self._is_loaded = self.loads + 1, True
-        self._pipeline.window.clear(keeps_count=True)
-        self._pipeline.replica.changed()
+        self._state.window.clear(keeps_count=True)
+        self._on_load()
         self._take(arrays)
 
     def take_pending(self) -> None:
         if self._pending:
-            with self._pipeline.framework.outside_graph():
+            with self._state.framework.outside_graph():
                 self._take(self._pending)
 
     def share_window(self) -> None:
         """Gives all ranks the mean of their sums. The update stays the same, and any one rank can
         now save it. All ranks call this, eagerly."""
-        pipeline, ranks = self._pipeline, self._pipeline.replica.check.ranks
-        window = pipeline.window
-        if window.length == 1 or pipeline.ranks.size() == 1 or pipeline.settings.op is Adasum:
+        state, ranks = self._state, self._ranks
+        window = state.window
+        if window.length == 1 or state.ranks.size() == 1 or state.settings.op is Adasum:
             return
         passes = ranks.gather_objects(window.passes(), "the open window")
-        if not pipeline.variables.all or not any(passes.values()):
+        if not state.variables.all or not any(passes.values()):
             return
         arrays = window.export()
-        local = {f"sum_{g.position}" for g in pipeline.variables.blank_gradients() if g.is_local}
+        local = {f"sum_{g.position}" for g in state.variables.blank_gradients() if g.is_local}
         for name in sorted(arrays.keys() - local - {"passes"}):
             is_flags = arrays[name].dtype.kind == "i"
             total = ranks.reduce(arrays[name].copy(), Max if is_flags else Sum, name)
@@ -93,10 +90,10 @@ class Resuming:
     def agree(self) -> None:
         """Lets all ranks go on from a file that only one has loaded. All call this."""
         if self.has_state():
-            ranks = self._pipeline.replica.check.ranks
+            ranks = self._ranks
             by_rank = ranks.gather_objects(self._is_loaded, "who has loaded")
             if loaders := [each for each, is_loaded in by_rank.items() if is_loaded]:
-                source = min(by_rank if self._pipeline.settings.broadcast else loaders)
+                source = min(by_rank if self._state.settings.broadcast else loaders)
                 own = self._arrays() if ranks.own_rank == source else None
                 arrays = ranks.gather_objects(own, "what is loaded")[source]
                 if arrays is not None and ranks.own_rank != source:
@@ -116,33 +113,33 @@ class Resuming:
         if has_window and own.get("passes", 0) == arrays.get("passes", -1):
             has_window = False
         if has_window:
-            self._pipeline.window.clear()
+            self._state.window.clear()
         self._take(arrays if has_window else {k: v for k, v in arrays.items() if k == "loss_scale"})
         self._is_loaded = False
 
     def _scale(self) -> Arrays:
-        scaler, framework = self._pipeline.scaler, self._pipeline.framework
+        scaler, framework = self._state.scaler, self._state.framework
         if not (scaler and scaler.policy.is_dynamic and framework.holds_value(scaler.scale)):
             return {}
-        state = [float(framework.read(scaler.scale)), int(framework.read(scaler.streak))]
-        return {"loss_scale": np.array(state, np.float64)}
+        numbers = [float(framework.read(scaler.scale)), int(framework.read(scaler.streak))]
+        return {"loss_scale": np.array(numbers, np.float64)}
 
     def _arrays(self) -> Arrays:
-        pipeline, window = self._pipeline, self._pipeline.window
+        state, window = self._state, self._state.window
         if self._pending or not window.passes():
             return self._scale() | self._pending
         arrays = window.export()
-        is_whole = pipeline.ranks.size() == 1 or _core.fingerprint(arrays) == self._shared
+        is_whole = state.ranks.size() == 1 or _core.fingerprint(arrays) == self._shared
         return self._scale() | arrays | {"rank": np.array(_ALL_RANKS if is_whole else rank())}
 
     def _take(self, arrays: Arrays) -> None:
-        pipeline, window, scaler = self._pipeline, self._pipeline.window, self._pipeline.scaler
+        state, window, scaler = self._state, self._state.window, self._state.scaler
         arrays = dict(arrays)
         if "loss_scale" in arrays and scaler:
             scale, streak = arrays.pop("loss_scale")
             if scaler.policy.is_dynamic:
                 scaler.set(float(scale), int(streak))
-        self._pending = {} if pipeline.variables.all else arrays
+        self._pending = {} if state.variables.all else arrays
         if self._pending or "passes" not in arrays or window.length == 1:
             return
         writer = int(arrays["rank"])

@@ -1,18 +1,17 @@
 """Sparse gradients, which only TensorFlow has. They stay sparse: some optimizers update only the
 rows that they are given, and an embedding's other rows need not travel."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import tensorflow as tf
 
-from distopt.base.kinds import ALLGATHER
+from distopt.collectives.compression import NoCompression
 from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.update.gradients import Gradient
-from distopt.tensorflow import native
+from distopt.tensorflow import slices
 from distopt.tensorflow.xla import is_compiling
-from distopt.traced import graph_calls
-from distopt.traced.graph_calls import label_of
-from distopt.world.process_sets import ProcessSet
+from distopt.traced.graph_calls import GraphCall, label_of
 
 __all__ = ["is_compiling"]
 
@@ -60,11 +59,9 @@ def keep_touched_rows(gradient: Gradient, touched: Variable) -> None:
         gradient.values = tf.gather(gradient.values, gradient.rows)
 
 
-def gather(gradients: Sequence[Gradient], name: str, context: str, ranks: ProcessSet) -> None:
-    """Gives each gradient the rows of all ranks that are not in `join()`."""
-    labels = [label_of(gradient.variable) for gradient in gradients for _ in range(2)]
-    sent = [part for gradient in gradients for part in (gradient.values, gradient.rows)]
-    call = graph_calls.move(ALLGATHER, name, labels, context, ranks, over_active=True)
-    parts = iter(native.exchange_rows(call, sent))
-    for gradient in gradients:
-        gradient.values, gradient.rows = next(parts), next(parts)
+def gather(gradients: Sequence[Gradient], call: GraphCall, ranks: Tensor) -> None:
+    """Gives each gradient the rows of all `ranks` that are not in `join()`."""
+    call = dataclasses.replace(call, labels=tuple(label_of(each.variable) for each in gradients))
+    gathered = slices.gather(call, list(map(to_slices, gradients)), NoCompression, ranks)
+    for gradient, result in zip(gradients, gathered, strict=True):
+        gradient.values, gradient.rows = result.values, result.indices

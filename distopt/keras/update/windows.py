@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from distopt.keras.families.base import Family
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, widened
 from distopt.keras.settings import Settings
-from distopt.keras.update.exchange import Exchange, sparse
+from distopt.keras.update.exchange import Exchange, Weighing, sparse
+from distopt.keras.update.family import Family
 from distopt.keras.update.gradients import Gradient, multiply
 from distopt.training.active import Table
 
@@ -26,7 +26,8 @@ class Window:
 
     length = 1
     takes_weights = True
-    divides = True  # by the weight, which makes a mean of the sum
+    weighing = Weighing.MEAN
+    divides = False  # by the weight, which makes a mean of a sum
 
     def __init__(self, family: Family) -> None:
         self._family, self._framework = family, family.framework
@@ -45,7 +46,7 @@ class Window:
     def add(
         self, gradients: list[Gradient], weight: Tensor, close: Close, apply: Apply, state: State
     ) -> None:
-        close(self._weighted(gradients, weight), weight, "")
+        close(gradients, weight, "")
 
     def has_passes(self) -> Truth:
         return False
@@ -98,15 +99,6 @@ class Window:
         values = framework.tensor(framework.read(variable), widened(framework.dtype(variable)))
         return np.asarray(framework.to_array(values))
 
-    def _weighted(self, gradients: list[Gradient], weight: Tensor) -> list[Gradient]:
-        if weight is not None:
-            dense = [gradient for gradient in gradients if gradient.values is not None]
-            for gradient in dense:
-                dtype = widened(self._framework.dtype(gradient.values))
-                gradient.values = self._framework.tensor(gradient.values, dtype)
-            multiply(self._framework, dense, weight)
-        return gradients
-
     def _note(self, passes: Tensor) -> str:
         """Where `iterations` counts passes, ranks that have made different numbers must fail."""
         return "" if self._framework.is_traced(passes) else f", flushed after {int(passes)} passes"
@@ -114,6 +106,8 @@ class Window:
 
 class Accumulation(Window):
     """`accumulate=`: the optimizer sees nothing of the passes."""
+
+    weighing, divides = Weighing.WEIGHTED_SUM, True
 
     def __init__(self, family: Family, length: int, exchange: Exchange) -> None:
         super().__init__(family)
@@ -193,6 +187,15 @@ class Accumulation(Window):
     def flush(self, blank: list[Gradient], close: Close) -> None:
         close(*self._take(blank), "")
 
+    def _weighted(self, gradients: list[Gradient], weight: Tensor) -> list[Gradient]:
+        if weight is not None:
+            dense = [gradient for gradient in gradients if gradient.values is not None]
+            for gradient in dense:
+                dtype = widened(self._framework.dtype(gradient.values))
+                gradient.values = self._framework.tensor(gradient.values, dtype)
+            multiply(self._framework, dense, weight)
+        return gradients
+
     def _wait(self) -> None:
         pass
 
@@ -242,7 +245,7 @@ class Accumulation(Window):
 class CountedPasses(Accumulation):
     """`backward_passes_per_step=`: `iterations` counts every pass."""
 
-    takes_weights = False
+    takes_weights, weighing = False, Weighing.SUM
 
     def __init__(self, family: Family, settings: Settings, exchange: Exchange) -> None:
         super().__init__(family, settings.backward_passes_per_step, exchange)
@@ -266,7 +269,7 @@ class KerasAccumulation(Window):
     For the last one, its sums are taken out, exchanged, and given back as that pass's gradient.
     """
 
-    takes_weights = False
+    takes_weights, weighing, divides = False, Weighing.SUM, True
 
     def __init__(self, family: Family, length: int) -> None:
         super().__init__(family)

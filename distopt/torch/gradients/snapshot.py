@@ -102,8 +102,8 @@ class Snapshot:
 
 def read(params: list[Tensor], checks_values: bool = False) -> tuple[list[Tensor | None], Snapshot]:
     """Only with `checks_values` can the snapshot say that they `are_plain`."""
-    gradients, *details = _core.read_gradients(params, checks_values)
-    return gradients, Snapshot(params, *details)
+    gradients, references, versions, are_plain = _core.read_gradients(params, checks_values)
+    return gradients, Snapshot(params, references, versions, are_plain)
 
 
 class _Watched(Tensor):
@@ -127,15 +127,15 @@ class _Watched(Tensor):
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self.detach(), memo)
 
-    def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        return self.detach().__repr__(**options)
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self.detach())
 
 
-def watch(gradients: list[Tensor | None]) -> None:
+def watch(gradients: list[Any]) -> None:
     _core.change_class(gradients, Tensor, _Watched)
 
 
-def unwatch(gradients: list[Tensor | None]) -> None:
+def unwatch(gradients: list[Any]) -> None:
     """PyTorch's optimizers take their fast paths for plain tensors only."""
     _core.change_class(gradients, _Watched, Tensor)
 

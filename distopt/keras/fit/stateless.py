@@ -10,7 +10,7 @@ from distopt.keras.update.pipeline import Pipeline
 Step = Callable[[Any, Any], tuple[Any, Any]]
 
 
-def carrying(pipelines: Sequence[Pipeline], model: Any, train_step: Step) -> Step:
+def showing_model(pipelines: Sequence[Pipeline], model: Any, train_step: Step) -> Step:
     """`train_step`, with those variables checked, and with moving statistics averaged."""
 
     def run(state: Any, data: Any) -> tuple[Any, Any]:
@@ -18,11 +18,11 @@ def carrying(pipelines: Sequence[Pipeline], model: Any, train_step: Step) -> Ste
             *(model.trainable_variables, model.non_trainable_variables),
             *(model.optimizer.variables if model.optimizer else [], model.metrics_variables),
         )
-        carried = set(map(id, groups[2]))
+        in_state = set(map(id, groups[2]))
         replicas = [
             pipeline.replica
             for pipeline in pipelines
-            if pipeline.ranks.size() > 1 and id(pipeline.stepped) in carried
+            if pipeline.ranks.size() > 1 and id(pipeline.stepped) in in_state
         ]
         if not replicas:
             return train_step(state, data)

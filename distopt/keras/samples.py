@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from distopt import _core
-from distopt.keras.library import backend_of, library_of
 from distopt.keras.models import leaves
 from distopt.keras.values import to_array
+from distopt.traced.keras_library import backend_of, library_of
 
 _ROWS = 32
 _JAX_STATE = ("trainable", "non_trainable", "optimizer", "metrics")

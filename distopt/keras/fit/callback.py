@@ -4,8 +4,8 @@ import importlib
 import math
 from typing import Any, ClassVar
 
-from distopt.keras.library import library_in_use
 from distopt.traced.graph_calls import ranks_together
+from distopt.traced.keras_library import library_in_use
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 Logs = dict[str, Any] | None
@@ -57,10 +57,6 @@ class EarlyCallback(Callback):
     """`fit` moves it ahead of all other callbacks. Among these, the lower `_place` leads."""
 
     _place: ClassVar[int]
-
-    def __init__(self, process_set: ProcessSet = global_process_set) -> None:
-        super().__init__(process_set)
-        importlib.import_module("distopt.keras.fit.hooks").install_where_imported()
 
 
 def in_order(callbacks: list[Any]) -> list[Any]:

@@ -9,13 +9,13 @@ import numpy as np
 from distopt.base.errors import DistoptError, MismatchError
 from distopt.base.log import logger
 from distopt.collectives.arguments import Max
-from distopt.keras import seeds
-from distopt.keras.callbacks.base import Callback, Logs, in_order
-from distopt.keras.callbacks.joining import JoinCallback
-from distopt.keras.callbacks.metrics import MetricAverageCallback
-from distopt.keras.fit import samples, start, uneven, writers
+from distopt.keras import samples
+from distopt.keras.fit import start, uneven, writers
+from distopt.keras.fit.callback import Callback, Logs, in_order
+from distopt.keras.fit.logs import MetricAverageCallback
 from distopt.keras.models import has_local_variables, shadow, shared_weights
 from distopt.keras.update.pipeline import Pipeline
+from distopt.traced import keras_seeds
 from distopt.training import same_data
 from distopt.training.active import ActiveRanks
 from distopt.world.queries import rank
@@ -83,7 +83,7 @@ class Fit:
         _check_data(plans)
         self.is_whole = len(plans) == len(ranks.process_set.ranks)
         self._restores_weights = any(plan.restores_weights for plan in plans.values())
-        self._joins = JoinCallback.__name__ in kinds
+        self._joins = "JoinCallback" in kinds
         self._check_backups([target for plan in plans.values() for target in plan.targets])
         if self._broadcasting:
             self.initial_epoch = plans[min(plans)].initial_epoch
@@ -200,7 +200,7 @@ class Fit:
 
     def _after_first_step(self) -> None:
         if self.pipelines[0].framework.builds_in_first_step:
-            seeds.separate(self.model)
+            keras_seeds.separate(self.model)
 
 
 def _check_data(plans: dict[int, _Plan]) -> None:

@@ -1,6 +1,5 @@
-"""`DistributedOptimizer`, whose arguments Horovod orders differently here than for Keras."""
+"""`distopt.tensorflow.DistributedOptimizer`, whose arguments Horovod orders in another way."""
 
-import importlib
 from typing import Any
 
 import tensorflow as tf
@@ -8,6 +7,7 @@ import tensorflow as tf
 from distopt.base.not_offered import SESSIONS, NotOfferedError
 from distopt.collectives.arguments import Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
+from distopt.keras import optimizers
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 
@@ -34,8 +34,7 @@ def DistributedOptimizer(
     """`distopt.keras.DistributedOptimizer`. `use_locking` changes nothing."""
     if isinstance(optimizer, tf.compat.v1.train.Optimizer):
         raise NotOfferedError(f"distopt does not offer {SESSIONS}")
-    # Not at import, because distopt.keras builds on this package.
-    return importlib.import_module("distopt.keras").DistributedOptimizer(
+    return optimizers.DistributedOptimizer(
         *(optimizer, name, device_dense, device_sparse, compression, sparse_as_dense),
         *(gradient_predivide_factor, op, backward_passes_per_step, average_aggregated_gradients),
         *(num_groups, groups, process_set, scale_local_gradients),

@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Iterator
 from typing import Any
 
-from distopt.keras.library import backend_of, library_of
+from distopt.traced.keras_library import backend_of, library_of
 from distopt.world.queries import rank
 
 # What a generator's seed was made, so that one which is set again is noticed.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from distopt.keras import metrics
-from distopt.keras.callbacks.base import EarlyCallback, Logs
+from distopt.keras.fit.callback import EarlyCallback, Logs
 from distopt.training.active import ActiveRanks
 from distopt.world.process_sets import ProcessSet, global_process_set
 

@@ -1,6 +1,8 @@
 """Every change that distopt makes to Keras's own classes.
 
-They are made by `init()` in a job of several ranks, and else by the first wrap.
+Training enters by `fit/entry.py`, and goes on through one callback and the optimizer's subclass.
+The other hooks serve what a script does outside `fit`, where Keras calls neither of those. They are
+made by `init()` in a job of several ranks, and else by the first wrap.
 """
 
 import contextlib
@@ -12,25 +14,20 @@ from typing import Any
 
 from distopt.base.errors import DistoptError
 from distopt.keras import hdf5, saving
-from distopt.keras.families.base import Distributed, Family
+from distopt.keras.families.base import Distributed
+from distopt.keras.families.conversion import convert_scaling, explain_missing_hook
 from distopt.keras.fit import entry, preprocessing, unwrapped, weighing, writers
 from distopt.keras.frameworks import framework_named
 from distopt.keras.frameworks.base import Framework
 from distopt.keras.layers import synchronized
-from distopt.keras.library import MODULES, backend_of
 from distopt.keras.models import pipelines_of
-from distopt.keras.wrapping import distribute_scaling, explain_missing_hook
+from distopt.traced.keras_library import MODULES, backend_of
 
 # Takes the original function, and returns the one to put in its place.
 Hook = Callable[[Any], Callable[..., Any]]
 
-_HDF5 = "src.legacy.saving.legacy_h5_format"
 _LOOKUP = "src.layers.preprocessing.index_lookup:IndexLookup"
 _installed: set[str] = set()
-
-
-def install(family: type[Family]) -> None:
-    _install(family.library, family.framework)
 
 
 def install_where_imported() -> None:
@@ -38,14 +35,14 @@ def install_where_imported() -> None:
     for library in MODULES:
         if library in sys.modules:
             with contextlib.suppress(DistoptError):
-                _install(library, framework_named(backend_of(library)))
+                install(library)
 
 
-def _install(library: str, framework: Framework) -> None:
+def install(library: str) -> None:
     """All or nothing, and once."""
     if library in _installed:
         return
-    hooks = _hooks(library, framework)
+    hooks = _hooks(library, framework_named(backend_of(library)))
     places = [_find(library, path) for path in hooks]
     for (owner, name), hook in zip(places, hooks.values(), strict=True):
         original = getattr(owner, name)
@@ -55,36 +52,36 @@ def _install(library: str, framework: Framework) -> None:
 
 def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
     """By module within the library, and name within the module."""
+    is_keras3 = library == "keras"
+    legacy = "src.legacy.saving" if is_keras3 else "src.saving.legacy"
+    hdf5_format = f"{legacy}.{'legacy_h5_format' if is_keras3 else 'hdf5_format'}"
     hooks: dict[str, Hook] = {
-        "models:Model.compile": unwrapped.around_compile,
         "models:Model.fit": entry.around_fit,
         "models:Model.train_on_batch": entry.around_batch,
+        # A script's own step may call Keras's.
         "models:Model.train_step": functools.partial(weighing.around_step, framework),
         "losses:Loss.__call__": functools.partial(weighing.around_loss, framework),
+        # What `fit` needs to know of the time before it.
+        "models:Model.compile": unwrapped.around_compile,
+        "src.saving.saving_lib:load_model": unwrapped.around_load,
         f"{_LOOKUP}.__init__": _after(preprocessing.note_lookup),
+        # Files.
         "models:Model.save": writers.around_save,
         "models:Model.save_weights": writers.around_save,
         "models:Model.load_weights": saving.drop_windows,
-        "src.saving.saving_lib:load_model": unwrapped.around_load,
         "src.saving.serialization_lib:get_build_and_compile_config": saving.extend_config,
+        f"{legacy}.saving_utils:model_metadata": saving.extend_metadata,
+        f"{hdf5_format}:save_optimizer_weights_to_hdf5_group": hdf5.save_plain_state,
     }
+    # Where Keras would decide on one rank alone, or distribute by itself.
+    for name in ["LossScaleOptimizer"] + ["LossScaleOptimizerV3"] * (not is_keras3):
+        module = "optimizers" if is_keras3 else "src.mixed_precision.loss_scale_optimizer"
+        hooks[f"{module}:{name}.__init__"] = _after(_include)
     if backend_of(library) == "tensorflow":
         hooks["layers:BatchNormalization._moments"] = synchronized.around_moments
-    if library == "keras":
-        if hasattr(importlib.import_module(library).Model, "_initialize_ddp"):
-            hooks["models:Model._initialize_ddp"] = _without_ddp
-        return hooks | {
-            "optimizers:LossScaleOptimizer.__init__": _after(_include),
-            "optimizers:LossScaleOptimizer.check_finite": _before(_refuse_local_verdict),
-            "src.legacy.saving.saving_utils:model_metadata": saving.extend_metadata,
-            f"{_HDF5}:save_optimizer_weights_to_hdf5_group": hdf5.save_plain_state,
-        }
-    return hooks | {
-        "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizer.__init__": _after(_include),
-        "src.mixed_precision.loss_scale_optimizer:LossScaleOptimizerV3.__init__": _after(_include),
-        "src.saving.legacy.saving_utils:model_metadata": saving.extend_metadata,
-        "src.saving.legacy.hdf5_format:save_optimizer_weights_to_hdf5_group": hdf5.save_plain_state,
-    }
+    if hasattr(importlib.import_module(library).Model, "_initialize_ddp"):
+        hooks["models:Model._initialize_ddp"] = _without_ddp
+    return hooks
 
 
 def _find(library: str, path: str) -> tuple[Any, str]:
@@ -99,17 +96,6 @@ def _find(library: str, path: str) -> tuple[Any, str]:
     except (ImportError, AttributeError, StopIteration):
         raise DistoptError(explain_missing_hook(library, member)) from None
     return owner, name
-
-
-def _before(action: Callable[[Any], None]) -> Hook:
-    def hook(original: Any) -> Callable[..., Any]:
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            action(self)
-            return original(self, *args, **kwargs)
-
-        return method
-
-    return hook
 
 
 def _after(action: Callable[[Any], None]) -> Hook:
@@ -137,14 +123,10 @@ def _without_ddp(original: Any) -> Callable[[Any], None]:
 
 def _include(scaling: Any) -> None:
     """A `LossScaleOptimizer` that is made around a distributed optimizer, as by `compile()`."""
-    if isinstance(scaling.inner_optimizer, Distributed):
-        distribute_scaling(scaling)
-
-
-def _refuse_local_verdict(scaling: Any) -> None:
     inner = scaling.inner_optimizer
-    parts = [inner, *getattr(inner, "optimizers", ())]
-    if not isinstance(scaling, Distributed) and any(isinstance(p, Distributed) for p in parts):
+    if isinstance(inner, Distributed):
+        convert_scaling(scaling)
+    elif any(isinstance(part, Distributed) for part in getattr(inner, "optimizers", ())):
         raise DistoptError(
             "This LossScaleOptimizer would skip updates on its own rank only. Wrap the outermost "
             "optimizer, such as the MultiOptimizer, before you pass it to compile()."

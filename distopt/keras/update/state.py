@@ -1,0 +1,61 @@
+"""All that distopt keeps beside one optimizer."""
+
+import dataclasses
+import math
+
+from distopt.keras.frameworks.base import Variable
+from distopt.keras.settings import Settings
+from distopt.keras.update.exchange import Exchange
+from distopt.keras.update.family import Family
+from distopt.keras.update.gradients import Variables
+from distopt.keras.update.ranks import Ranks
+from distopt.keras.update.scaling import Scaler
+from distopt.keras.update.windows import window_for
+from distopt.traced.arguments import Local
+
+
+class State:
+    def __init__(self, family: Family, settings: Settings, local: Local) -> None:
+        self.family, self.settings = family, settings
+        self.framework = framework = family.framework
+        self.ranks = Ranks(framework, settings.process_set)
+        self.variables = Variables(framework, local)
+        purpose = f"{type(family.optimizer).__name__} with {settings.describe()}"
+        if family.own_window():  # Keras's sums are dense
+            purpose += f", and gradient_accumulation_steps={family.own_window()}"
+            settings = dataclasses.replace(settings, sparse_as_dense=True)
+        self.exchange = Exchange(self.ranks, settings, purpose)
+        self.window = window_for(family, settings, self.exchange)
+
+        policy = settings.loss_scale
+        self.own_scaler = Scaler.create(framework, policy) if policy.skips_overflows else None
+        self.scaler = self.own_scaler  # or that of a LossScaleOptimizer
+        # 0 before a graph has broadcast; then 1, or for a moment 2 if the weights differed.
+        self.has_started = framework.cell("has_started", (), "int32")
+        self.stepped = framework.cell("stepped", (), "bool")
+        self.grad_norm = framework.cell("grad_norm", (), "float32", math.nan)
+        self.needs_repair = framework.cell("needs_repair", (), "bool")
+        self.statistics: list[Variable] = []  # that the last pass averaged, as a flush must too
+        self.has_passes = False
+
+    def scales(self) -> list[Variable]:
+        return [self.scaler.scale, self.scaler.streak] if self.scaler else []
+
+    def shared_state(self) -> list[Variable]:
+        """The plain optimizer's variables that must be the same on every rank."""
+        unshared = self.window.sums()
+        for variable in filter(self.variables.is_local, self.variables.all):
+            unshared += self.family.slots_of(variable)
+        excluded = set(map(id, unshared))
+        return [variable for variable in self.family.state() if id(variable) not in excluded]
+
+    def own_variables(self) -> list[Variable]:
+        scaling = [self.own_scaler.scale, self.own_scaler.streak] if self.own_scaler else []
+        return [self.has_started, self.stepped, self.grad_norm, *scaling, *self.window.cells()]
+
+    def all_variables(self) -> list[Variable]:
+        """Those that an update may change."""
+        everything = [*self.variables.all, *self.family.state(), *self.own_variables()]
+        everything += [*self.scales(), *(self.scaler.mirrors if self.scaler else ())]
+        everything += [self.needs_repair, *filter(self.family.reaches, self.statistics)]
+        return list({id(variable): variable for variable in everything}.values())
