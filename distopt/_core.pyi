@@ -196,7 +196,8 @@ def shard_update(
 def set_error_types(failure: type, mismatch: type, stall: type, /) -> None: ...
 def shared_segment_bytes(size: int, /) -> int: ...
 def instruction_sets() -> list[str]: ...
-def use_instruction_set(name: str, /) -> None: ...
+def use_instruction_set(name: str, /) -> None:
+    """The only way to test a narrower processor's kernels on this one."""
 
 # Norms and updates. Tensors are dense and on the CPU, or `NeedsCopy` is raised. No result depends
 # on `threads` or on the instruction set. csrc/kernels/updates.h has the arithmetic.
@@ -263,18 +264,6 @@ def adam_update(
     have gaps (None). A parameter whose gradient is None needs no state, and only its copy and
     average are written. The state has its parameter's dtype. Autograd is not told of the change.
     """
-
-def sgd_update(
-    parameters: list[Any],
-    gradients: list[Any],
-    settings: Sequence[SgdSettings],
-    *,
-    momentum_buffers: list[Any] | None = None,
-    copies: list[Any] | None = None,
-    averages: list[Any] | None = None,
-    threads: int = 1,
-) -> None:
-    """Takes its lists as `adam_update` does. It lets tests reach the sharded step's SGD kernel."""
 
 # What TensorFlow and XLA call.
 

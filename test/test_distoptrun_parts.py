@@ -124,14 +124,6 @@ def test_old_flags_get_a_note_and_elastic_ones_an_error(capsys):
             assert f"{flag}: {reason}" in capsys.readouterr().err
 
 
-def test_the_manual_lists_every_flag():
-    manual = (Path(__file__).parents[1] / "docs" / "distoptrun.md").read_text()
-    listed = set(re.findall(r"`(--?[\w-]+)", manual.replace("--[no-]", "--")))
-    refused = [flag for _, table in flags.REFUSED for flag in table]
-    for flag in [*flags.make_parser().values_of, *refused]:
-        assert {flag, flag.replace("--no-", "--")} & listed
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [

@@ -7,9 +7,22 @@ import pytest
 import torch
 
 from distopt import _core
+from distopt.base.kinds import ALLREDUCE
+from distopt.world.group import Group
+from distopt.world.settings import read_settings
 from kernel_support import FLOATS, assert_identical, each_way
 
 ADAM_STATE = ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"]
+
+
+def sgd_update(settings, param, gradient, *copy_average_and_state):
+    """Only a sharded step has this kernel, so this is that of one rank."""
+    request = _core.Request(ALLREDUCE, [gradient], None, "")
+    _core.shard_update(request, [(settings, param, *copy_average_and_state)], 0, 1, False)
+    engine = Group.alone(read_settings()).engine
+    engine.run(request)
+    engine.leave()
+    engine.wait_until_closed()
 
 
 def adam_settings(step=1, decoupled=False, **options):
@@ -76,7 +89,7 @@ def test_sgd_follows_torch(dtype, options):
         if state and step == 1:
             state[0].fill_(math.nan)
         settings = _core.SgdSettings(lr=0.1, first_step=step == 1, gradient_scale=0.25, **options)
-        _core.sgd_update([param], [gradient], [settings], momentum_buffers=state or None)
+        sgd_update(settings, param, gradient, None, None, *state)
 
     names = ["momentum_buffer"] if "momentum" in options else []
     follow_torch(dtype, lambda params: torch.optim.SGD(params, 0.1, **options), names, update)
@@ -90,8 +103,8 @@ def run_adam(kind, columns, threads):
 
 def run_sgd(_, columns, threads):
     settings = _core.SgdSettings(lr=0.1, momentum=0.9, nesterov=True, average_weight=0.1)
-    optional = dict(zip(["momentum_buffers", "copies", "averages"], columns[4:], strict=True))
-    _core.sgd_update(*columns[:2], [settings] * len(columns[0]), **optional, threads=threads)
+    for param, gradient, _, _, momentum, copy, average in zip(*columns, strict=True):
+        sgd_update(settings, param, gradient, copy, average, momentum)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -158,8 +171,7 @@ def test_copy_and_first_average_are_the_stored_parameter_rounded(dtype, other):
     torch.manual_seed(0)
     param = (torch.randn(500, dtype=torch.float64) * torch.logspace(-9, 6, 500)).to(dtype)
     copy, average = torch.full((2, 500), math.nan, dtype=other)
-    settings = [_core.SgdSettings(lr=1e-7)]
-    _core.sgd_update([param], [torch.randn(500)], settings, copies=[copy], averages=[average])
+    sgd_update(_core.SgdSettings(lr=1e-7), param, torch.randn(500), copy, average)
     assert_identical(copy, param.to(other))
     assert_identical(average, copy)
 
@@ -202,8 +214,8 @@ def test_without_a_gradient_only_the_average_moves():
 
 def test_missing_entries_are_refused():
     param, gradient = torch.ones(2, 3)
-    with pytest.raises(ValueError, match=r"momentum_buffers\[0\] is missing"):
-        _core.sgd_update([param], [gradient], [_core.SgdSettings(lr=1, momentum=0.5)])
+    with pytest.raises(ValueError, match="lacks its parameter or state"):
+        sgd_update(_core.SgdSettings(lr=1, momentum=0.5), param, gradient, None, None)
     for count in (0, 2):
         with pytest.raises(ValueError, match="differ in length"):
-            _core.sgd_update([param], [gradient], [_core.SgdSettings(lr=1)] * count)
+            _core.adam_update([param], [gradient], [param], [param], [adam_settings()] * count)

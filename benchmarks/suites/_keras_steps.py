@@ -48,7 +48,7 @@ def against_no_exchange(
         }
         steps["a barrier"] = then_barrier(steps[NO_EXCHANGE])
         timings = interleave(steps, SECONDS)
-        yield timings.compare(f"{family}, {shape}", NO_EXCHANGE, 0.85)
+        yield timings.compare(f"{family}, {shape}", NO_EXCHANGE, 0.9)
         yield timings.compare(f"{family}, {shape}", "a barrier")
 
 

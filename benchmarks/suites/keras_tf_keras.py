@@ -59,6 +59,6 @@ def run() -> Iterator[Row]:
         }
         steps["a barrier"] = then_barrier(plain)
         timings = interleave(steps, SECONDS)
-        yield timings.compare(f"tf_keras, {shape}", NO_EXCHANGE, 0.85)
+        yield timings.compare(f"tf_keras, {shape}", NO_EXCHANGE, 0.9)
         yield timings.compare(f"tf_keras, {shape}", "a barrier")
         yield timings.compare(f"tf_keras, {shape}", STRATEGY, 1.3)

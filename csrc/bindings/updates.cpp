@@ -167,22 +167,6 @@ void adam_update(nb::list parameters, nb::list gradients, nb::list exp_avgs, nb:
   update_all(ranges, settings, threads);
 }
 
-void sgd_update(nb::list parameters, nb::list gradients, const std::vector<SgdSettings>& settings,
-                OptionalList momentum_buffers, OptionalList copies, OptionalList averages,
-                int threads) {
-  const auto ranges = RangeReader(settings.size())
-                          .read({{"parameters", parameters},
-                                 {"gradients", gradients},
-                                 {{{"momentum_buffers", momentum_buffers}, {}, {}}},
-                                 {"copies", copies},
-                                 {"averages", averages}});
-  for (std::size_t i = 0; i < ranges.size(); ++i) {
-    if (settings[i].momentum != 0) require_state(ranges[i], 0, "momentum_buffers", i);
-  }
-  const WithoutGil released;
-  update_all(ranges, settings, threads);
-}
-
 void bind_settings(nb::module_& module) {
   nb::enum_<AdamMath>(module, "AdamMath")
       .value("ApexAdam", AdamMath::ApexAdam)
@@ -225,9 +209,6 @@ void bind_updates(nb::module_& module) {
   module.def("adam_update", adam_update, "parameters"_a, "gradients"_a, "exp_avgs"_a,
              "exp_avg_sqs"_a, "settings"_a, nb::kw_only(), "max_exp_avg_sqs"_a = nb::none(),
              "copies"_a = nb::none(), "averages"_a = nb::none(), "threads"_a = 1);
-  module.def("sgd_update", sgd_update, "parameters"_a, "gradients"_a, "settings"_a, nb::kw_only(),
-             "momentum_buffers"_a = nb::none(), "copies"_a = nb::none(), "averages"_a = nb::none(),
-             "threads"_a = 1);
 }
 
 }  // namespace distopt::python

@@ -111,7 +111,7 @@ def _open_mpi_words(
         if not _LEFT_TO_OPEN_MPI.fullmatch(name) and not re.search(r"^-|^:$|\*$", name):
             words += ["-x", name]  # the value stays off the command line
     runtime, remote = ("OMPI_MCA_", "rsh") if is_old else ("PRTE_MCA_", "ssh")
-    forwarded = (signal.SIGUSR1, *starter.STAND_INS.values())
+    forwarded = (signal.SIGUSR1, *starter.SUBSTITUTES.values())
     environment[f"{runtime}ess_base_forward_signals"] = ",".join(f"{n:d}" for n in forwarded)
     if ssh:
         name = f"{runtime}plm_{remote}_args"

@@ -23,7 +23,7 @@ VANISHED = b"\x1edistoptrun: vanished\x1e\n"
 # rank's own text must not pass for one of those tags.
 DISGUISES = {b"\n": b"\x1f" * 24 + b"\n", b"]<std": b"]\x1f<std"}
 # Open MPI answers these signals by killing the job. They travel as two that programs ignore.
-STAND_INS: dict[int, int] = {signal.SIGINT: signal.SIGURG, signal.SIGTERM: signal.SIGWINCH}
+SUBSTITUTES: dict[int, int] = {signal.SIGINT: signal.SIGURG, signal.SIGTERM: signal.SIGWINCH}
 
 _VARIABLE = "_DISTOPT_PLAN_{}"
 _KEEPER = "_DISTOPT_KEEPER"  # as in distopt/world/launcher.py
@@ -106,7 +106,7 @@ def _limit_ucx_to(interfaces: list[str]) -> None:
 
 
 def _start_relay() -> None:
-    """A process beside the rank, which relays its output and turns stand-ins into their signals."""
+    """Runs beside the rank, relays its output, and turns substitutes into their signals."""
     pipes = {target: os.pipe() for target in (1, 2)}
     if child := os.fork():
         os.waitpid(child, 0)
@@ -116,9 +116,9 @@ def _start_relay() -> None:
     try:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
             signal.signal(number, signal.SIG_IGN)
-        meanings = {stand_in: number for number, stand_in in STAND_INS.items()}
-        for stand_in in meanings:
-            signal.signal(stand_in, lambda number, _: os.killpg(0, meanings[number]))
+        meanings = {substitute: number for number, substitute in SUBSTITUTES.items()}
+        for substitute in meanings:
+            signal.signal(substitute, lambda number, _: os.killpg(0, meanings[number]))
         if not os.fork():  # twice, so that the command finds no child that it did not start
             for _, end in pipes.values():
                 os.close(end)

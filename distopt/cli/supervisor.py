@@ -15,7 +15,7 @@ import psutil
 from distopt.base.errors import DistoptError
 from distopt.cli.mpirun import Invocation
 from distopt.cli.output import STREAMS, Stream
-from distopt.cli.starter import STAND_INS
+from distopt.cli.starter import SUBSTITUTES
 
 _ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PR_SET_PDEATHSIG = 1
@@ -131,8 +131,8 @@ class Supervisor:
 
     def _send(self, number: int) -> None:
         if self._mpirun:
-            stand_ins = STAND_INS if self._invocation.is_open_mpi else {}
-            self._mpirun.send_signal(stand_ins.get(number, number))
+            substitutes = SUBSTITUTES if self._invocation.is_open_mpi else {}
+            self._mpirun.send_signal(substitutes.get(number, number))
 
     def _end_job(self) -> None:
         if self._mpirun and self._kill_at == math.inf:

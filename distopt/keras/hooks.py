@@ -14,12 +14,12 @@ from typing import Any
 
 from distopt.base.errors import DistoptError
 from distopt.keras import hdf5, saving
+from distopt.keras.batch_norm import synchronized
 from distopt.keras.families.base import Distributed
 from distopt.keras.families.conversion import convert_scaling, explain_missing_hook
 from distopt.keras.fit import entry, preprocessing, unwrapped, weighing, writers
 from distopt.keras.frameworks import framework_named
 from distopt.keras.frameworks.base import Framework
-from distopt.keras.layers import synchronized
 from distopt.keras.models import pipelines_of
 from distopt.traced.keras_library import MODULES, backend_of
 

@@ -19,7 +19,7 @@ from hosts.namespaces import bytes_sent
 # Worlds within a job on three hosts, by its ranks. The hosts have 0 to 2, 3 and 4, and 5 and 6.
 LAYOUTS = {
     "one rank on each host": [0, 3],
-    "two lanes": [0, 1, 3, 4],
+    "two rails": [0, 1, 3, 4],
     "unequal hosts": [3, 0, 1, 2],
     "three hosts, shuffled": [5, 0, 3, 1, 6, 4, 2],
 }

@@ -46,7 +46,7 @@ def test_a_host_whose_shared_memory_is_full(run_on_hosts):
 
         fill_shared_memory_of(rank=3)
         checks = sizes_around_every_boundary, disagreements, links_carry_the_least_possible
-        in_each_layout(*checks, layouts={"two lanes": LAYOUTS["two lanes"]})
+        in_each_layout(*checks, layouts={"two rails": LAYOUTS["two rails"]})
     """
     output = run_on_hosts(program, (3, 2))
     assert output.count("on host1 (No space left on device)") == output.count("cannot reserve") == 1

@@ -1,4 +1,4 @@
-"""Horovod's documented names and signatures, and what docs/migrating.md says of them."""
+"""Horovod's documented names and signatures, and what docs/reference.md says of them."""
 
 import importlib.util
 import inspect
@@ -15,7 +15,7 @@ from distopt.horovod.modules import REFUSALS, SOURCES
 from distopt.world import settings
 from distopt.world.lifecycle import current_world
 
-GUIDE = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+GUIDE = (Path(__file__).parents[2] / "docs/reference.md").read_text()
 COLUMNS = ("horovod.torch", "horovod.tensorflow", "horovod.keras")
 
 SET = "process_set=global_process_set"
@@ -164,7 +164,7 @@ def view_of(name):
 
 
 def rows_under(heading):
-    section = GUIDE.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+    section = GUIDE.split(f"\n### {heading}\n")[1].split("\n#")[0]
     rows = [line.split("|")[1:-1] for line in section.splitlines() if line.startswith("| `")]
     return [(re.findall("`(.+?)`", first), *map(str.strip, rest)) for first, *rest in rows]
 
@@ -185,13 +185,13 @@ def test_the_signatures_are_horovods(module):
             assert ours[: len(expected)] == expected, name
             for further in ours[len(expected) :]:
                 assert "=" in str(further) or "*" in str(further), name
-            assert name in named_under("Names")
+            assert name in named_under("Horovod's names")
 
 
 @pytest.mark.ranks(1)
 @pytest.mark.parametrize("module", COLUMNS)
 def test_the_guide_gives_the_true_state_of_each_name(module):
-    for names, *cells in rows_under("Names"):
+    for names, *cells in rows_under("Horovod's names"):
         state = cells[COLUMNS.index(module)]
         assert state in ("yes", "raises", "")
         for name in names if state else ():
@@ -261,10 +261,9 @@ def test_the_queries_tell_the_truth():
 
 
 def test_the_guide_lists_every_module_flag_and_variable():
-    assert named_under("Modules") == {*SOURCES, *REFUSALS, "horovod.run"}
+    assert named_under("Horovod's modules") == {*SOURCES, *REFUSALS, "horovod.run"}
     refused = {flag for _, group in flags.REFUSED for flag in group}
     known = {*flags.make_parser().values_of, *refused}
-    assert named_under("Flags of horovodrun") == known
+    assert named_under("Flags of distoptrun") == known
     read = set(re.findall(r"\bHOROVOD_\w+", inspect.getsource(settings)))
-    rows = rows_under("Variables")
-    assert {name for names, state in rows for name in names if "No effect" not in state} == read
+    assert {row[-1].strip("`") for row in rows_under("Settings")} - {""} == read

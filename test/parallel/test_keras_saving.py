@@ -99,18 +99,17 @@ def test_copies_stay_distributed(family):
         assert_in_step(variables, expected)
 
 
-@families("jax")
-def test_optimizers_that_the_first_release_pickled_train_as_they_did_there(family):
-    kit = kit_of(family)
+@pytest.mark.ranks(1, env={"KERAS_BACKEND": "jax"})
+def test_optimizers_that_the_first_release_pickled_train_as_they_did_there():
+    kit = kit_of("jax")
     path = Path(__file__).parents[1] / "data/keras_optimizers_1.pickle"
     for saved, (weights, scale) in zip(*pickle.loads(path.read_bytes()), strict=True):
         again = pickle.dumps(pickle.loads(saved), 3)
         assert set(re.findall(rb"c(distopt[\w.]*)\n", again)) <= {b"distopt", b"distopt.keras"}
         for optimizer in map(pickle.loads, (saved, again)):
             variable = kit.keras.Variable([1.0, 2.0])
-            share = 1 / dist.size() if scale == 4 else 1  # that one has op=Sum
             for step in range(4):
-                [gradient] = kit.tensors([np.float32([step + 1, -1]) * share])
+                [gradient] = kit.tensors([np.float32([step + 1, -1])])
                 optimizer.apply([optimizer.scale_loss(gradient)], [variable])
             np.testing.assert_allclose(variable.numpy(), weights, rtol=1e-6)
             assert optimizer.loss_scale == scale

@@ -1,5 +1,8 @@
 """Losses that are means over different items, against one process on the whole batch."""
 
+import importlib
+import json
+
 import numpy as np
 import pytest
 
@@ -102,3 +105,48 @@ def test_the_parts_of_a_multi_optimizer_may_be_wrapped_one_by_one(family):
         return model.weights
 
     assert_in_step(train(dist.DistributedOptimizer, dist.split(whole)), train(lambda o: o, whole))
+
+
+@sampled("torch", "jax", "tensorflow")
+def test_one_masked_output_counts_each_token_once(family):
+    kit = kit_of(family)
+    create = lambda: tagger(kit, 1, kernel_regularizer="l2")  # noqa: E731
+    compare(kit, create, entropy(kit), SOME_LABELS)
+
+
+@sampled("torch", "jax", "tf_keras")
+def test_a_step_of_equal_batches_is_one_collective(family, tmp_path):
+    kit, path = kit_of(family), tmp_path / "trace.json"
+    model, (x, y) = compiled(kit), dist.split(data(24))
+    fit(model, x, y, batch_size=3)
+    dist.start_timeline(path)
+    fit(model, x, y, batch_size=3)
+    dist.allgather_object(None)
+    dist.stop_timeline()
+    if dist.rank() == 0:
+        events = [e for e in json.loads(path.read_text()) if e["name"] == "NEGOTIATE_ALLREDUCE"]
+        names = [event["args"]["tensor"] for event in events if event["pid"] == 0]
+        assert names.count("allreduce.gradients") == 4
+        assert "allreduce.batch sizes" not in names
+
+
+@sampled("torch", "tf_keras", of=("torch", "tensorflow", "tf_keras"))
+def test_a_layer_of_the_scripts_own_may_mix_the_ranks_of_uneven_batches(family):
+    kit, (x, y) = kit_of(family), data(7)
+    adapter = importlib.import_module(f"distopt.{'torch' if family == 'torch' else 'tensorflow'}")
+    ops = kit.keras.ops if kit.is_keras3 else kit.keras.backend
+
+    def create(add_up):
+        class AddTotal(kit.layers.Layer):
+            def call(self, inputs, training=False):
+                total = ops.sum(inputs, axis=0)
+                return inputs + (add_up(total) if training else total) / 7
+
+        layers = [kit.layers.Dense(3), AddTotal(), kit.layers.Dense(2)]
+        return kit.seeded(kit.keras.Sequential([kit.keras.Input((4,)), *layers]))
+
+    model = compiled(kit, create(lambda total: adapter.allreduce(total, op=dist.Sum)))
+    expected = plain(kit, create(lambda total: total))
+    fit(model, *dist.split((x, y)), batch_size=4, epochs=2)
+    fit(expected, x, y, epochs=2)
+    assert_in_step(model.weights, expected.weights, 1e-5)

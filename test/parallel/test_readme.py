@@ -1,4 +1,4 @@
-"""The README's code runs as it is written."""
+"""The code of the README and of the tutorials runs as it is written."""
 
 import re
 import subprocess
@@ -31,6 +31,34 @@ def model_of(script):
 
 def assert_learned_together(weights):
     np.testing.assert_allclose(weights, 1, atol=0.01)
+    assert len(set(distopt.allgather_object(weights.tobytes()))) == 1
+
+
+def on(page, **env):
+    return pytest.param(page, marks=pytest.mark.ranks(2, env=env))
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "page",
+    [
+        on("pytorch"),
+        on("lightning"),
+        on("keras", KERAS_BACKEND="jax"),
+        on("tensorflow", KERAS_BACKEND="tensorflow"),
+    ],
+)
+def test_a_tutorial_learns_the_sum_of_its_inputs(page, tmp_path):
+    *_, script = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.S)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path)
+        model = model_of(script)
+    if hasattr(model, "get_weights"):
+        weights = model.get_weights()[0].T
+    else:
+        weights = next(model.parameters()).detach().numpy()
+    direction = weights[-1] - weights[0] * (len(weights) > 1)
+    assert direction.sum() / np.linalg.norm(direction) > 0.95 * np.sqrt(8)
     assert len(set(distopt.allgather_object(weights.tobytes()))) == 1
 
 

@@ -1,5 +1,8 @@
 """Habits of scripts and of third-party optimizers that wrapping must not disturb."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from torch import nn
@@ -111,10 +114,37 @@ def test_assigned_gradients_with_a_grad_scaler():
     torch.testing.assert_close(model.state_dict(), mlp(dtype=torch.float32).state_dict())
 
 
-@pytest.mark.parametrize("options", [{"shard": True}, {"backward_passes_per_step": 2}])
-def test_clamping_through_data_is_noticed_in_any_gradient(options):
-    twins = Twins(**options)
+def clamp_data(gradient):
+    gradient.data.clamp_(-1e-3, 1e-3)
+
+
+def replace_data(gradient):
+    gradient.data = gradient.data / 2
+
+
+def test_an_unreduced_gradient_can_be_read_copied_and_saved():
+    twins = Twins(backward_passes_per_step=2)
     twins.backward()
-    twins.model[0].weight.grad.data.clamp_(-1e-3, 1e-3)
+    gradient = twins.model[0].weight.grad
+    gradient.data = gradient.data.to(gradient.dtype)
+    saved = pickle.dumps(gradient)
+    assert b"distopt" not in saved
+    for other in pickle.loads(saved), copy.deepcopy(gradient), gradient.data, gradient * 1:
+        assert type(other) is torch.Tensor and torch.equal(other, gradient)
+    assert repr(gradient).startswith("tensor(")
+    twins.backward()
+    assert type(twins.model[0].weight.grad) is torch.Tensor
+    twins.step()
+    twins.check()
+
+
+@pytest.mark.parametrize("options", [{"shard": True}, {"backward_passes_per_step": 2}])
+@pytest.mark.parametrize("edit", [clamp_data, replace_data])
+def test_an_edit_through_data_is_noticed_in_any_gradient_and_update(options, edit):
+    twins = Twins(**options)
+    twins.train(12)
+    twins.zero_grad()
+    twins.backward()
+    edit(twins.model[0].weight.grad)
     with pytest.raises(dist.DistoptError, match=r"'0\.weight' was changed"):
         twins.optimizer.step()

@@ -278,6 +278,7 @@ def test_a_copied_or_saved_model_does_not_communicate():
 @pytest.mark.ranks(2)
 def test_a_dropped_optimizer_lets_go_of_the_model():
     twins = Twins()
+    twins.optimizer.attach(torch.optim.lr_scheduler.StepLR(twins.optimizer, 9))
     twins.train(1)
     model, alive = twins.model, weakref.ref(twins.optimizer)
     del twins

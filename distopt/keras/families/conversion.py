@@ -101,7 +101,7 @@ def explain_missing_hook(library: str, hook: str) -> str:
     version = getattr(importlib.import_module(library), "__version__", "")
     return (
         f"{library} {version} has no {hook}, which distopt needs to keep the ranks in step. "
-        "Install a release that docs/keras.md lists, or a newer distopt."
+        "Install a release that docs/reference.md lists, or a newer distopt."
     )
 
 

@@ -273,15 +273,15 @@ class _Stopping(Callback):
     def __init__(self, pipeline: Pipeline, ranks: ActiveRanks) -> None:
         super().__init__()
         self._pipeline, self._ranks = pipeline, ranks
-        self._carried = self._windows = 0
+        self._open_passes = self._windows = 0
         self._wants_to = False
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._carried, self._windows = self._pipeline.window.passes(), 0
+        self._open_passes, self._windows = self._pipeline.window.passes(), 0
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._wants_to |= bool(self._model.stop_training)
-        windows, stops = (self._carried + batch + 1) // self._pipeline.window.length, False
+        windows, stops = (self._open_passes + batch + 1) // self._pipeline.window.length, False
         if windows > self._windows:
             stops = bool(self._ranks.reduce(np.array(self._wants_to), Max, "TerminateOnNaN"))
         self._windows, self._model.stop_training = windows, stops

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from distopt.keras import samples
+from distopt.keras.batch_norm import synchronized
 from distopt.keras.fit import start, unwrapped
-from distopt.keras.layers import synchronized
 from distopt.keras.models import is_keras_own, leaves, pipelines_of, shadow
 from distopt.keras.update.pipeline import Pipeline
 from distopt.traced import keras_seeds

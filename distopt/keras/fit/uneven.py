@@ -8,8 +8,8 @@ from typing import Any
 
 from distopt.base.errors import DistoptError
 from distopt.collectives.joining import shadow
-from distopt.keras.layers.normalization import Accumulation
-from distopt.keras.layers.synchronized import mixes_ranks
+from distopt.keras.batch_norm.normalization import Accumulation
+from distopt.keras.batch_norm.synchronized import mixes_ranks
 from distopt.keras.update.pipeline import Pipeline
 from distopt.keras.values import to_array
 from distopt.traced.learners import trained_learners

@@ -14,11 +14,12 @@ from typing import Any, NamedTuple
 from distopt.base.errors import DistoptError
 from distopt.collectives import differentiable
 from distopt.collectives.arguments import Sum
+from distopt.keras.batch_norm.synchronized import mixes_ranks
 from distopt.keras.families.base import Distributed
 from distopt.keras.frameworks.base import Framework, Tensor
-from distopt.keras.layers.synchronized import mixes_ranks
 from distopt.keras.models import is_keras_own, leaves, shadow
 from distopt.keras.update.pipeline import Pipeline
+from distopt.world.process_sets import global_process_set, registered
 
 _MEANS = ("auto", "mean", "sum_over_batch_size", "mean_with_sample_weight")
 _LEAST_WEIGHT = 1e-20  # so that a batch in which all is masked still makes an update
@@ -77,7 +78,7 @@ class _Batch:
             count = self._only_count()
         elif len(self._divisors) == 1 and self._divisors[0] and self._has_one_term:
             count = self._framework.maximum(self._divisors[0].count, _LEAST_WEIGHT)
-        if differentiable.count() != self._collectives or mixes_ranks(self._model):
+        if self._may_mix_ranks():
             # Its gradients hold parts of the other ranks' losses, which must be weighed by then.
             [pipeline.loss_factor], means = self._shares([count])
             pipeline.batch_weight = None if self._is_whole else means[0]
@@ -88,6 +89,13 @@ class _Batch:
             weight = math.prod(weight for weight in weights if weight is not None)
             for part in self._pipelines:
                 part.loss_factor, part.batch_weight = None, weight
+
+    def _may_mix_ranks(self) -> bool:
+        if differentiable.count() != self._collectives or mixes_ranks(self._model):
+            return True
+        # Other ranks may have, in a smaller set, and all must make the same collectives.
+        others = set(registered().values()) - {global_process_set, self._pipeline.ranks.process_set}
+        return self._is_whole and bool(others)
 
     def _shares(self, counts: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         """Each count over the ranks' mean, exactly 1 if all are equal; and those means."""

@@ -9,7 +9,7 @@ import sys as _sys
 from types import ModuleType as _ModuleType
 from typing import Any as _Any
 
-from distopt.keras.layers import normalization as _normalization
+from distopt.keras.batch_norm import normalization as _normalization
 from distopt.traced import keras_library as _library
 from distopt.world import process_sets as _sets
 

@@ -5,8 +5,13 @@ from typing import Any, ClassVar
 
 import keras
 
+from distopt.keras.batch_norm.normalization import (
+    Accumulation,
+    Normalization,
+    Synchronization,
+    Tensor,
+)
 from distopt.keras.frameworks import framework_named
-from distopt.keras.layers.normalization import Accumulation, Normalization, Synchronization, Tensor
 from distopt.world.process_sets import ProcessSet
 
 __all__ = ["AccumBatchNormalization", "SyncBatchNormalization"]

@@ -5,9 +5,14 @@ from typing import Any, ClassVar
 import tensorflow as tf
 import tf_keras
 
+from distopt.keras.batch_norm.normalization import (
+    Accumulation,
+    Normalization,
+    Synchronization,
+    Tensor,
+)
+from distopt.keras.batch_norm.tensorflow_ops import OPS
 from distopt.keras.collectives.tensorflow import sum_over_ranks
-from distopt.keras.layers.normalization import Accumulation, Normalization, Synchronization, Tensor
-from distopt.keras.layers.tensorflow_ops import OPS
 from distopt.tensorflow.native import entry_point
 from distopt.tensorflow.order import is_being_saved
 from distopt.world.process_sets import ProcessSet

@@ -164,7 +164,7 @@ class Channel:
         kind, dtypes = transfer.kind, [tensor.dtype for tensor in transfer.inputs]
         unfit = {dtype for dtype in set(dtypes) if reductions.needs_host(transfer, dtype)}
         by_link = [i for i, dtype in enumerate(dtypes) if dtype not in unfit]
-        # Only the core can stand in for a rank in join().
+        # Only the core can shadow for a rank in join().
         if transfer.joined or not by_link or (link := self._link_for(transfer)) is None:
             host.carry(self._group, transfer, range(len(dtypes)))
             return

@@ -10,7 +10,6 @@ from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Average
 from distopt.torch.gradients.allreduce import Allreduce, Flags, Route
 from distopt.torch.gradients.overlap import Overlap
-from distopt.torch.gradients.parameters import Parameters
 from distopt.torch.gradients.rule import Terms
 from distopt.torch.gradients.snapshot import Change, Snapshot
 from distopt.torch.gradients.weighting import Source
@@ -19,7 +18,8 @@ from distopt.training.numbering import Number
 from distopt.world.group import Group
 from distopt.world.lifecycle import is_initialized
 
-_live: weakref.WeakValueDictionary[Parameters, Exchange] = weakref.WeakValueDictionary()
+# By the `id` of their parameters, which lead to what is attached, and so to the optimizer.
+_live: weakref.WeakValueDictionary[int, Exchange] = weakref.WeakValueDictionary()
 
 
 class Demand(NamedTuple):
@@ -54,7 +54,7 @@ class Exchange:
         self._used: Snapshot | None = None  # the last update's gradients, if others share any
         self._sent: Snapshot | None = None
         self._counts_seen: weakref.WeakKeyDictionary[Exchange, int] = weakref.WeakKeyDictionary()
-        _live[window.parameters] = self
+        _live[id(window.parameters)] = self
 
     def begin_pass(self, weight: float) -> None:
         """Lets buckets leave during a pass that is likely to be the window's last."""
@@ -132,7 +132,7 @@ class Exchange:
     def end_update(self) -> None:
         own = self.window.parameters
         if len(_live) > 1:
-            if any(own in each.owners for each in _live):
+            if any(own in each.window.parameters.owners for each in all_exchanges()):
                 self._used = self.window.read()[1]
             self._counts_seen.update((owner, owner.count) for owner in self._owners())
 
@@ -143,7 +143,7 @@ class Exchange:
 
     def _owners(self) -> list[Exchange]:
         owners = self.window.parameters.owners
-        return [_live[each] for each in owners if each in _live] if owners else []
+        return [_live[key] for key in map(id, owners) if key in _live] if owners else []
 
     def _terms(self, keeps_scale: bool, weight_to_come: float = 0.0) -> Terms:
         if (weighting := self.window.weighting) is None:

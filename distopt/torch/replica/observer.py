@@ -71,15 +71,15 @@ class Observer:
             )
             for module in modules
         }
-        holders = {key for key, first in firsts.items() if first is not None}
-        reached = holders.union(*(each for each in self._passes.values() if each & holders))
+        trained = {key for key, first in firsts.items() if first is not None}
+        reached = trained.union(*(each for each in self._passes.values() if each & trained))
         by_kind = defaultdict(list)
         for module in modules:
             params = list(module.parameters())
             is_trained = id(module) not in self._untrained and any(p.requires_grad for p in params)
             takes_part = params and (id(module) in reached or not is_trained)
             is_free = takes_part and wrapped.isdisjoint(map(id, params))
-            if id(module) not in inner and (id(module) in holders or is_free):
+            if id(module) not in inner and (id(module) in trained or is_free):
                 by_kind[type(module).__name__, firsts[id(module)], len(params)].append(module)
         # Ranks that have run different numbers of one kind cannot pair them, and share no key.
         for kind, alike in by_kind.items():

@@ -20,7 +20,7 @@ from distopt.torch.sharding.owners import holding_only
 from distopt.torch.update import is_step_patched, step_without_hooks
 
 _TRIAL_STEPS = 6
-_TRIAL_LENGTH = 8  # of each axis of a stand-in
+_TRIAL_LENGTH = 8  # of each axis of a copy
 
 
 def check_shardable(optimizer: Any, is_vouched: bool) -> None:

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from distopt.keras.layers.normalization import NAME, Normalization, Tensor, moments
+from distopt.keras.batch_norm.normalization import NAME, Normalization, Tensor, moments
 from distopt.traced.graph_calls import ranks_together
 from distopt.traced.keras_library import is_one_of_several
 from distopt.world.process_sets import ProcessSet, global_process_set
@@ -36,8 +36,8 @@ def mixes_ranks(model: Any) -> bool:
 
 
 def around_moments(original: Any) -> Callable[..., Any]:
+    from distopt.keras.batch_norm.tensorflow_ops import OPS
     from distopt.keras.collectives.tensorflow import sum_over_ranks
-    from distopt.keras.layers.tensorflow_ops import OPS
     from distopt.tensorflow.native import entry_point
     from distopt.tensorflow.order import is_being_saved
 

@@ -1,0 +1,1 @@
+"""Batch normalisation over ranks and passes, for `layers` and for Keras's own."""
