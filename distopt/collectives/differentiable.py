@@ -1,15 +1,19 @@
-"""Counts the collectives through which a gradient flows.
+"""Counts the present job's collectives through which a gradient may flow.
 
 After one, a rank's gradients hold parts of the other ranks' losses.
 """
 
-_count = 0
+import weakref
+
+from distopt.world.group import Group
+from distopt.world.lifecycle import current_world
+
+_counts: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
 
 
 def note() -> None:
-    global _count
-    _count += 1
+    _counts[current_world()] = count() + 1
 
 
 def count() -> int:
-    return _count
+    return _counts.get(current_world(), 0)

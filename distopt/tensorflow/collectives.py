@@ -69,7 +69,7 @@ def grouped_allreduce(
     check_devices(device_dense, device_sparse)
     how = (check_op(op, average), prescale_factor, postscale_factor)
     call = graph_calls.reduction(ALLREDUCE, name, *how, process_set=process_set)
-    return slices.allreduce(call, check_list(tensors), compression)[0]
+    return slices.allreduce_mixed(call, check_list(tensors), compression)[0]
 
 
 @native.entry_point

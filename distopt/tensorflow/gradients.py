@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager.record import could_possibly_record
 
 from distopt.base.kinds import ALLGATHER, ALLREDUCE
 from distopt.collectives import differentiable
@@ -92,7 +93,8 @@ def _apply(tensors: Tensors, run: Callable[[Tensors], Tensors], backward: Backwa
     at = [i for i, t in enumerate(tensors) if t.dtype.is_floating or t.dtype.is_complex]
     if not at:
         return run(tensors)
-    differentiable.note()
+    if not tf.executing_eagerly() or could_possibly_record():
+        differentiable.note()
 
     def forward(*inputs: tf.Tensor) -> tuple[Tensors, Callable[..., Any]]:
         results = run(list(inputs))

@@ -89,8 +89,8 @@ def is_reduced(
             "A DistributedGradientTape has reduced the gradient of "
             f"{graph_calls.label_of(variables[unknown[0]])!r} before, and the optimizer cannot "
             f"tell whether this one comes from there. With {cause}, a second reduction would "
-            "change it. Use the tape with a plain optimizer, or a plain tape with this one, or "
-            "compute and apply gradients in one tf.function."
+            "change it. Give such variables a plain optimizer or only plain tapes, or compute and "
+            "apply their gradients in one tf.function."
         )
     # The tape's local gradients differ on purpose, and count as reduced along with its others.
     return [

@@ -94,7 +94,7 @@ class Replica(Learner):
             attached = [each for each in attached if not hasattr(each, "apply_gradients")]
         self._models.attached, self._names = attached, local_names
 
-    def meet(self, local_sources: Sequence[Any]) -> None:
+    def agree_on_models(self, local_sources: Sequence[Any]) -> None:
         """All ranks call this when it is new to any of them."""
         models, job = self._models, group_of(global_process_set)
         if not (self.has_met or models.has_model()) and job in _observed_since:

@@ -23,7 +23,7 @@ def stays_sparse(tensor: Any, call: GraphCall) -> bool:
     )
 
 
-def allreduce(
+def allreduce_mixed(
     call: GraphCall,
     tensors: list[Any],
     compression: Compressor,

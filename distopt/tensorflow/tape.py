@@ -178,9 +178,9 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         if checked := replica.replica_of(sources, self._call.process_set):
             checked.describe(self._attached, self._local_names, bool(local))
         is_new = bool(checked and not checked.has_met)
-        forms, meets = _agree(self._call, bytes(map(self._form_of, own)), sources, is_new)
-        if checked and meets:
-            checked.meet(local)
+        forms, is_new_anywhere = _agree(self._call, bytes(map(self._form_of, own)), sources, is_new)
+        if checked and is_new_anywhere:
+            checked.agree_on_models(local)
         present = [i for i, form in enumerate(forms) if form != ABSENT]
         call = dataclasses.replace(
             self._call,
@@ -188,10 +188,12 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
             labels=tuple(label_of(sources[i]) for i in present),
         )
         sent = [_in_form(forms[i], own[i], backend_variable(sources[i])) for i in present]
-        # Making the exchange differentiable would keep it from working in place.
-        exchange: Any = gradients.allreduce if could_possibly_record() else native.exchange
-        exchange = checked.exchange if checked else exchange
-        results, ranks = slices.allreduce(call, sent, self._compression, exchange)
+        exchange: Any = native.exchange  # which, unlike the differentiable one, works in place
+        if checked:
+            exchange = checked.exchange
+        elif could_possibly_record():
+            exchange = gradients.allreduce
+        results, ranks = slices.allreduce_mixed(call, sent, self._compression, exchange)
         by_position = dict(zip(present, results, strict=True))
         return [by_position.get(i) for i in range(len(own))], ranks
 
@@ -240,25 +242,25 @@ def _agree(call: GraphCall, own: bytes, sources: list[Any], is_new: bool) -> tup
     returns whether the ranks have just found that the sources are new to some of them.
     """
     if tf.executing_eagerly():
-        highest = _highest(call, own + bytes([is_new]), "finding which gradients exist")
-        return highest[:-1], bool(highest[-1])
+        agreed = _agree_on_forms(call, own + bytes([is_new]), "finding which gradients exist")
+        return agreed[:-1], bool(agreed[-1])
     graph = tf.compat.v1.get_default_graph()
     which = [getattr(backend_variable(source), "_unique_id", None) for source in sources]
     key = (getattr(graph, "name", ""), *which, own)
     known = _agreed.setdefault(group_of(call.process_set), {})
     if key in known:
         return known[key], False
-    highest = _highest(
+    agreed = _agree_on_forms(
         call,
         own + bytes([is_new]),
         "tracing with a new set of None gradients (unless all ranks trace in the same step, "
         "pass unconnected_gradients='zero' and sparse_as_dense=True)",
     )
-    known[key] = highest[:-1]
-    return highest[:-1], bool(highest[-1])
+    known[key] = agreed[:-1]
+    return agreed[:-1], bool(agreed[-1])
 
 
-def _highest(among: GraphCall, forms: bytes, context: str) -> bytes:
+def _agree_on_forms(among: GraphCall, forms: bytes, context: str) -> bytes:
     return bytes(agree_on_forms(ActiveRanks(among.process_set, _NAME), forms, context)[0])
 
 

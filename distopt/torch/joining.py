@@ -5,6 +5,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any
 
+from torch.nn.parameter import is_lazy
+
 from distopt.base.errors import DistoptError
 from distopt.collectives import joining
 from distopt.collectives.objects import broadcast_object
@@ -47,7 +49,10 @@ class _Optimizer(Learner):
         return self._optimizer()
 
     def outline(self) -> list[Any]:
-        return [type(self.owner()).__name__]
+        parameters = self.owner()._distopt.parameters
+        local = set(map(id, parameters.local))
+        shapes = [tuple(p.size()) for p in parameters.held if not (id(p) in local or is_lazy(p))]
+        return [type(self.owner()).__name__, *shapes]
 
     def progress(self) -> tuple[int, int]:
         """Exchanges count skipped steps too."""

@@ -187,7 +187,7 @@ class DistributedOptimizer(Optimizer):
             raise DistoptError(
                 f"backward() takes a mean, but op is {op.name}. Use loss.backward(), or op=Average."
             )
-        self._distopt.backward(loss, items, options)
+        self._distopt.weighted_backward(loss, items, options)
 
     def step(self, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Exchanges the gradients if that has not happened yet, clips them, and updates.

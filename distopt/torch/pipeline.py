@@ -1,7 +1,7 @@
 """The way of a gradient: window, exchange, check, unscale, clip, update.
 
-It reads from top to bottom. Overlap and sparse gradients vary the exchange, and sharding and
-Adasum the update.
+A plain pass reaches the exchange by `_end_plain_pass`, and `step` goes on from there in `_prepare`.
+Overlap and sparse gradients vary the exchange, and sharding and Adasum the update.
 """
 
 from __future__ import annotations
@@ -53,7 +53,7 @@ class _Skipped(Exception):
 
 _NO_DEMAND, _NO_OUTCOME = Demand(), Outcome()
 _live: weakref.WeakKeyDictionary[Pipeline, None] = weakref.WeakKeyDictionary()  # oldest first
-_weighted_pass: _WeightedPass | None = None  # during `Pipeline.backward`
+_weighted_pass: _WeightedPass | None = None  # during `Pipeline.weighted_backward`
 
 
 class Pipeline:
@@ -116,7 +116,7 @@ class Pipeline:
     def on_gradient(self, param: Tensor, is_final: bool) -> None:
         self.exchange.overlap.on_gradient(param, is_final)
 
-    def backward(self, loss: Tensor, weight: float, options: dict[str, Any]) -> None:
+    def weighted_backward(self, loss: Tensor, weight: float, options: dict[str, Any]) -> None:
         """A weighted pass. It counts for every optimizer whose parameters it reaches."""
         global _weighted_pass
         windows = [each.window for each in _live]

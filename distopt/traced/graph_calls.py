@@ -60,7 +60,7 @@ class GraphCall:
     over_active: bool = False  # ranks in join() neither count in an average nor stop an allgather
     # So many of the first tensors count by the rank's weight. That is a float32 scalar after all
     # that are sent, and becomes the ranks' mean weight.
-    weighted: int | None = None
+    weighted_tensors: int | None = None
     # The last tensor, an int32 zero, is not sent. It becomes the number of ranks not in join().
     counts_active: bool = False
     probe: Probe | None = None  # the replica's check, which an allreduce can carry
@@ -69,7 +69,7 @@ class GraphCall:
         how = (self.op, self.prescale, self.postscale, self.root, self.context, self.labels)
         who = (members_of(self.process_set), self.wire or "", self.over_active, self.counts_active)
         written = _core.write_call(
-            self.kind, self.name, *how, *who, self.probe is not None, self.weighted
+            self.kind, self.name, *how, *who, self.probe is not None, self.weighted_tensors
         )
         return np.frombuffer(written, np.uint8)
 
@@ -77,17 +77,19 @@ class GraphCall:
         """Runs an allreduce or a broadcast at once, on tensors that hold their values."""
         if self.kind == _FAILURE:
             raise DistoptError(self.context)
-        count = len(tensors) - self.counts_active - (self.weighted is not None)
+        count = len(tensors) - self.counts_active - (self.weighted_tensors is not None)
         sent, answers = tensors[:count], list[Any](tensors[count:])
         sums = self.probe.begin(sent) if self.probe else None
-        weight = None if self.weighted is None else float(answers[0])
+        weight = None if self.weighted_tensors is None else float(answers[0])
         results, request = self._send(requests, sent, in_place, sums, weight)
         if weight is not None and request.declined:
             ranks = ActiveRanks(self.process_set, _WEIGHTS)
             total, active = ranks.reduce(np.array([weight, 1.0]), arguments.Sum, "").tolist()
             share, answers[0] = total and weight * active / total, answers[0] * 0 + total / active
-            scaled = [_scaled(each, share, in_place) for each in sent[: self.weighted]]
-            results, request = self._send(requests, scaled + sent[self.weighted :], in_place, sums)
+            scaled = [_scaled(each, share, in_place) for each in sent[: self.weighted_tensors]]
+            results, request = self._send(
+                requests, scaled + sent[self.weighted_tensors :], in_place, sums
+            )
         if self.probe:
             self.probe.end(request.sums, self.size - request.joined)
         if self.counts_active:

@@ -1,5 +1,6 @@
 """Losses that are means over different items, against one process on the whole batch."""
 
+import functools
 import importlib
 import json
 
@@ -145,8 +146,26 @@ def test_a_layer_of_the_scripts_own_may_mix_the_ranks_of_uneven_batches(family):
         layers = [kit.layers.Dense(3), AddTotal(), kit.layers.Dense(2)]
         return kit.seeded(kit.keras.Sequential([kit.keras.Input((4,)), *layers]))
 
-    model = compiled(kit, create(lambda total: adapter.allreduce(total, op=dist.Sum)))
+    add_up = functools.partial(adapter.allreduce, op=dist.Sum)
+    if family != "torch":  # whose trace then hides the collective from later steps
+        add_up = kit.tf.function(add_up)
+    model = compiled(kit, create(add_up), compile={"run_eagerly": True})
     expected = plain(kit, create(lambda total: total))
     fit(model, *dist.split((x, y)), batch_size=4, epochs=2)
     fit(expected, x, y, epochs=2)
     assert_in_step(model.weights, expected.weights, 1e-5)
+
+
+@sampled("torch", "jax", "tensorflow")
+@pytest.mark.parametrize("passes", [1, 2])
+def test_a_rank_without_items_may_have_nan_gradients(family, passes):
+    kit, rank = kit_of(family), dist.rank()
+    variables = [kit.variable(np.zeros((2, 1)), "float32", name) for name in "ab"]
+    optimizer = dist.DistributedOptimizer(kit.optimizers.SGD(1.0), accumulate=passes)
+    gradients = [np.full((2, 1), np.nan if rank else 3, "f")] * 2
+    if hasattr(kit, "tf"):
+        gradients[1] = kit.tf.IndexedSlices(*map(kit.tf.constant, (gradients[1], [0, 1], [2, 1])))
+    step = kit.stepper(optimizer, variables, "graph")
+    for _ in range(passes):
+        step(gradients, weight=0 if rank else 4)
+    assert [variable.numpy().tolist() for variable in variables] == [[[-3], [-3]]] * 2

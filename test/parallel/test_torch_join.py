@@ -258,3 +258,17 @@ def test_shards_are_refused_until_their_optimizer_is_dropped():
     twins.train(1)
     del twins
     dist.join()
+
+
+@pytest.mark.ranks(2)
+def test_two_copied_optimizers_catch_up_on_a_rank_that_never_used_them():
+    models = [nn.Linear(1, width) for width in (1, 2)]
+    pairs = [(m, dist.DistributedOptimizer(adam(m.parameters()), m)) for m in models]
+    copies = copy.deepcopy(pairs)
+    for model, optimizer in copies * dist.rank():
+        model(torch.ones(1)).sum().backward()
+        optimizer.step()
+    dist.join()
+    for (model, _), original in zip(copies, models, strict=True):
+        assert_same_on_all_ranks(model.parameters())
+        assert not torch.equal(model.bias, original.bias)

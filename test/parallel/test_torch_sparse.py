@@ -107,3 +107,14 @@ def test_tables_of_different_sizes_are_refused():
     twins = Twins(embedding(12 + dist.rank()), sparse_adam, broadcast=False)
     with pytest.raises(dist.MismatchError, match=r"\(12, 3\).*\(13, 3\)"):
         twins.model(torch.tensor([1])).sum().backward()
+
+
+@pytest.mark.ranks(2)
+def test_a_model_with_summed_sparse_gradients_can_be_converted():
+    model = torch.nn.Embedding(4, 1, sparse=True, _weight=torch.zeros(4, 1))
+    optimizer = dist.DistributedOptimizer(
+        torch.optim.SGD(model.parameters(), 1), model, op=dist.Sum
+    )
+    model(torch.tensor([0, 1 + dist.rank()])).sum().backward()
+    optimizer.step()
+    assert model.cpu().double().weight.flatten().tolist() == [-2, -1, -1, 0]

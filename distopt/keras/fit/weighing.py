@@ -8,6 +8,7 @@ other items than samples is first corrected by its share of those.
 import functools
 import math
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -91,11 +92,17 @@ class _Batch:
                 part.loss_factor, part.batch_weight = None, weight
 
     def _may_mix_ranks(self) -> bool:
-        if differentiable.count() != self._collectives or mixes_ranks(self._model):
-            return True
-        # Other ranks may have, in a smaller set, and all must make the same collectives.
-        others = set(registered().values()) - {global_process_set, self._pipeline.ranks.process_set}
-        return self._is_whole and bool(others)
+        """All ranks must answer alike, also one that traces again alone. So the first pass decides.
+
+        A collective may hide in a function that is traced already, or on the ranks of another set.
+        Allowing for that costs a single pass little, but would keep a window from ending early.
+        """
+        pipeline, count = self._pipeline, differentiable.count()
+        has_sets = set(registered().values()) > {global_process_set, pipeline.ranks.process_set}
+        is_seen = count != self._collectives and not has_sets
+        is_possible = self._is_whole and bool(count or has_sets)
+        _mixes[pipeline] = _mixes.get(pipeline, is_possible) or is_seen
+        return _mixes[pipeline] or mixes_ranks(self._model)
 
     def _shares(self, counts: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         """Each count over the ranks' mean, exactly 1 if all are equal; and those means."""
@@ -122,6 +129,7 @@ class _Batch:
         return first.count
 
 
+_mixes: weakref.WeakKeyDictionary[Pipeline, bool] = weakref.WeakKeyDictionary()
 _open: list[_Batch] = []  # the one whose compute_loss is running, but none of its losses
 
 

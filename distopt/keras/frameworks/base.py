@@ -161,6 +161,12 @@ class Framework(ABC):
             for tensor, dtype in zip(tensors, dtypes, strict=True)
         ]
 
+    def weigh(self, tensors: Sequence[Tensor], weight: Tensor) -> list[Tensor]:
+        """`times`, where a weight of 0 also drops a NaN, as a mean over no items is."""
+        if not self.is_traced(weight) and weight > 0:
+            return self.times(tensors, weight)
+        return [self.where(weight > 0, each, 0) for each in self.times(tensors, weight)]
+
     def split(self, gradient: Any, dtype: str) -> tuple[Tensor, Tensor | None]:
         """A gradient's values in `dtype`, and their rows if it is sparse."""
         return self.tensor(gradient, dtype), None

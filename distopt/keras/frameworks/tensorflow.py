@@ -21,6 +21,7 @@ from distopt.keras.frameworks.base import (
     Truth,
     Variable,
     nothing,
+    widened,
 )
 from distopt.tensorflow.reduced import is_reduced
 from distopt.tensorflow.variables import backend_variable, pack, repeat_while, to_array, unpack
@@ -101,6 +102,14 @@ class TensorFlow(Framework):
 
     def repeat_while(self, flag: Variable, action: Action, state: Sequence[Variable]) -> None:
         repeat_while(lambda: self.read(flag), action)
+
+    def weigh(self, tensors: Sequence[Tensor], weight: Tensor) -> list[Tensor]:
+        weighed = []
+        for tensor in tensors:
+            wide = widened(dtype := self.dtype(tensor))
+            product = tf.math.multiply_no_nan(self.tensor(tensor, wide), self.tensor(weight, wide))
+            weighed.append(self.tensor(product, dtype))
+        return weighed
 
     def split(self, gradient: Any, dtype: str) -> tuple[Tensor, Tensor | None]:
         if isinstance(gradient, tf.IndexedSlices):

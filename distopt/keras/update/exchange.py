@@ -17,7 +17,7 @@ from distopt.collectives.compression import NoCompression
 from distopt.collectives.objects import broadcast_object
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, negated
 from distopt.keras.settings import Settings
-from distopt.keras.update.gradients import Gradient, are_finite, multiply
+from distopt.keras.update.gradients import Gradient, are_finite, weigh
 from distopt.keras.update.ranks import Ranks
 from distopt.traced import graph_calls
 from distopt.traced.checks import Probe
@@ -56,6 +56,7 @@ class Exchange:
         self._settings = settings
         self._purpose, self._reducer = purpose, reducer_for(settings.compression, settings.op)
         self._has_agreed = settings.sparse_as_dense or not self._framework.has_sparse_gradients
+        self._labels: dict[int, str] = {}  # by the variable's id
         self.sparse_positions: frozenset[int] = frozenset()
         self.buffers: dict[int, Variable] = {}  # by position; they are written and never read
 
@@ -129,9 +130,7 @@ class Exchange:
         if items is not None:
             weight = totals["items"]
             if local or slices:
-                multiply(
-                    framework, local + slices, items / framework.where(weight > 0, weight, 1.0)
-                )
+                weigh(framework, local + slices, items / framework.where(weight > 0, weight, 1.0))
         if local and settings.op is Average and settings.scale_local_gradients:
             for gradient in filter(lambda each: each.values is not None, local):
                 divisor = framework.tensor(ranks, framework.dtype(gradient.values))
@@ -199,9 +198,7 @@ class Exchange:
         if weighing is Weighing.SUM:
             return total / ranks
         factor = ranks / self._framework.where(total > 0, total, 1.0)
-        multiply(
-            self._framework, gradients, factor * weight if weighing is Weighing.MEAN else factor
-        )
+        weigh(self._framework, gradients, factor * weight if weighing is Weighing.MEAN else factor)
         return self._framework.tensor(total > 0, "float32")
 
     def _flags(self, truths: list[Truth]) -> Tensor:
@@ -244,12 +241,12 @@ class Exchange:
                 [*sent.values(), *others.values(), *self._answer_for(rider)],
                 [gradient.variable for gradient in dense],
                 *(_NAME, settings.op, 1 / factor, factor),
-                labels=[*(label_of(gradient.variable) for gradient in dense), *others],
+                labels=[*map(self._label_of, dense), *others],
                 context=context,
                 process_set=settings.process_set,
                 wire=wire,
                 over_active=True,
-                weighted=None if items is None else len(sent),
+                weighted_tensors=None if items is None else len(sent),
                 counts_active=needs_ranks,
                 probe=rider and rider.probe,
             )
@@ -268,6 +265,11 @@ class Exchange:
         else:
             self.average(statistics)
         return others, others.get("ranks")
+
+    def _label_of(self, gradient: Gradient) -> str:
+        if (label := self._labels.get(key := id(gradient.variable))) is None:
+            label = self._labels[key] = label_of(gradient.variable)
+        return label
 
     def _answer_for(self, rider: Rider | None) -> list[Tensor]:
         is_compiled = rider and rider.probe.is_compiled

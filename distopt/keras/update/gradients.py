@@ -1,6 +1,6 @@
 """The variables that an optimizer trains, and their gradients on the way to it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,10 +21,19 @@ class Gradient:
 
 
 def multiply(framework: Framework, gradients: Sequence[Gradient], factor: Any) -> None:
+    _replace(gradients, lambda values: framework.times(values, factor))
+
+
+def weigh(framework: Framework, gradients: Sequence[Gradient], weight: Tensor) -> None:
+    _replace(gradients, lambda values: framework.weigh(values, weight))
+
+
+def _replace(
+    gradients: Sequence[Gradient], compute: Callable[[list[Tensor]], list[Tensor]]
+) -> None:
     chosen = [gradient for gradient in gradients if gradient.values is not None]
-    products = framework.times([gradient.values for gradient in chosen], factor)
-    for gradient, product in zip(chosen, products, strict=True):
-        gradient.values = product
+    for gradient, result in zip(chosen, compute([each.values for each in chosen]), strict=True):
+        gradient.values = result
 
 
 def are_finite(framework: Framework, gradients: Sequence[Gradient]) -> Truth:

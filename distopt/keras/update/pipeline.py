@@ -105,6 +105,9 @@ class Pipeline(State):
         weight: Any = None,
         is_reduced: bool = False,
     ) -> None:
+        """Without a `weight`, the pass has the `batch_weight` that `fit` has found, if any."""
+        # A batch of `fit` always counts, which spares its graph a branch around the update.
+        may_be_empty = weight is not None or self.window.length > 1
         weight = self._check_weight(weight)
         given = self._collect(gradients, variables)
         self._update = update
@@ -117,7 +120,7 @@ class Pipeline(State):
             self.replica.begin_pass()
         if self.window.length > 1:
             self.stepped.assign(False)
-        close = functools.partial(self._close, is_reduced=is_reduced)
+        close = functools.partial(self._close, is_reduced=is_reduced, may_be_empty=may_be_empty)
         self.window.add(given, weight, close, self._apply, self.all_variables)
         self._end_pass()
 
@@ -148,7 +151,7 @@ class Pipeline(State):
         if self.ranks.size() > 1:
             self.joining.number()
             if not (self.has_passes and self.replica.has_met):
-                self.replica.meet()
+                self.replica.agree_on_models()
         self.has_passes = True
 
     def _end_pass(self) -> None:
@@ -251,6 +254,7 @@ class Pipeline(State):
         note: str,
         is_reduced: bool = False,
         is_joining: bool = False,
+        may_be_empty: bool = True,
     ) -> None:
         framework, scaler = self.framework, self.scaler
         is_valid, finite = self.start.before_update(gradients), True
@@ -264,7 +268,7 @@ class Pipeline(State):
             weight, finite = self.exchange.run(gradients, weight, *how)
         elif rider:
             self.exchange.average(rider.statistics, rider)
-        if weight is not None:
+        if weight is not None and may_be_empty:
             is_valid = both(is_valid, weight > 0)
             if self.window.divides:
                 divisor = weight if divisor is None else weight * divisor

@@ -72,7 +72,7 @@ class Replica:
         self._listing = None
         self.check.make_due()
 
-    def meet(self) -> None:
+    def agree_on_models(self) -> None:
         """At the first pass, which all ranks make or trace together."""
         state, models = self._state, self.models
         keras_observer.stop(self)

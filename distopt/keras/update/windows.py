@@ -13,7 +13,7 @@ from distopt.keras.frameworks.base import Tensor, Truth, Variable, widened
 from distopt.keras.settings import Settings
 from distopt.keras.update.exchange import Exchange, Weighing, sparse
 from distopt.keras.update.family import Family
-from distopt.keras.update.gradients import Gradient, multiply
+from distopt.keras.update.gradients import Gradient, multiply, weigh
 from distopt.training.active import Table
 
 Close = Callable[[list[Gradient], Tensor, str], None]
@@ -193,7 +193,7 @@ class Accumulation(Window):
             for gradient in dense:
                 dtype = widened(self._framework.dtype(gradient.values))
                 gradient.values = self._framework.tensor(gradient.values, dtype)
-            multiply(self._framework, dense, weight)
+            weigh(self._framework, dense, weight)
         return gradients
 
     def _wait(self) -> None:

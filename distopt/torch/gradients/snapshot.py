@@ -117,7 +117,8 @@ class _Watched(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        if not value.is_set_to(self):
+        is_comparable = not (self.is_sparse or value.is_sparse) and value.device == self.device
+        if not (value is self or (is_comparable and value.is_set_to(self))):
             increment_version(self)
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
