@@ -12,8 +12,15 @@ MPI_TESTS := test/hosts $(patsubst %,test/parallel/test_%.py,\
 # What the tests of the torch.distributed transport leave to the general ones.
 GLOO_TESTS := $(patsubst %,test/parallel/test_%.py,\
 	collective_gradients torch_join torch_loss_scale torch_sharding_faults)
+# Those that have cases on a GPU. The others would import frameworks that may be missing.
+GPU_TESTS := $(shell grep -rlE 'on_each_device|DEVICES|NEEDS_GPU|needs_gpu|FORMS' test --include='test_*.py')
+GPU_BIN := $(CURDIR)/.venv-gpu/bin
+OUTER = $(shell $(PYTHON) -c 'import sys; print(sys.prefix)')
+GPU_PATH = PATH="$(GPU_BIN):$(OUTER)/bin:$$PATH" LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(OUTER)/lib"
+ON_GPUS = $(GPU_PATH) $(GPU_BIN)/python
 
-.PHONY: demo test test-full test-openmpi test-gloo test-sanitizers soak check-install docs bench lint format core clean
+.PHONY: demo test test-full test-openmpi test-gloo test-gpu test-sanitizers soak check-install
+.PHONY: docs bench bench-gpu has-gpu lint format core clean
 
 demo: core
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/digits.py
@@ -29,6 +36,15 @@ test-openmpi: .venv/developer core
 
 test-gloo: .venv/developer core
 	$(BIN)/pytest --transport=torch $(or $(ARGS),-k 2-torch $(GLOO_TESTS))
+
+test-gpu: has-gpu
+	$(ON_GPUS) -m pytest -m gpu $(GPU_TESTS) $(ARGS)
+
+bench-gpu: has-gpu
+	$(ON_GPUS) -m benchmarks gpu_training gpu_adam_swa $(ARGS)
+
+has-gpu: .venv-gpu/core
+	@$(ON_GPUS) -c 'import torch; torch.cuda.is_available() or exit("PyTorch finds no CUDA GPU.")'
 
 test-sanitizers: .venv/installed
 	$(call run_sanitized,address,address$(COMMA)undefined)
@@ -80,8 +96,20 @@ core: .venv/core
 	$(PIP_INSTALL) 'distopt[dev]'
 	touch $@
 
+# It sees what $(PYTHON) has, so the machine's own frameworks are used, and pip adds only what lacks.
+.venv-gpu/core: CMakeLists.txt $(filter csrc/%,$(CXX_FILES))
+	$(PYTHON) -m venv --without-pip .venv-gpu
+	$(PYTHON) -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
+		> "$$($(GPU_BIN)/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
+	$(ON_GPUS) -m pip install --quiet cloudpickle cmake keras ml_dtypes mpi4py nanobind psutil pytest \
+		pytest-timeout pytest-xdist torch wrapt $$($(GPU_PATH) command -v mpirun >/dev/null || echo mpich)
+	$(GPU_BIN)/python -m cmake -S . -B build/gpu --log-level=WARNING \
+		-DPython_EXECUTABLE=$(GPU_BIN)/python -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/distopt
+	$(GPU_BIN)/python -m cmake --build build/gpu --parallel $$(getconf _NPROCESSORS_ONLN)
+	touch $@
+
 clean:
-	rm -rf build distopt/*.so .venv/core
+	rm -rf build distopt/*.so .venv/core .venv-gpu/core
 
 COMMA := ,
 define run_sanitized

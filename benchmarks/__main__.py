@@ -39,8 +39,16 @@ def _hardware(mpi: str) -> str:
     return f"Measured on {cores} cores of {model[1] if model else platform.machine()}, with {mpi}."
 
 
+def _count_gpus() -> int:
+    import torch
+
+    return torch.cuda.device_count()
+
+
 def _run(suite: str, source: ast.Module, launcher: Launcher) -> list[Row]:
     size = _constant(source, "RANKS", 2)
+    if size == "one for each GPU":
+        size = max(2, _count_gpus())
     with tempfile.NamedTemporaryFile("r") as output, contextlib.ExitStack() as cleanup:
         if ranks := _constant(source, "HOSTS", None):
             hosts = cleanup.enter_context(Hosts(len(ranks), LINK_BITS_PER_SECOND))
@@ -60,7 +68,9 @@ def _run(suite: str, source: ast.Module, launcher: Launcher) -> list[Row]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", help=f"any of {', '.join(_SUITES)}; by default all")
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(_SUITES)}; by default all on the CPU"
+    )
     parser.add_argument("--mpi", choices=LAUNCHERS, default="mpich")
     parser.add_argument("--publish", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
@@ -72,6 +82,8 @@ def main() -> None:
         title = (ast.get_docstring(source) or suite).splitlines()[0].rstrip(".")
         if _constant(source, "HOSTS", None) and (reason := why_unavailable()):
             print(f"\n{title}\n\nSkipped: {reason}.", flush=True)
+            continue
+        if _constant(source, "GPUS", False) and not args.suites:
             continue
         rows = _run(suite, source, LAUNCHERS[args.mpi])
         print(f"\n{title}\n\n{report.table(rows)}", flush=True)

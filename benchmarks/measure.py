@@ -21,6 +21,7 @@ _TRIAL_ROUNDS = 3
 class Contender:
     call: Callable[[], object]
     pinned: bool = True  # each rank to a core of its own, which suits all but helper threads
+    finish: Callable[[], object] = lambda: None  # waits for a device
 
 
 def pin(pinned: bool) -> None:
@@ -82,10 +83,12 @@ def _turn(entry: Contender, repeats: int) -> float:
     pin(entry.pinned)
     call = entry.call
     call()
+    entry.finish()
     MPI.COMM_WORLD.Barrier()
     start = time.perf_counter()
     for _ in range(repeats):
         call()
+    entry.finish()
     slowest: float = MPI.COMM_WORLD.allreduce((time.perf_counter() - start) / repeats, MPI.MAX)
     return slowest
 

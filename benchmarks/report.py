@@ -3,10 +3,6 @@
 import re
 from pathlib import Path
 
-from matplotlib import rc_context
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator
-
 from benchmarks.rows import Row
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
@@ -29,6 +25,10 @@ def table(rows: list[Row]) -> str:
 
 
 def plot(title: str, rows: list[Row], path: Path) -> None:
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
+
     figure = Figure(figsize=(8, 1.3 + 0.26 * len(rows)), layout="constrained")
     axes = figure.subplots()
     for position, row in enumerate(rows):

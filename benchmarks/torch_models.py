@@ -16,7 +16,7 @@ MODELS = ("wide", "deep", "transformer")
 LEARNING_RATE = 1e-7
 
 # DDP gets the fastest of these, pinned to a core or not.
-_DDP_SETTINGS: tuple[dict[str, Any], ...] = (
+DDP_SETTINGS: tuple[dict[str, Any], ...] = (
     {"gradient_as_bucket_view": True},
     {"gradient_as_bucket_view": True, "static_graph": True, "bucket_cap_mb": 1024},
 )
@@ -72,7 +72,7 @@ def ddp_variants(
     peer: str, name: str, make_step: Callable[[nn.Module, Tensor], Step]
 ) -> dict[str, Contender]:
     variants = {}
-    for number, settings in enumerate(_DDP_SETTINGS):
+    for number, settings in enumerate(DDP_SETTINGS):
         model, inputs = build(name)
         step = make_step(DistributedDataParallel(model, **settings), inputs)
         for pinned in (True, False):

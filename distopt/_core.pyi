@@ -319,6 +319,9 @@ def describe(request: Request, tensors: list[object], apart: bool) -> None:
 def follow_up(request: Request) -> None:
     """Marks a request that distopt's own thread makes, to carry out a described one."""
 
+def set_dlpack_device(capsule: object, number: int) -> None:
+    """Changes the device's number in an unused DLPack capsule."""
+
 def watch_external(engine: Engine, request: Request, waited: Stopwatch) -> None:
     """Probes, warns and enforces the deadlines while a request's bytes move. Raises once broken."""
 

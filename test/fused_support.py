@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from distopt.torch.fused import FusedAdamSWA, cpu, devices, foreach
+from gpu_marks import NEEDS_GPU
 
 SHAPES = [(7, 5), (), (0, 3), (1100,)]
-NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 FORMS = ["cpu", "foreach", "interpreter", pytest.param("cuda", marks=NEEDS_GPU)]
 
 
@@ -36,7 +36,7 @@ def running_as(form):
             from distopt.torch.fused import cuda
 
             stack.enter_context(mock.patch.object(cuda, "triton_kernel", interpreted_kernel()))
-            update = cuda.update
+            update = functools.partial(cuda.update, done=[])
         if update:
             stack.enter_context(mock.patch.object(devices, "update_for", lambda _: update))
         yield "cuda" if form == "cuda" else "cpu"

@@ -1,51 +1,51 @@
 """The Triton kernel's table and its compiled code, and what needs a real GPU."""
 
+import itertools
+from unittest import mock
+
 import pytest
 import torch
 
-from distopt.torch.fused import AdamMathType, FusedAdamSWA, devices, foreach
+from distopt.torch.fused import FusedAdamSWA, devices, foreach
 from distopt.torch.fused.rows import Row
 from distopt.torch.fused.settings import settings_of
-from fused_support import FORMS, NEEDS_GPU, Run, everything, give_gradients, running_as
+from fused_support import FORMS, Run, everything, give_gradients, interpreted_kernel, running_as
+from gpu_marks import needs_gpu
 from kernel_support import assert_identical
-
-
-def compile_for(capability, mode, dtypes, scale_on_device):
-    import triton
-    import triton.language as tl
-    from triton.backends.compiler import GPUTarget
-
-    from distopt.torch.fused.triton_kernel import adam_swa
-
-    constants = {"mode": int(mode), "aligned": True}
-    for name, dtype in zip(["master", "gradient", "copy", "average"], dtypes, strict=True):
-        constants[name] = dtype and getattr(tl, dtype)
-    if not scale_on_device:
-        constants["device_scale"] = None
-    signature = {"table": "*i64", "lines": "i32", "device_scale": "*fp64"}
-    signature |= dict.fromkeys(constants, "constexpr")
-    source = triton.compiler.ASTSource(adam_swa, signature, constants)
-    target = GPUTarget("cuda", capability, 32)
-    return triton.compile(source, target, {"enable_fp_fusion": False}).asm
+from triton_compiler import VARIANTS, check_compiles
 
 
 @pytest.mark.parametrize("capability", [80, 90])
-@pytest.mark.parametrize(
-    ("mode", "dtypes", "scale_on_device"),
-    [
-        (AdamMathType.PyTorchAdam, ("float32", "bfloat16", "bfloat16", "float32"), True),
-        (AdamMathType.ApexAdamW, ("float64", "float16", "float16", "bfloat16"), False),
-        (AdamMathType.ApexAdam, ("bfloat16", "float64", None, None), True),
-        (AdamMathType.ApexAdam, ("float16", None, None, "float64"), False),
-    ],
-)
-def test_the_kernel_compiles(capability, mode, dtypes, scale_on_device, monkeypatch, tmp_path):
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_kernel_compiles(capability, variant, monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    code = compile_for(capability, mode, dtypes, scale_on_device)
-    assert code["cubin"].startswith(b"\x7fELF")
-    assert f".target sm_{capability}" in code["ptx"]
-    assert "ld.global.v4" in code["ptx"]
-    assert not any(loose in code["ptx"] for loose in ("approx", "div.full", "fma.", ".ftz"))
+    check_compiles(capability, *variant)
+
+
+@pytest.mark.parametrize("launches_that_work", [0, 1])
+def test_where_triton_fails_foreach_does_the_rest_once(launches_that_work, monkeypatch, caplog):
+    from distopt.torch.fused import cuda
+
+    kernel, launches = interpreted_kernel(), itertools.count()
+
+    def launch(grid):
+        if next(launches) == launches_that_work:
+            raise RuntimeError("Failed to find C compiler.")
+        return kernel.adam_swa[grid]
+
+    failing = mock.MagicMock(BLOCK=kernel.BLOCK)
+    failing.adam_swa.__getitem__.side_effect = launch
+    expected = Run().step(0, absent=[1])
+    monkeypatch.setattr(cuda, "triton_kernel", failing)
+    monkeypatch.setattr(devices, "_has_triton", lambda _: True)
+    monkeypatch.setattr(devices, "_triton_has_failed", False)
+    monkeypatch.setattr(devices.logger, "propagate", True)
+    update_for = devices.update_for
+    monkeypatch.setattr(devices, "update_for", lambda _: update_for(torch.device("cuda")))
+    run = Run().step(0, absent=[1])
+    torch.testing.assert_close(everything(run.optimizer), everything(expected.optimizer))
+    run.step(1)
+    assert next(launches) == launches_that_work + 1 and caplog.text.count("C compiler") == 1
 
 
 @pytest.mark.parametrize("form", FORMS[2:])
@@ -85,7 +85,7 @@ def test_other_devices_use_foreach():
     assert devices.update_for(torch.device("mps")) is foreach.update
 
 
-@NEEDS_GPU
+@needs_gpu
 def test_a_step_never_waits_for_the_gpu():
     run = Run(device="cuda")
     give_gradients(run.computes, 0, absent=[1])
@@ -100,9 +100,10 @@ def test_a_step_never_waits_for_the_gpu():
     for scale in (1, 0.5, 0.5, 0.5):
         on_cpu.step(0, absent=[1], grad_clip_scale=scale)
     assert_identical(everything(run.optimizer), everything(on_cpu.optimizer))
+    assert devices.update_for(torch.device("cuda", 0)) is devices.by_triton
 
 
-@NEEDS_GPU
+@needs_gpu
 def test_parameters_on_the_cpu_and_a_gpu_together():
     on_cpu, on_gpu = Run(), Run(device="cuda")
     lists = (a + b for a, b in zip(on_cpu.lists(), on_gpu.lists(), strict=True))

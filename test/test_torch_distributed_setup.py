@@ -1,4 +1,4 @@
-"""How the torch.distributed transport chooses addresses and GPUs, and orders CUDA's streams."""
+"""How the torch.distributed transport chooses addresses, and orders CUDA's streams."""
 
 import contextlib
 from unittest import mock
@@ -8,7 +8,6 @@ import torch
 
 from distopt.torch.distributed import addresses, gpus
 from distopt.torch.distributed.link import find_obstacle
-from distopt.world.topology import Place
 
 BRIDGE = "172.17.0.1/16"
 GPU = "a GPU"
@@ -48,29 +47,6 @@ def test_nccl_needs_a_gpu_for_each_rank():
     assert find_obstacle([True] * 2, [None, None]) is None
     assert "ranks 0 and 2 share a GPU" in find_obstacle([True] * 3, ["a", "b", "a"])
     assert "rank 1 was built without NCCL" in find_obstacle([True, False], ["a", "b"])
-
-
-@pytest.mark.parametrize(
-    ("local_rank", "count", "cuda", "expected"),
-    [
-        (3, 4, "idle", [3]),
-        (5, 4, "idle", [1]),
-        (3, 4, "in use", []),
-        (3, 4, "unusable", []),
-        (3, 1, "idle", []),
-        (3, 0, "unusable", []),
-    ],
-)
-def test_the_local_rank_picks_the_gpu(local_rank, count, cuda, expected):
-    chosen = []
-    answers = {
-        "device_count": lambda: count,
-        "is_initialized": lambda: cuda == "in use",
-        "is_available": lambda: cuda != "unusable",
-    }
-    with mock.patch.multiple(torch.cuda, set_device=chosen.append, **answers):
-        gpus.select_device(Place(local_rank=local_rank))
-    assert chosen == expected
 
 
 @pytest.fixture

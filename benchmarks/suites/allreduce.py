@@ -14,8 +14,8 @@ from mpi4py import MPI
 
 import distopt
 import distopt.torch
-from benchmarks.gloo import gloo
 from benchmarks.measure import Contender, interleave
+from benchmarks.process_group import process_group
 from benchmarks.rows import Row
 
 # Bytes, and the ratio to the MPI library that distopt should reach.
@@ -31,7 +31,7 @@ _SECONDS_PER_CASE = 3
 
 def run() -> Iterator[Row]:
     distopt.torch.init()
-    with gloo():
+    with process_group():
         yield from _compare()
 
 

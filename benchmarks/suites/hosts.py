@@ -10,8 +10,8 @@ import torch.distributed
 from mpi4py import MPI
 
 import distopt
-from benchmarks.gloo import gloo
 from benchmarks.measure import Contender, interleave
+from benchmarks.process_group import process_group
 from benchmarks.rows import LINK_BITS_PER_SECOND, Row, format_seconds
 from hosts.namespaces import bytes_sent
 
@@ -36,7 +36,7 @@ def run() -> Iterator[Row]:
     distopt.init()
     array = np.full(_BYTES // 4, 0, np.float32)
     ours = partial(distopt.allreduce, array, op=distopt.Sum)
-    with gloo():
+    with process_group():
         calls = {
             "distopt": ours,
             "bfloat16": partial(ours, compression=distopt.Compression.bf16),

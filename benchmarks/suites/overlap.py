@@ -13,8 +13,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import distopt.torch as dist
 from benchmarks import torch_models as models
-from benchmarks.gloo import gloo
 from benchmarks.measure import Contender, interleave, pin
+from benchmarks.process_group import process_group
 from benchmarks.rows import LINK_BITS_PER_SECOND, Row
 
 HOSTS = (1, 1)
@@ -68,7 +68,7 @@ def _contenders(build: Build, inputs: Tensor) -> dict[str, Contender]:
 
 def run() -> Iterator[Row]:
     dist.init()
-    with gloo():
+    with process_group():
         for layers, width in _SHAPES:
             build = functools.partial(_model, layers, width)
             inputs = _balanced_batch(build(), width)

@@ -8,8 +8,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 
 import distopt.torch as dist
 from benchmarks import torch_models as models
-from benchmarks.gloo import gloo
 from benchmarks.measure import interleave, then_barrier
+from benchmarks.process_group import process_group
 from benchmarks.rows import Row
 
 # glibc keeps freed memory, or page faults would fall on whichever contender has its turn.
@@ -35,7 +35,7 @@ def _zero(model: nn.Module, inputs: Tensor) -> models.Step:
 
 def run() -> Iterator[Row]:
     dist.init()
-    with gloo():
+    with process_group():
         for name in models.MODELS:
             contenders = {
                 "distopt": _sharded(*models.build(name)),

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 import distopt.torch as dist
 from benchmarks import torch_models as models
-from benchmarks.gloo import gloo
 from benchmarks.measure import interleave, then_barrier
+from benchmarks.process_group import process_group
 from benchmarks.rows import Row
 
 # glibc keeps freed memory, or page faults would fall on whichever contender has its turn.
@@ -52,7 +52,7 @@ def _with_loss_scale(model: nn.Module, inputs: Tensor) -> models.Step:
 
 def run() -> Iterator[Row]:
     dist.init()
-    with gloo():
+    with process_group():
         for name, (against_ddp, against_no_exchange) in _TARGETS.items():
             timings = interleave(
                 {

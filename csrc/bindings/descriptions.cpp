@@ -1,4 +1,5 @@
 // Requests over tensors that another library moves. The core only has the ranks agree on them.
+#include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 
@@ -69,6 +70,10 @@ class Completions {
   std::shared_ptr<Queue> queue_ = std::make_shared<Queue>();
 };
 
+void set_dlpack_device(nb::capsule capsule, std::int32_t number) {
+  static_cast<nb::dlpack::dltensor*>(capsule.data("dltensor"))->device.device_id = number;
+}
+
 struct Stopwatch {
   Clock::time_point start = Clock::now();
 };
@@ -85,6 +90,7 @@ void watch_external(nb::handle engine_object, nb::handle request_object, const S
 void bind_descriptions(nb::module_& module) {
   module.def("describe", describe);
   module.def("follow_up", [](nb::handle request) { request_of(request).follows_up = true; });
+  module.def("set_dlpack_device", set_dlpack_device);
   module.def("watch_external", watch_external);
   module.def(
       "give_up",

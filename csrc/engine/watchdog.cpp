@@ -191,7 +191,10 @@ void Watchdog::report(const Request* awaited, Clock::time_point now) {
   } else if (absent.empty()) {
     message += " All ranks are there, but its data do not move.";
   }
-  if (silent_too_long || (awaited && limits_.timeout && waited >= *limits_.timeout)) {
+  // All ranks have launched a transfer that is another library's, so none is merely slow to come.
+  const bool is_external = awaited && awaited->done;
+  const Seconds deadline = limits_.timeout.value_or(is_external ? limits_.silence : Seconds::max());
+  if (silent_too_long || (awaited && waited >= deadline)) {
     throw StallError(message +
                      " Look at those ranks; if they are only slow, raise DISTOPT_TIMEOUT_SECONDS.");
   }

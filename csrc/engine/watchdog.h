@@ -22,7 +22,9 @@ using Seconds = std::chrono::duration<double>;
 struct Limits {
   Seconds warning{60};
   std::optional<Seconds> timeout;  // a hard deadline, whether or not the missing ranks answer
-  Seconds silence{600};            // without a timeout, the deadline for ranks that do not answer
+  // Without a timeout, the deadline for ranks that do not answer, and for NCCL's and Gloo's
+  // transfers.
+  Seconds silence{600};
   bool print_warnings = true;
   // False if MPI may not be called while the user's own thread might be in it. Silence then says
   // nothing about a rank.

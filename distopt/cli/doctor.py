@@ -174,6 +174,7 @@ def _check_host(place: Place) -> Iterator[Finding]:
     yield from installed.check_frameworks(versions)
     build = installed.probe_torch() if "PyTorch" in versions else None
     yield installed.check_nccl(build, place.local_size)
+    yield from installed.check_gpu_route(versions, build)
 
 
 def _check_idle_cores(place: Place) -> Iterator[Finding]:

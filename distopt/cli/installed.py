@@ -1,5 +1,6 @@
 """The frameworks that are installed, and what PyTorch has for GPUs."""
 
+import ctypes.util
 import json
 import re
 import subprocess
@@ -107,6 +108,20 @@ def check_nccl(build: TorchBuild | None, local_size: int) -> Finding:
         remedy = "NCCL needs a GPU for each rank. Start fewer on a host, or give them more GPUs."
         return warning("NCCL", f"{text} in sight of {local_size} ranks", remedy)
     return Finding("NCCL", text)
+
+
+def check_gpu_route(versions: dict[str, str], build: TorchBuild | None) -> Iterator[Finding]:
+    if not (names := " and ".join(name for name in ("TensorFlow", "JAX") if name in versions)):
+        return
+    if build and build.nccl and build.gpus:
+        yield Finding("GPU tensors", f"those of {names} travel by PyTorch's NCCL")
+    elif ctypes.util.find_library("cuda"):
+        remedy = "Install a PyTorch that is built for CUDA, and they travel by its NCCL."
+        yield warning("GPU tensors", f"those of {names} pass through the host", remedy)
+    else:
+        yield Finding(
+            "GPU tensors", f"no CUDA driver; those of {names} would pass through the host"
+        )
 
 
 def show_build() -> int:

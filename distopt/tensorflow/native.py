@@ -1,6 +1,5 @@
 """Calls the ops of csrc/bindings/tensorflow_ops.cpp, eagerly or in a graph, without gradients."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
@@ -12,10 +11,9 @@ from tensorflow.python.framework import op_def_library
 from distopt import _core
 from distopt.base.errors import DistoptError
 from distopt.base.kinds import ALLGATHER, ALLTOALL, REDUCESCATTER
-from distopt.tensorflow import errors, order, xla
+from distopt.tensorflow import dlpack, errors, order, xla
 from distopt.tensorflow.variables import backend_variable, watched_by
 from distopt.traced import graph_calls
-from distopt.traced.checks import Probe
 from distopt.traced.graph_calls import GraphCall
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -59,10 +57,15 @@ def exchange(call: GraphCall, tensors: list[tf.Tensor], compiled: bool = False) 
     """An allreduce or a broadcast. `compiled` is for XLA graphs that do not show it."""
     if not tf.executing_eagerly() and (compiled or xla.is_compiling()):
         return xla.exchange(call, tensors)
-    inputs = {"call": call.encode(), "watched": watched_by(call.probe)}
-    handles, waits = _order_with(call.probe)
-    with tf.control_dependencies(waits) if waits else contextlib.nullcontext():
-        results = _run("DistoptExchange", len(tensors), tensors, handles, **inputs)
+    watched = call.probe.hashed + call.probe.others if call.probe else []
+    if dlpack.carries(call, tensors):
+        results = _after_writes(watched, lambda: dlpack.exchange(call, tensors))
+        if not tf.executing_eagerly():
+            outcome = _by_the_core(graph_calls.question("error"), [tf.constant(0)], [])
+            with tf.control_dependencies(outcome):
+                results = list(map(tf.identity, results))
+    else:
+        results = _by_the_core(call, tensors, watched)
     if not tf.executing_eagerly():
         for result, tensor in zip(results, tensors, strict=True):
             result.set_shape(tensor.shape)
@@ -88,22 +91,27 @@ def exchange_rows(call: GraphCall, tensors: list[tf.Tensor], splits: Any = ()) -
     return results
 
 
-def _order_with(probe: Probe | None) -> tuple[list[tf.Tensor], list[tf.Tensor]]:
-    """Handles to pass, and ops to wait for, since Python reads these variables behind the graph's
-    back. To name a variable orders an op with its other uses, and costs less than to read it."""
-    if probe is None or tf.executing_eagerly():
-        return [], []
-    handles = [backend_variable(variable).handle for variable in probe.hashed + probe.others]
-    if _has_gpus():  # an op must be on the device of the variables that it names
-        return [], [tf.raw_ops.VarIsInitializedOp(resource=handle) for handle in handles]
-    return handles, []
+def _by_the_core(call: GraphCall, tensors: list[tf.Tensor], watched: list[Any]) -> list[tf.Tensor]:
+    inputs: dict[str, Any] = {"call": call.encode(), "watched": watched_by(call.probe)}
+    run = functools.partial(_run, "DistoptExchange", len(tensors), tensors, **inputs)
+    if tf.executing_eagerly() or _has_gpus():  # an op must be where the variables that it names are
+        return _after_writes(watched, run)
+    # To name a variable orders an op with its other uses, and costs less than a further op.
+    return run(handles=[backend_variable(variable).handle for variable in watched])
+
+
+def _after_writes(variables: list[Any], add_op: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
+    """For an op in which Python reads these variables, behind the graph's back."""
+    if tf.executing_eagerly():
+        return add_op()
+    handles = [backend_variable(variable).handle for variable in variables]
+    with tf.control_dependencies([tf.raw_ops.VarIsInitializedOp(resource=h) for h in handles]):
+        return add_op()
 
 
 def _run(
     op: str, outputs: int, tensors: list[tf.Tensor], handles: Sequence[Any] = (), **others: Any
 ) -> list[tf.Tensor]:
-    if _has_gpus():
-        graph_calls.log_staging("TensorFlow")
     with tf.device("CPU:0"):
         if tf.executing_eagerly():
             return _run_now(op, outputs, tensors, others)
@@ -135,6 +143,5 @@ def _types_of(tensors: list[tf.Tensor]) -> list[int]:
     return [tensor.dtype.as_datatype_enum for tensor in tensors]
 
 
-@functools.cache
 def _has_gpus() -> bool:
-    return bool(tf.config.get_visible_devices("GPU"))
+    return dlpack.cuda_index() is not None

@@ -6,6 +6,7 @@ start in another order on each rank, and block every thread.
 """
 
 import functools
+from collections.abc import Callable
 
 import tensorflow as tf
 from tensorflow.python.ops.resource_variable_ops import ResourceVariable
@@ -29,6 +30,18 @@ def token() -> tf.Tensor | None:
         if _is_token(outer):
             return inner
     return _variable().handle
+
+
+def in_turn(add_op: Callable[[], list[tf.Tensor]]) -> list[tf.Tensor]:
+    """Orders an op that cannot name the variable, between a read of it and a write."""
+    handle = token()
+    with tf.device("CPU:0"):
+        before = tf.raw_ops.ReadVariableOp(resource=handle, dtype=tf.int32)
+    with tf.control_dependencies([before]):
+        results = add_op()
+    with tf.control_dependencies(results), tf.device("CPU:0"):
+        tf.raw_ops.AssignVariableOp(resource=handle, value=before)
+    return results
 
 
 def _is_token(tensor: tf.Tensor) -> bool:

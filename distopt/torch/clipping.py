@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from distopt.torch import norms
+from distopt.torch import launches, norms
+from distopt.torch.memory import as_real, flatten, is_on_host, unflatten
 from distopt.torch.optimizer_tensors import compute_params_of, params_of
 from distopt.training.active import ActiveRanks
 from distopt.training.clipping import Gradients
@@ -62,12 +63,12 @@ class WholeGradients(Gradients):
         return all(g.dtype is torch.float32 and compute.grad is g for _, compute, g in self._found)
 
     def scale(self, factor: Tensor | float) -> None:
-        if not isinstance(factor, Tensor) or factor.is_cpu:
+        if not isinstance(factor, Tensor) or is_on_host(factor):
             self.factor *= float(factor)
             return
         # Reading the factor would make the host wait for the device.
-        for tensor in self._tensors:
-            tensor.mul_(factor.to(tensor.device))
+        for alike in launches.alike(self._tensors):
+            torch._foreach_mul_(alike, factor.reshape(()).to(alike[0]))
         self._changed()
 
     @property
@@ -77,38 +78,61 @@ class WholeGradients(Gradients):
     @torch.no_grad()
     def settle(self) -> None:
         """Divides, as torch's fused optimizers do, so that ranks which differ in who does agree."""
-        if self.factor != 1 and self._tensors:
-            torch._foreach_div_(self._tensors, self.divisor)
+        if self.factor != 1:
+            for alike in launches.alike(self._tensors):
+                torch._foreach_div_(alike, self.divisor)
             self._changed()
         self.factor = 1.0
 
     def clamp(self, limit: float) -> None:
         limit = limit / abs(self.factor) if self.factor else math.inf
-        for tensor in self._tensors:
-            values = torch.view_as_real(tensor) if tensor.is_complex() else tensor
-            if limit <= torch.finfo(values.dtype).max:
-                values.clamp_(-limit, limit)
+        for alike in launches.alike(map(as_real, self._tensors)):
+            if limit <= torch.finfo(alike[0].dtype).max:
+                torch._foreach_clamp_min_(alike, -limit)
+                torch._foreach_clamp_max_(alike, limit)
         self._changed()
 
     def unit_norms(self) -> list[tuple[Tensor, Tensor]]:
-        return [
-            (norms.row_norms(param), norms.row_norms(_dense(compute, values)) * abs(self.factor))
-            for param, compute, values in self._found
-        ]
+        of_gradients = self._unit_norms()
+        for alike in launches.alike(of_gradients):
+            torch._foreach_mul_(alike, abs(self.factor))
+        of_weights = norms.unit_norms([param for param, _, _ in self._found])
+        return list(zip(of_weights, of_gradients, strict=True))
 
     def scale_units(self, factors: Sequence[Tensor]) -> None:
+        dense, their_factors = [], []
         for (_, compute, values), factor in zip(self._found, factors, strict=True):
             if (sparse := _if_sparse(compute)) is not None and sparse.dim() >= 2:
                 by_entry = factor.reshape(-1)[sparse.indices()[0]]
                 values.mul_(by_entry.reshape(-1, *[1] * (values.dim() - 1)))
             else:
-                values.mul_(factor.reshape(norms.unit_shape(values)))
+                dense.append(values)
+                their_factors.append(factor)
+        for positions in launches.batches(dense, norms.unit_length):
+            first, batch = dense[positions[0]], [dense[i] for i in positions]
+            by_unit = flatten([their_factors[i] for i in positions], first.device)
+            if len(batch) == 1:
+                first.mul_(by_unit.reshape(norms.unit_shape(first)))
+            else:
+                rows = flatten(batch, first.device).view(len(by_unit), norms.unit_length(first))
+                unflatten(rows.mul_(by_unit[:, None]).view(-1), batch)
         self._changed()
+
+    def scale_units_by(self, factors_for: Callable[[Tensor, Tensor], Tensor]) -> None:
+        if pairs := self.unit_norms():
+            of_weights, of_gradients = zip(*pairs, strict=True)
+            device = of_weights[0].device
+            factors = factors_for(flatten(of_weights, device), flatten(of_gradients, device))
+            self.scale_units(factors.split(list(map(len, of_weights))))
 
     def map(self, function: Callable[[Tensor], Tensor]) -> None:
         self.settle()
-        for tensor in self._tensors:
-            tensor.copy_(function(tensor))
+        for positions in launches.batches(self._tensors):
+            first, *others = batch = [self._tensors[i] for i in positions]
+            if others:
+                unflatten(function(flatten(batch, first.device)), batch)
+            else:
+                first.copy_(function(first))
         self._changed()
 
     def maximum(self, values: Tensor, least: Tensor | float) -> Tensor:
@@ -123,7 +147,10 @@ class WholeGradients(Gradients):
         return self._known_norms[norm_type]
 
     def _measure(self, norm_type: float) -> Tensor:
-        return norms.combine(norms.tensor_norms(self._tensors, norm_type), norm_type)
+        return norms.total_norm(self._tensors, norm_type)
+
+    def _unit_norms(self) -> list[Tensor]:
+        return norms.unit_norms([_dense(compute, values) for _, compute, values in self._found])
 
     def _changed(self) -> None:
         self._known_norms.clear()
@@ -140,7 +167,7 @@ class PartlyLocalGradients(WholeGradients):
 
     def _measure(self, norm_type: float) -> Tensor:
         shared, local = (
-            norms.combine(norms.tensor_norms(tensors, norm_type), norm_type).double()
+            norms.total_norm(tensors, norm_type)
             for tensors in (
                 [each for _, compute, each in self._found if id(compute) not in self._local_ids],
                 [each for _, compute, each in self._found if id(compute) in self._local_ids],

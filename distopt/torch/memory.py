@@ -1,14 +1,19 @@
 """How a tensor lies in memory, and the forms in which it can travel."""
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _to_dlpack
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 # With this API the core reads a tensor directly, in a fifth of the time that a capsule takes.
 HAS_EXCHANGE_API = type(getattr(Tensor, "__dlpack_c_exchange_api__", None)).__name__ == "PyCapsule"
+
+# To read a value anywhere else makes the host wait for the device.
+is_on_host = operator.attrgetter("is_cpu")
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -51,6 +56,19 @@ def bytes_of(dense: Tensor) -> Tensor:
 
 def as_real(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def flatten(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """Their values in a row. One contiguous tensor that is on `device` is not copied."""
+    flat: Tensor = _flatten_dense_tensors(
+        [t if t.device == device else t.to(device) for t in tensors]
+    )
+    return flat
+
+
+def unflatten(flat: Tensor, targets: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, _unflatten_dense_tensors(flat, targets))
 
 
 def export(tensors: Sequence[Tensor | None]) -> list[Any]:

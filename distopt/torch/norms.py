@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from distopt import _core
-from distopt.torch.memory import export, readable
+from distopt.torch import launches
+from distopt.torch.memory import export, flatten, is_on_host, readable
 
 
 def precise_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
@@ -17,11 +18,14 @@ def precise_dtype(tensors: Sequence[Tensor]) -> torch.dtype:
     return functools.reduce(torch.promote_types, dtypes, torch.float32).to_real()
 
 
-def tensor_norms(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
-    """Each tensor's norm, as float64, on the first one's device."""
-    if not all(tensor.is_cpu for tensor in tensors):
-        return torch.stack([_on_device(t, norm_type).to(tensors[0].device) for t in tensors])
-    # Unlike torch's, the core's sums have the same bits for any number of threads.
+def total_norm(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
+    """As of one vector, in float64, on the first one's device."""
+    measure = _on_host if all(map(is_on_host, tensors)) else _on_devices
+    return combine(measure(tensors, norm_type), norm_type)
+
+
+def _on_host(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
+    """Unlike torch's, the core's sums have the same bits for any number of threads."""
     threads = torch.get_num_threads()
     try:
         sums = _core.norms(export(tensors), norm_type, threads)
@@ -50,19 +54,29 @@ def unit_shape(tensor: Tensor) -> tuple[int, ...]:
     return (len(tensor), *[1] * (tensor.dim() - 1)) if tensor.dim() >= 2 else ()
 
 
-def row_norms(tensor: Tensor) -> Tensor:
-    """The 2-norms of a tensor's output units, as a vector."""
-    if tensor.dim() < 2 or len(tensor) == 1:
-        return tensor_norms([tensor], 2.0).to(precise_dtype([tensor]))
-    dtype = torch.promote_types(tensor.dtype, torch.float32)
-    norms: Tensor = torch.linalg.vector_norm(tensor.flatten(1).contiguous(), dim=1, dtype=dtype)
-    return norms
+def unit_length(tensor: Tensor) -> int:
+    return math.prod(tensor.shape[tensor.dim() >= 2 :])
+
+
+def unit_norms(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The 2-norms of each tensor's output units, as a vector."""
+    results: dict[int, Tensor] = {}
+    for positions in launches.batches(tensors, unit_length):
+        first, batch = tensors[positions[0]], [tensors[i] for i in positions]
+        units = [len(tensor) if tensor.dim() >= 2 else 1 for tensor in batch]
+        if units == [1]:
+            norms = total_norm(batch, 2.0).to(precise_dtype(batch)).reshape(1)
+        else:
+            rows = flatten(batch, first.device).view(sum(units), unit_length(first))
+            norms = torch.linalg.vector_norm(rows, dim=1, dtype=_wide(first))
+        results.update(zip(positions, norms.split(units), strict=True))
+    return [results[position] for position in range(len(tensors))]
 
 
 def _root(total: float, tensor: Tensor, norm_type: float) -> float:
     """Starts again, relative to the largest element, if the powers have left float64's range."""
     if total == math.inf or (norm_type > 2 and total < 1e-290):
-        [largest] = tensor_norms([tensor], math.inf).tolist()
+        [largest] = _on_host([tensor], math.inf).tolist()
         if 0 < largest < math.inf:
             relative = readable(tensor.abs().double() / largest, True)
             [total] = _core.norms(export([relative]), norm_type, 1)
@@ -70,9 +84,21 @@ def _root(total: float, tensor: Tensor, norm_type: float) -> float:
     return float(total ** (1 / norm_type))
 
 
-def _on_device(tensor: Tensor, norm_type: float) -> Tensor:
-    if tensor.numel() == 0:
-        return tensor.new_zeros((), dtype=torch.float64)
-    dtype = torch.promote_types(tensor.dtype, torch.float32)
-    norm: Tensor = torch.linalg.vector_norm(tensor, norm_type, dtype=dtype)
-    return norm.double()
+def _on_devices(tensors: Sequence[Tensor], norm_type: float) -> Tensor:
+    """Norms of parts that make up the whole."""
+    found = [tensors[0].new_zeros(1, dtype=torch.float64)]
+    for alike in launches.alike(tensor for tensor in tensors if tensor.numel()):
+        device, dtype = alike[0].device, _wide(alike[0])
+        if norm_type in (1, 2, math.inf):  # the only ones that have a foreach kernel
+            norms = list(torch._foreach_norm(alike, norm_type, dtype=dtype))
+        else:
+            flats = (
+                flatten([alike[i] for i in batch], device) for batch in launches.batches(alike)
+            )
+            norms = [torch.linalg.vector_norm(flat, norm_type, dtype=dtype) for flat in flats]
+        found.append(torch.stack(norms).to(found[0]))
+    return torch.cat(found)
+
+
+def _wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

@@ -1,4 +1,4 @@
-"""Fits PyTorch to the cores and the GPU that a rank has."""
+"""Fits PyTorch to the cores that a rank has."""
 
 from __future__ import annotations
 
@@ -8,7 +8,6 @@ from collections.abc import Sequence
 import torch
 
 from distopt.base.log import logger
-from distopt.torch.distributed.gpus import select_device
 from distopt.world import lifecycle
 from distopt.world.mpi.communicator import Comm
 from distopt.world.process_sets import ProcessSet
@@ -20,11 +19,10 @@ _fitted_to: Place | None = None
 def init(
     comm: Comm | Sequence[int] | None = None, process_sets: Sequence[ProcessSet] | str | None = None
 ) -> None:
-    """`distopt.init`, which also shares a host's cores and GPUs among its ranks.
+    """`distopt.init`, which also shares a host's cores among its ranks.
 
     PyTorch would give every rank a thread for every core. To choose the number yourself, set
-    `OMP_NUM_THREADS`, or call `torch.set_num_threads` after this. The local rank's GPU becomes
-    the current device, unless the script has used CUDA already.
+    `OMP_NUM_THREADS`, or call `torch.set_num_threads` after this.
     """
     global _fitted_to
     lifecycle.init(comm, process_sets)
@@ -32,7 +30,6 @@ def init(
     if place is _fitted_to or lifecycle.is_worker():
         return
     _fitted_to = place
-    select_device(place)
     threads, cores = torch.get_num_threads(), max(1, int(place.cores))
     if place.size == 1 or threads <= cores:
         return

@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +14,6 @@ from distopt import _core
 from distopt.base.checks import check_real
 from distopt.base.errors import DistoptError
 from distopt.base.kinds import ALLGATHER, BROADCAST
-from distopt.base.log import logger
 from distopt.collectives import arguments, joining
 from distopt.collectives.arguments import ReduceOp, check_name
 from distopt.collectives.compression import (
@@ -38,6 +36,8 @@ _WEIGHTS = "batch sizes"  # as in csrc/bindings/graphs.cpp
 _FAILURE, _QUESTION = -1, -2  # kinds of CallHeader in csrc/bindings/graphs.cpp
 # What "included" answers in place of 0 or 1.
 PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET = -1, -2
+# For the question "error". TensorFlow would turn what a Python op raises into an UnknownError.
+unraised: list[Exception] = []
 
 
 @dataclass(frozen=True)
@@ -73,13 +73,22 @@ class GraphCall:
         )
         return np.frombuffer(written, np.uint8)
 
-    def run(self, requests: Requests[T], tensors: list[T], in_place: bool = False) -> list[T]:
-        """Runs an allreduce or a broadcast at once, on tensors that hold their values."""
+    def run(
+        self,
+        requests: Requests[T],
+        tensors: list[T],
+        in_place: bool = False,
+        originals: Sequence[Any] = (),
+    ) -> list[T]:
+        """Runs an allreduce or a broadcast at once, on tensors that hold their values.
+
+        If those are borrowed from another framework, the probe reads its `originals`.
+        """
         if self.kind == _FAILURE:
             raise DistoptError(self.context)
         count = len(tensors) - self.counts_active - (self.weighted_tensors is not None)
         sent, answers = tensors[:count], list[Any](tensors[count:])
-        sums = self.probe.begin(sent) if self.probe else None
+        sums = self.probe.begin(originals or sent) if self.probe else None
         weight = None if self.weighted_tensors is None else float(answers[0])
         results, request = self._send(requests, sent, in_place, sums, weight)
         if weight is not None and request.declined:
@@ -197,6 +206,10 @@ def question(name: str, process_set_id: int = 0) -> GraphCall:
 
 
 def answer(name: str, process_set_id: int) -> int:
+    if name == "error":
+        if unraised:
+            raise unraised.pop()
+        return 0
     if name == "join":
         return joining.join()
     if name not in ("size", "included"):
@@ -261,9 +274,3 @@ def _check_factor(argument: str, value: Any) -> float:
     if not math.isfinite(factor):
         raise ValueError(f"{argument} must be finite, not {factor}.")
     return factor
-
-
-@functools.cache
-def log_staging(framework: str) -> None:
-    if global_process_set.rank() == 0:
-        logger.warning("%s's GPU tensors are exchanged through the host's memory.", framework)

@@ -34,6 +34,10 @@ def fill(tensors: Iterable[tuple[Hashable, float]], limit: float) -> list[list[i
     return buckets
 
 
+def bucket_bytes_for(model_bytes: int) -> int:
+    return min(max(model_bytes // _USUAL_COUNT, _FEWEST_BYTES), _MOST_BYTES)
+
+
 class Candidate(NamedTuple):
     """What one rank knows of a gradient that might be sent during backward."""
 
@@ -64,8 +68,7 @@ def agree_on_buckets(
     )
     positions = [position for _, position, _, _ in placed]
     if limit == _UNSET:
-        total = sum(candidates[position].nbytes for position in positions)
-        limit = min(max(total // _USUAL_COUNT, _FEWEST_BYTES), _MOST_BYTES)
+        limit = bucket_bytes_for(sum(candidates[position].nbytes for position in positions))
     tensors: list[tuple[Hashable, float]] = []
     for index, (_, position, kind, group) in enumerate(placed):
         if group != _UNSET:

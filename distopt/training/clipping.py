@@ -45,6 +45,13 @@ class Gradients(ABC):
     def scale_units(self, factors: Sequence[Tensor]) -> None:
         """Multiplies each unit by its factor. `factors` is laid out like `unit_norms()`."""
 
+    def scale_units_by(self, factors_for: Callable[[Tensor, Tensor], Tensor]) -> None:
+        """`scale_units`, by a function of the weights' and the gradients' `unit_norms`.
+
+        The function must work element by element, because it may be given many tensors' at once.
+        """
+        self.scale_units([factors_for(*pair) for pair in self.unit_norms()])
+
     @abstractmethod
     def map(self, function: Callable[[Tensor], Tensor]) -> None:
         """Replaces each gradient by `function` of it.
@@ -128,12 +135,11 @@ class ClipAdaptive(Clip):
         _keep_positive(self, "eps", may_be_infinite=False, may_be_zero=True)
 
     def apply(self, gradients: Gradients) -> None:
-        factors = []
-        for weight_norms, norms in gradients.unit_norms():
+        def factors_for(weight_norms: Tensor, norms: Tensor) -> Tensor:
             limits = self.factor * gradients.maximum(weight_norms, self.eps)
-            shrunk = limits / gradients.maximum(norms, 1e-6)
-            factors.append(gradients.where(norms > limits, shrunk, 1.0))
-        gradients.scale_units(factors)
+            return gradients.where(norms > limits, limits / gradients.maximum(norms, 1e-6), 1.0)
+
+        gradients.scale_units_by(factors_for)
 
 
 def check_clip(clip: Any) -> Clip:

@@ -10,7 +10,7 @@ from typing import Any
 
 from distopt.base import log
 from distopt.base.errors import DistoptError
-from distopt.world import exits, membership, registry, workers
+from distopt.world import exits, gpus, membership, registry, workers
 from distopt.world.group import Group
 from distopt.world.launcher import Launcher, find_launcher, needs_mpi
 from distopt.world.membership import ProcessSet
@@ -39,7 +39,7 @@ def init(
     Under mpirun or srun the job is all of the launched processes, or those in `comm`: an mpi4py
     communicator, or a list of ranks of `MPI.COMM_WORLD`. A plain `python script.py` is a job of
     one, and needs no MPI. `process_sets` are added as by `add_process_set`, which always works, so
-    that "dynamic" changes nothing.
+    that "dynamic" changes nothing. Each rank of a host gets a GPU of its own, in every framework.
 
     A second call only adds the sets that are new; after `shutdown()` it joins again.
     """
@@ -66,6 +66,7 @@ def init(
         shutdown()
         raise
     workers.hand_down(_place)
+    gpus.share_among_ranks(_place)
     if _place.rank == 0:
         if warning := unknown_variables():
             log.logger.warning("%s", warning)

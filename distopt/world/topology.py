@@ -25,6 +25,7 @@ class Place:
     cross_size: int = 1
     homogeneous: bool = True
     cores: float = 1.0  # a core that k ranks may use counts as 1/k
+    host: int = 0  # hosts are numbered in the order of their first ranks
 
 
 def cpu_quota(path: Path = _CPU_LIMIT) -> float:
@@ -59,5 +60,6 @@ def discover(job: Bootstrap, local: Bootstrap) -> tuple[Place, list[str], list[i
         cross_size=local_ranks.count(local_rank),
         homogeneous=len(set(local_sizes)) == 1,
         cores=min(share, cpu_quota() / local_size),
+        host=numbers[leaders[job.rank]],
     )
     return place, list(hosts), [numbers[leader] for leader in leaders]

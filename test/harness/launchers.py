@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -32,7 +33,8 @@ class Launcher:
         )
 
 
-MPICH = Launcher("mpich", (str(Path(sys.executable).with_name("mpirun")),), {})
+_PATH = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
+MPICH = Launcher("mpich", (shutil.which("mpirun", path=_PATH) or "mpirun",), {})
 OPEN_MPI = Launcher(
     "openmpi",
     ("mpirun.openmpi", "--oversubscribe", "--bind-to", "none"),

@@ -168,3 +168,11 @@ def test_the_oldest_and_newest_python(sdist, folder, version):
     assert FITTED in environment.run_example("least_squares.py")
     [package] = folder.glob("venv/lib/*/site-packages/distopt")
     environment.run("python", "-m", "compileall", "-f", "-q", package)
+
+
+# Those that torch pins, from 2.4 on. The other tests have the newest.
+@pytest.mark.parametrize("version", ["3.0", "3.1", "3.2", "3.3", "3.4", "3.5", "3.6", "3.7"])
+def test_the_kernel_compiles_with_each_triton(folder, version):
+    environment = Environment(folder, f"triton=={version}.*", "setuptools")
+    cache = {"TRITON_CACHE_DIR": str(folder / "cache")}
+    assert "compiles" in environment.run("python", ROOT / "test/triton_compiler.py", **cache)

@@ -1,5 +1,6 @@
 """`distopt.torch.SyncBatchNorm`, against PyTorch's layer on the whole batch."""
 
+import contextlib
 import copy
 
 import pytest
@@ -8,13 +9,14 @@ from torch import nn
 from torch.testing import assert_close
 
 import distopt.torch as hvd
+from devices import as_on_a_device, on_each_device, use_device
 
 CHANNELS = 3
 
 
 def batch(counts, *further, seed=0):
     """The whole batch in float64, and this rank's rows."""
-    generator = torch.Generator().manual_seed(seed)
+    generator = torch.Generator(torch.empty(0).device).manual_seed(seed)
     whole = torch.randn(sum(counts), CHANNELS, *further, generator=generator, dtype=torch.float64)
     first = sum(counts[: hvd.rank()])
     return whole * 2 + 1, slice(first, first + counts[hvd.rank()])
@@ -119,7 +121,7 @@ def test_sixteen_bit_inputs_keep_their_dtype_and_layout():
             plain, synced = twins()
             plain.load_state_dict(synced.to(layer_dtype).state_dict())
             own = rounded[rows].contiguous(memory_format=torch.channels_last).requires_grad_()
-            with torch.autocast("cpu", dtype, enabled=autocast):
+            with torch.autocast(own.device.type, dtype, enabled=autocast):
                 result = synced(own)
             wide = rounded.double().requires_grad_()
             expected = on_any_shape(plain, wide)
@@ -180,3 +182,26 @@ def test_a_rank_outside_the_process_set_uses_its_own_batch():
     hvd.SyncBatchNorm.convert_sync_batchnorm(synced, hvd.add_process_set([0, 2]))
     counts = [0, 4, 0] if hvd.rank() == 1 else [2, 0, 3]
     check_one_pass(plain, copy.deepcopy(synced), *batch(counts, 2))
+
+
+@on_each_device(3)
+def test_the_fused_kernels_with_uneven_batches_and_a_joined_rank(device):
+    with fused_on(device):
+        test_uneven_and_empty_batches_give_the_result_of_the_whole_batch()
+        test_a_converted_model_trains_as_in_one_process()
+        test_a_rank_in_join_has_no_samples()
+
+
+@on_each_device(2)
+def test_the_fused_kernels_with_sixteen_bits_and_a_second_derivative(device):
+    with fused_on(device):
+        test_sixteen_bit_inputs_keep_their_dtype_and_layout()
+        test_a_second_derivative_is_that_of_the_whole_batch()
+        test_too_few_values_are_treated_as_pytorch_treats_them()
+
+
+@contextlib.contextmanager
+def fused_on(device):
+    use_device(device)
+    with as_on_a_device(), torch.device(device):
+        yield

@@ -28,7 +28,7 @@ from collective_cases import (
 from devices import on_each_device, on_gloo, restart, traffic, use_device
 from distopt import Adasum, Max, Min, MismatchError, Sum, _core
 from distopt.base.kinds import ALLREDUCE
-from distopt.torch.distributed import Transfer, channel, gpus, link
+from distopt.torch.distributed import Transfer, channel, gpus, link, scatter
 from distopt.world.lifecycle import current_world
 
 
@@ -72,6 +72,36 @@ def test_reductions_of_any_dtype_op_shape_and_layout(device):
             assert_reduced(values_of(result), inputs, op, *factors)
     for own, first in zip(results, dist.broadcast_object(results), strict=True):
         assert_same(own, first)
+
+
+@on_each_device(4)
+@pytest.mark.parametrize("hosts", [[[0, 1], [2, 3]], [[0, 2, 3], [1]], [[0], [1, 3], [2]]])
+def test_reductions_within_each_host_first(device, hosts):
+    def connect(group, device):
+        connected = link.connect(group, device)
+        connected.hosts = hosts
+        return connected
+
+    use_device(device)
+    rng, rank = np.random.default_rng(0), dist.rank()
+    with (
+        mock.patch.object(channel, "connect", connect),
+        mock.patch.object(scatter, "CHUNK_ELEMENTS", 8),
+    ):
+        for dtype, op, rows in itertools.product(
+            [torch.float16, torch.bfloat16, torch.float32, torch.int16], [Sum, Min, Max], [1, 7]
+        ):
+            inputs = torch.from_numpy(rng.integers(-9, 9, (4, rows, 3))).to(device, dtype)
+            factor = -2 if dtype.is_floating_point else 1
+            whole = {Sum: torch.sum, Min: torch.amin, Max: torch.amax}[op](inputs * factor, 0)
+            details = {"op": op, "prescale_factor": factor}
+            assert dist.allreduce(inputs[rank], **details).tolist() == whole.tolist()
+            own = dist.reducescatter(inputs[rank], **details)
+            assert own.tolist() == whole.tensor_split(4)[rank].tolist()
+        # A host's sum neither overflows on its way to a mean, nor loses the least values of a sum.
+        half = torch.tensor([65504, 2.0**-24], dtype=torch.float16, device=device)
+        assert dist.allreduce(half[:1] / 2).item() == 65504 / 2
+        assert dist.allreduce(half[1:], op=Sum).item() == 2.0**-22
 
 
 @on_each_device(3)

@@ -96,6 +96,74 @@ def test_between_hosts_with_no_address_given(jobs):
         assert all(1e6 < sent < 1.5e6 for sent in hosts.bytes_sent())
 
 
+def test_a_host_sends_no_more_than_in_a_ring(jobs):
+    body = """
+        from hosts.namespaces import bytes_sent
+
+        def measure(what, nbytes, run):
+            run()
+            dist.barrier()
+            before = bytes_sent()
+            dist.barrier()
+            run()
+            dist.barrier()
+            if dist.local_rank() == 0:
+                print(what, "sent", (bytes_sent() - before) / nbytes)
+
+        values = torch.full((1 << 20,), 2.0 * rank)
+
+        def mean(values, **details):
+            assert (dist.allreduce(values, **details) == 3).all()
+
+        measure("float32", 4 << 20, lambda: mean(values))
+        measure("bfloat16", 2 << 20, lambda: mean(values.bfloat16()))
+        measure("float16", 2 << 20, lambda: mean(values.half(), op=dist.Sum, prescale_factor=0.25))
+        measure("compressed", 2 << 20, lambda: mean(values, compression=dist.Compression.fp16))
+
+        params = torch.nn.ParameterList(torch.zeros(1 << 17).bfloat16() for _ in range(8))
+        optimizer = dist.DistributedOptimizer(torch.optim.SGD(params, 1.0), params, shard=True)
+
+        def step():
+            optimizer.zero_grad()
+            (sum(param.sum() for param in params) * 2 * rank).backward()
+            optimizer.step()
+
+        for _ in range(2):
+            step()
+        measure("sharded", 2 << 20, step)
+        assert all((param == -12).all() for param in params)
+    """
+    with hosts_or_skip(2) as hosts:
+        launcher = hosts.launcher(jobs.launcher, [2, 2])
+        outcome = jobs.run(script(body), 4, launcher=launcher, env=_GLOO, timeout=120)
+    shares = re.findall(r"(\w+) sent ([\d.]+)", outcome.output)
+    assert outcome.status == 0 and len(shares) == 10
+    ring, headers = 2 * 3 / 4, 1.03
+    assert all(
+        1 <= float(share) <= ring * (headers if "32" in what else 1) for what, share in shares
+    )
+
+
+def test_a_transfer_that_never_ends_has_a_deadline_by_default(jobs):
+    """As on a GPU, the call returns before the transfer has ended."""
+    body = """
+        import functools
+        from distopt.torch.distributed import channel, gpus
+        from distopt.world import deadlines
+
+        deadlines.limits_of = functools.partial(deadlines.limits_of, silence=2.0)  # for 600
+        restart()
+        channel._GRACE_SECONDS = 0.1
+        gpus.Ordering.is_done = lambda _: False
+        channel.Channel._carry = lambda _, transfer: transfer.gpus.append("a GPU")
+        total()
+        threading.Event().wait()
+    """
+    outcome = jobs.run(script(body), env={**_GLOO, "DISTOPT_GRACE_SECONDS": "0"})
+    report = r"has waited 2.\d s for allreduce 'loss'.*data do not move.*GPU still waits"
+    assert outcome.status != 0 and re.search(report, outcome.output)
+
+
 def test_faults_in_mid_transfer_end_in_errors(jobs):
     body = """
         @contextlib.contextmanager
@@ -142,28 +210,16 @@ def test_faults_in_mid_transfer_end_in_errors(jobs):
         assert re.search(expected, outcome.output), expected
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        (
-            "if rank: Link.sum = lambda *_: os.kill(os.getpid(), signal.SIGKILL)",
-            "(?i)killed|signal 9|torch.distributed failed",
-        ),
-        # As on a GPU, the call returns before the transfer has ended, and that never does.
-        (
-            "from distopt.torch.distributed import channel, gpus\n"
-            "restart(DISTOPT_TIMEOUT_SECONDS='3')\n"
-            "channel._GRACE_SECONDS = 0.1\n"
-            "gpus.Ordering.is_done = lambda _: False\n"
-            "channel.Channel._carry = lambda _, transfer: transfer.gpus.append('a GPU')",
-            "allreduce 'loss'.*GPU still waits",
-        ),
-    ],
-    ids=["killed", "stuck-on-the-gpu"],
-)
-def test_faults_that_end_the_job(jobs, fault, message, request):
+def test_a_rank_that_is_killed_in_mid_transfer_ends_the_job(jobs, request):
     if not request.config.option.full:
         pytest.skip("runs with --full")
-    body = f"total()\n{fault}\ntotal()\nthreading.Event().wait()"
-    outcome = jobs.run(_OPENING + body, env={**_GLOO, "DISTOPT_GRACE_SECONDS": "0"})
-    assert outcome.status != 0 and re.search(message, outcome.output)
+    body = """
+        total()
+        if rank:
+            Link.sum = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        total()
+        threading.Event().wait()
+    """
+    outcome = jobs.run(script(body), env={**_GLOO, "DISTOPT_GRACE_SECONDS": "0"})
+    assert outcome.status != 0
+    assert re.search("(?i)killed|signal 9|torch.distributed failed", outcome.output)

@@ -7,10 +7,20 @@ import pytest
 import torch
 
 import distopt.torch as dist
-from devices import needs_gpus, on_each_device, on_gloo, traffic, use_device
+from devices import on_each_device, on_gloo, restart, traffic, use_device
 from distopt.torch.distributed import link
+from gpu_marks import NEEDS_GPU, needs_gpu
 from sharded import adamw, state_elements
-from twins import Twins, assert_same_on_all_ranks, batch, mean_loss, mlp, overlapping
+from twins import (
+    Twins,
+    assert_equal_models,
+    assert_same_on_all_ranks,
+    batch,
+    layers,
+    mean_loss,
+    mlp,
+    overlapping,
+)
 
 
 def train(twins, device, steps):
@@ -35,9 +45,10 @@ def test_gradients_travel_in_one_bucket(device):
 
 
 @on_gloo(2)
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=needs_gpus(1))])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=NEEDS_GPU)])
 def test_ranks_that_share_a_gpu_train_through_the_host(device):
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(link.gpus, "identity", lambda _: "one GPU"))
         if device == "cpu":
             stack.enter_context(mock.patch.object(link, "find_obstacle", lambda *_: "they share."))
         stack.enter_context(overlapping())
@@ -70,11 +81,58 @@ def test_sharded_steps_reduce_to_the_owners_also_in_a_process_set(device):
         plain.step()
         with traffic() as sent:
             optimizer.step()
-    routes = ["sum for its owner"] * 2 + ["allgather"] + ["broadcast"] * 2
+    routes = ["alltoall", "allgather", "broadcast", "broadcast"]
     assert [name for name, _ in sent] == routes
     assert state_elements(optimizer) == [2 * 48, 2 * 8, 0][members.rank()]
     torch.testing.assert_close(list(model.parameters()), list(reference.parameters()))
     torch.testing.assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"])
+
+
+@on_each_device(3)
+def test_a_sharded_step_is_a_reduce_scatter_and_an_allgather_for_each_bucket(device):
+    use_device(device)
+    for threshold, depth, buckets in [("", 6, 1), ("", 30, 1), (str(3 * 5 * 288), 30, 3)]:
+        restart(fusion_threshold=threshold)
+        twins = Twins(layers(depth).to(device), adamw, shard=True)
+        train(twins, device, steps=2)
+        with traffic() as sent:
+            train(twins, device, steps=1)
+        assert [name for name, _ in sent] == ["alltoall"] * buckets + ["allgather"] * buckets
+        twins.check()
+
+
+@on_each_device(2)
+@pytest.mark.parametrize("scaler", ["loss_scale", "GradScaler"])
+def test_mixed_precision_skips_an_overflow_on_one_rank(device, scaler):
+    use_device(device)
+    model, reference = (mlp(dtype=torch.float32).to(device) for _ in range(2))
+    theirs = torch.amp.GradScaler(device, 256.0, enabled=scaler == "GradScaler")
+    options = {"attach": [theirs]} if theirs.is_enabled() else {"loss_scale": 256.0}
+    optimizer = dist.DistributedOptimizer(
+        torch.optim.SGD(model.parameters(), 0.1), model, **options
+    )
+    plain = torch.optim.SGD(reference.parameters(), 0.1)
+
+    def loss_of(model, step, rank):
+        with torch.autocast(device, torch.float16):
+            return mean_loss(model, batch(step, rank, dtype=torch.float32).to(device))
+
+    for step in range(4):
+        optimizer.zero_grad()
+        loss = loss_of(model, step, dist.rank()) * (1e6 if (step, dist.rank()) == (1, 1) else 1)
+        if theirs.is_enabled():
+            theirs.scale(loss).backward()
+        else:
+            optimizer.backward(loss)
+        theirs.step(optimizer)
+        theirs.update()
+        if step != 1:
+            plain.zero_grad()
+            for rank in range(2):
+                (loss_of(reference, step, rank) * 256).backward()
+            torch._foreach_div_([param.grad for param in reference.parameters()], 512)
+            plain.step()
+    assert_equal_models(model, reference)
 
 
 @on_each_device(3)
@@ -94,7 +152,7 @@ def test_while_a_rank_has_joined_the_host_carries_the_tensors(device):
 
 
 @on_gloo(2)
-@needs_gpus(2)
+@needs_gpu
 @pytest.mark.parametrize("shard", [False, True])
 def test_a_step_never_makes_the_host_wait_for_the_gpu(shard):
     use_device("cuda")
@@ -114,7 +172,7 @@ def test_a_step_never_makes_the_host_wait_for_the_gpu(shard):
 
 
 @on_gloo(2)
-@needs_gpus(2)
+@needs_gpu
 def test_transfers_keep_their_place_on_a_busy_stream():
     use_device("cuda")
     with torch.cuda.stream(torch.cuda.Stream()):

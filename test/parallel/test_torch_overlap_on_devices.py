@@ -1,24 +1,14 @@
 """Reading a value on a GPU makes the host wait. These tensors only pass for a device's."""
 
-import contextlib
 import gc
-from unittest import mock
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import distopt.torch as dist
-from distopt.torch.gradients import snapshot, window
+from devices import as_on_a_device
 from twins import assert_same_on_all_ranks, overlapped
-
-
-@contextlib.contextmanager
-def as_on_a_device():
-    with contextlib.ExitStack() as patches:
-        for module in (window, snapshot):
-            patches.enter_context(mock.patch.object(module, "is_on_host", lambda _: False))
-        yield
 
 
 @pytest.mark.ranks(2)

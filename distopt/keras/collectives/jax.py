@@ -1,7 +1,8 @@
 """The collectives that Keras needs, on JAX's arrays.
 
 A collective is a primitive with an ordered effect, so JAX threads a token through all of them and
-prunes none. Compiled code reaches the core through the XLA handler, and other code through NumPy.
+prunes none. Compiled code reaches the core through the XLA handler, and other code through NumPy
+or, on a GPU, through PyTorch.
 """
 
 import atexit
@@ -23,7 +24,7 @@ from distopt.base.kinds import ALLREDUCE
 from distopt.collectives import joining
 from distopt.collectives.arguments import Sum
 from distopt.collectives.arrays import ArrayRequests
-from distopt.traced import graph_calls
+from distopt.traced import dlpack, graph_calls
 from distopt.traced.graph_calls import XLA_TARGET, GraphCall
 from distopt.world import lifecycle
 from distopt.world.process_sets import ProcessSet, global_process_set
@@ -156,9 +157,10 @@ def _run_now(*tensors: jax.Array, call: GraphCall) -> list[jax.Array]:
     if watched := _watched_by(call):  # a jaxpr that is evaluated, rather than compiled
         *results, answer = tensors[: -len(watched)]
         return [*_run_now(*results, call=dataclasses.replace(call, probe=None)), answer]
-    if not can_compile():
-        graph_calls.log_staging("JAX")
-    results = call.run(ArrayRequests(), [np.asarray(tensor) for tensor in tensors])
+    if tensors and dlpack.carries(call, "JAX", jax.default_backend() == "gpu"):
+        results = list(map(jax.dlpack.from_dlpack, dlpack.run(call, tensors, tensors)))
+    else:
+        results = call.run(ArrayRequests(), [np.asarray(tensor) for tensor in tensors])
     return [
         jax.device_put(result, tensor.sharding if tensor.committed else None)
         for result, tensor in zip(results, tensors, strict=True)

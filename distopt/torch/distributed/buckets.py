@@ -7,8 +7,8 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
+from distopt.torch.memory import flatten, unflatten
 from distopt.training import buckets
 
 Key = TypeVar("Key", bound=Hashable)
@@ -28,14 +28,12 @@ class Bucket:
         if len(self.sources) == 1 and target.is_contiguous() and target.device == device:
             yield (target if source is target else target.copy_(source)).view(-1)
             return
-        flat = _flatten_dense_tensors(
-            [t if t.device == device else t.to(device) for t in self.sources]
-        )
+        flat = flatten(self.sources, device)
         if flat.data_ptr() == source.data_ptr():  # one tensor alone is not copied
             flat = flat.clone()
         yield flat
         if keep:
-            torch._foreach_copy_(self.targets, _unflatten_dense_tensors(flat, self.targets))
+            unflatten(flat, self.targets)
 
 
 def fill(entries: Iterable[tuple[Key, Tensor, Tensor]], limit: int) -> list[tuple[Key, Bucket]]:

@@ -19,7 +19,7 @@ from torch import Tensor
 from distopt import _core
 from distopt.base.errors import DistoptError
 from distopt.base.kinds import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER
-from distopt.torch.distributed import host, moves, reductions
+from distopt.torch.distributed import host, moves, reductions, shards
 from distopt.torch.distributed.gpus import Streams
 from distopt.torch.distributed.link import Link, connect
 from distopt.torch.distributed.transfer import Transfer
@@ -169,7 +169,10 @@ class Channel:
             host.carry(self._group, transfer, range(len(dtypes)))
             return
         transfer.allocate(transfer, link.rank)
-        if kind == ALLREDUCE:
+        if transfer.owners:
+            half = shards.reduce_to_owners if kind == ALLREDUCE else shards.gather_from_owners
+            half(link, transfer, by_link)
+        elif kind == ALLREDUCE:
             reductions.allreduce(link, transfer, by_link)
         elif kind == REDUCESCATTER:
             reductions.reducescatter(link, transfer, by_link)

@@ -1,37 +1,22 @@
-"""What only CUDA tensors need: a device for each rank, and order between streams."""
+"""What only CUDA tensors need: which GPU a rank has, and order between streams."""
 
 import contextlib
 import os
-import socket
 from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from distopt.world.topology import Place
+from distopt.world.gpus import uuid_of
 
 Streams = dict[torch.device, torch.cuda.Stream]
 
 
-def select_device(place: Place) -> None:
-    """Makes the local rank's GPU the current one, unless the script has used CUDA already."""
-    if place.local_rank == 0 or torch.cuda.is_initialized():
-        return
-    # device_count() does not start CUDA, but also counts GPUs whose driver is too old to use.
-    index = place.local_rank % max(torch.cuda.device_count(), 1)
-    if index and torch.cuda.is_available():
-        torch.cuda.set_device(index)
-
-
 def identity(gpu: torch.device) -> str:
-    """The same in all processes that use this GPU, whatever CUDA_VISIBLE_DEVICES they have."""
-    properties = torch.cuda.get_device_properties(gpu)
-    # Before torch 2.5 there is no UUID.
-    return str(getattr(properties, "uuid", "")) or _identity_by_index(gpu)
-
-
-def _identity_by_index(gpu: torch.device) -> str:
-    return f"{socket.gethostname()} {os.environ.get('CUDA_VISIBLE_DEVICES')} {gpu.index}"
+    """The same in all processes whose GPU is one to NCCL, which NCCL_HOSTID can tell apart."""
+    # Before torch 2.5 only the driver knows the UUID.
+    uuid = getattr(torch.cuda.get_device_properties(gpu), "uuid", None) or uuid_of(gpu.index)
+    return f"{os.environ.get('NCCL_HOSTID', '')} {uuid}"
 
 
 class Producers:

@@ -21,9 +21,16 @@ def allgather_object(group: Group, own: Any) -> list[Any]:
 
 def carry(group: Group, transfer: Transfer, chosen: Sequence[int]) -> None:
     """Sends the chosen ones of a transfer's tensors through the host's memory."""
+    if transfer.kind != BROADCAST or not transfer.owners:
+        return _carry(group, transfer, chosen, transfer.root)
+    for owner in sorted(set(transfer.owners)):
+        _carry(group, transfer, [i for i in chosen if transfer.owner_of(i) == owner], owner)
+
+
+def _carry(group: Group, transfer: Transfer, chosen: Sequence[int], root: int) -> None:
     copies = [row_major_copy(transfer.inputs[i]) for i in chosen]
     name = f"{transfer.name} (through the host)".lstrip()
-    details = transfer.op, transfer.prescale, transfer.postscale, transfer.root
+    details = transfer.op, transfer.prescale, transfer.postscale, root
     request = _core.Request(transfer.kind, export(copies), None, name, *details)
     request.sums, request.weighted = transfer.own_sums, transfer.weighted
     request.wire, request.over_active = transfer.wire, transfer.over_active

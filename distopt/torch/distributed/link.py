@@ -32,20 +32,24 @@ class Link:
     On the CPU they return when done. On a GPU they return at once, and the current stream waits.
     """
 
-    def __init__(self, backend: Any, store: Any, device: torch.device, bucket_bytes: int) -> None:
+    def __init__(
+        self,
+        backend: Any,
+        store: Any,
+        device: torch.device,
+        bucket_bytes: int,
+        hosts: list[list[int]],
+    ) -> None:
         self.device = device
+        self.hosts = hosts  # the ranks of each, in order
         self.bucket_bytes = bucket_bytes
         self.rank: int = backend.rank()
         self.size: int = backend.size()
         self._backend = backend
         self._store = store
 
-    def sum(self, tensor: Tensor, owner: int | None) -> None:
-        """In place. With an `owner`, the other ranks' tensors are left undefined."""
-        if owner is None:
-            self._backend.allreduce([tensor]).wait()
-        else:
-            self._backend.reduce(tensor, owner).wait()
+    def sum(self, tensor: Tensor) -> None:
+        self._backend.allreduce([tensor]).wait()
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
         self._backend.broadcast(bytes_of(tensor), root).wait()
@@ -74,10 +78,10 @@ class _Alone(Link):
     """Spares one rank NCCL's time to start, its memory and its sockets."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.rank, self.size = device, 0, 1
+        self.device, self.rank, self.size, self.hosts = device, 0, 1, [[0]]
         self.bucket_bytes = 0  # so no tensor is copied into one
 
-    def sum(self, tensor: Tensor, owner: int | None) -> None:
+    def sum(self, tensor: Tensor) -> None:
         pass
 
     def broadcast(self, tensor: Tensor, root: int) -> None:
@@ -107,7 +111,7 @@ def connect(group: Group, device: torch.device) -> Link | None:
         "is_built": is_built,
         "gpu": gpus.identity(device) if over_nccl else None,
         "host": socket.gethostname(),
-        "local_rank": place.local_rank,
+        "host_number": place.host,
         "threshold": group.settings.fusion_threshold,
         "interfaces": addresses.own_interfaces(over_nccl) if group.spans_hosts else [],
     }
@@ -118,10 +122,12 @@ def connect(group: Group, device: torch.device) -> Link | None:
             logger.warning("tensors travel through the host, which is slower, since %s", obstacle)
         return None
 
+    hosts: list[list[int]] = [[] for _ in set(column["host_number"])]
+    for rank, number in enumerate(column["host_number"]):
+        hosts[number].append(rank)
     reached_at = [addresses.LOOPBACK] * place.size
     if group.spans_hosts:
-        hosts = column["local_rank"].count(0)
-        reached_at = addresses.choose(column["interfaces"], column["host"], hosts)
+        reached_at = addresses.choose(column["interfaces"], column["host"], len(hosts))
     try:
         store = _open_store(group, reached_at[0])
         backend = _nccl(group, store) if over_nccl else _gloo(group, store, reached_at[place.rank])
@@ -134,7 +140,7 @@ def connect(group: Group, device: torch.device) -> Link | None:
         _nccl_stores.append(store)
     logger.debug("rank %d is connected by %s on %s.", place.rank, backend.name(), device)
     threshold = column["threshold"][0]  # buckets must be alike, even if the ranks' settings are not
-    return Link(backend, store, device, _BUCKET_BYTES if threshold is None else threshold)
+    return Link(backend, store, device, _BUCKET_BYTES if threshold is None else threshold, hosts)
 
 
 def find_obstacle(is_built: Sequence[bool], gpu_of: Sequence[str | None]) -> str | None:

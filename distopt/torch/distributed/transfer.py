@@ -46,7 +46,8 @@ class Transfer(_core.Request):
         self.outputs = self.inputs if outputs is None else [tensor.data for tensor in outputs]
         self.rows: list[list[int]] = []  # for each tensor whose result has new rows, by rank
         self._allocated: list[Tensor] = []
-        self.owners: Sequence[int] | None = None  # allreduce: by position, who needs the result
+        # By position, the one rank that needs an allreduce's result, or that a broadcast is from.
+        self.owners: Sequence[int] = ()
         self.own_sums: Sequence[float] = ()
         self.gpus = list(dict.fromkeys(tensor.device for tensor in self.inputs if tensor.is_cuda))
         self.ordering = Ordering(())
@@ -56,6 +57,9 @@ class Transfer(_core.Request):
     @property
     def title(self) -> str:
         return f"{_KINDS[self.kind]} {self.name!r}" if self.name else _KINDS[self.kind]
+
+    def owner_of(self, index: int) -> int:
+        return self.owners[self.positions[index]] if self.owners else self.root
 
     def begin(self) -> None:
         """Called by the requesting thread, just before the core gets the request."""

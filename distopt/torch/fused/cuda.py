@@ -28,8 +28,11 @@ _DTYPES = {
 _PLACES, _NUMBERS = struct.Struct("8q"), struct.Struct("9d")
 
 
-def update(rows: Sequence[Row], scale: float | Tensor) -> None:
-    """The rows are on one device, and each is in one layout: the kernel checks nothing."""
+def update(rows: Sequence[Row], scale: float | Tensor, done: list[Row]) -> None:
+    """The rows are on one device, and each is in one layout: the kernel checks nothing.
+
+    Each joins `done` once it is launched.
+    """
     device = rows[0].master.device
     device_scale = scale.to(device, torch.float64) if isinstance(scale, Tensor) else None
     host_scale = 1.0 if isinstance(scale, Tensor) else scale
@@ -41,33 +44,35 @@ def update(rows: Sequence[Row], scale: float | Tensor) -> None:
             addresses = [0 if tensor is None else tensor.data_ptr() for tensor in row.tensors()]
             aligned = not any(address % 16 for address in addresses)
             launch = launches[row.settings.mode, row.dtypes(), aligned]
-            launch.add(count, addresses, numbers(row.settings))
+            launch.add(row, count, addresses, numbers(row.settings))
 
     with torch.cuda.device_of(rows[0].master):
         for (mode, (master, gradient, _, _, copy, average), aligned), launch in launches.items():
             dtypes = [_DTYPES[dtype] for dtype in (master, gradient, copy, average)]
             triton_kernel.adam_swa[(launch.blocks,)](
                 launch.upload(device),
-                launch.lines,
+                len(launch.rows),
                 device_scale,
                 int(mode),
                 *dtypes,
                 aligned,
                 enable_fp_fusion=False,
             )
+            done += launch.rows
 
 
 class _Launch:
     """The table of one launch, with the columns that the kernel names."""
 
     def __init__(self) -> None:
-        self.blocks = self.lines = 0
+        self.blocks = 0
+        self.rows: list[Row] = []
         self._table = bytearray()
 
-    def add(self, count: int, addresses: list[int], numbers: bytes) -> None:
+    def add(self, row: Row, count: int, addresses: list[int], numbers: bytes) -> None:
         self._table += _PLACES.pack(self.blocks, count, *addresses) + numbers
         self.blocks += -(-count // triton_kernel.BLOCK.value)
-        self.lines += 1
+        self.rows.append(row)
 
     def upload(self, device: torch.device) -> Tensor:
         table = torch.frombuffer(self._table, dtype=torch.int64)

@@ -9,10 +9,13 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from distopt.base.log import logger
 from distopt.torch.fused import cpu, foreach
 from distopt.torch.fused.rows import Row, in_one_layout
 
 Update = Callable[[Sequence[Row], float | Tensor], None]
+
+_triton_has_failed = False
 
 
 def update(rows: Sequence[Row], scale: float | Tensor, check: Callable[[], None]) -> None:
@@ -31,17 +34,31 @@ def update(rows: Sequence[Row], scale: float | Tensor, check: Callable[[], None]
             update_for(device)(arranged, scale)
 
 
-@functools.cache
 def update_for(device: torch.device) -> Update:
     if device.type == "cpu":
         return cpu.update
-    if device.type == "cuda" and _has_triton(device):
+    is_usable = device.type == "cuda" and not _triton_has_failed and _has_triton(device)
+    return by_triton if is_usable else foreach.update
+
+
+def by_triton(rows: Sequence[Row], scale: float | Tensor) -> None:
+    """A launch that fails has written nothing. Its rows, and all later ones, go by foreach."""
+    global _triton_has_failed
+    done: list[Row] = []
+    try:
         from distopt.torch.fused import cuda
 
-        return cuda.update
-    return foreach.update
+        cuda.update(rows, scale, done)
+    except torch.cuda.OutOfMemoryError:
+        raise
+    except Exception as error:  # of Triton's, of a C compiler's, or of the driver's
+        _triton_has_failed = True
+        logger.warning("FusedAdamSWA is slower here, since Triton fails: %.500r", error)
+        updated = set(map(id, done))
+        foreach.update([row for row in rows if id(row) not in updated], scale)
 
 
+@functools.cache
 def _has_triton(device: torch.device) -> bool:
     is_installed = importlib.util.find_spec("triton") is not None
     return is_installed and torch.cuda.get_device_capability(device) >= (8, 0)

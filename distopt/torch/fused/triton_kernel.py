@@ -19,6 +19,9 @@ SCALE, LR, BETA1, BETA2, EPS, DECAY, FIRST_FACTOR, SECOND_FACTOR, AVERAGE_WEIGHT
 COLUMNS = tl.constexpr(17)
 BLOCK = tl.constexpr(1024)
 APEX_ADAM_W, PYTORCH_ADAM = tl.constexpr(1), tl.constexpr(2)
+# Before 3.6, the exact float32 root and quotient take subnormal numbers for zero. Those of float64
+# round to the same float32, but are slower on a small GPU.
+KEEPS_SUBNORMALS = tl.constexpr(tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 6))
 
 
 @triton.jit
@@ -29,10 +32,16 @@ def _number(line, column: tl.constexpr):
 @triton.jit
 def _array(line, column: tl.constexpr, dtype: tl.constexpr, aligned: tl.constexpr):
     """bfloat16 is handled as bits, which every GPU and Triton's interpreter round alike."""
+    address = tl.load(line + column)
+    # Before Triton 3.2, pointer_type() refuses a constexpr.
     if dtype == tl.bfloat16:
-        pointer = tl.load(line + column).to(tl.pointer_type(tl.uint16))
+        pointer = address.to(tl.pointer_type(tl.uint16))
+    elif dtype == tl.float16:
+        pointer = address.to(tl.pointer_type(tl.float16))
+    elif dtype == tl.float32:
+        pointer = address.to(tl.pointer_type(tl.float32))
     else:
-        pointer = tl.load(line + column).to(tl.pointer_type(dtype))
+        pointer = address.to(tl.pointer_type(tl.float64))
     if aligned:
         pointer = tl.multiple_of(pointer, 16)
     return pointer
@@ -63,18 +72,18 @@ def _narrow(value, dtype: tl.constexpr):
 @triton.jit
 def _root(value):
     """Triton's usual float32 root and quotient are approximate."""
-    if value.dtype == tl.float32:
+    if KEEPS_SUBNORMALS and value.dtype == tl.float32:
         return tl.sqrt_rn(value)
     else:
-        return tl.sqrt(value)
+        return tl.sqrt(value.to(tl.float64)).to(value.dtype)
 
 
 @triton.jit
 def _divide(dividend, divisor):
-    if divisor.dtype == tl.float32:
+    if KEEPS_SUBNORMALS and divisor.dtype == tl.float32:
         return tl.div_rn(dividend, divisor)
     else:
-        return dividend / divisor
+        return (dividend.to(tl.float64) / divisor.to(tl.float64)).to(divisor.dtype)
 
 
 @triton.jit

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from distopt import _core
 from distopt.base.kinds import ALLREDUCE
+from distopt.torch import launches
 from distopt.torch.gradients.rule import NAME, Rule, Terms
 from distopt.torch.gradients.sparse import Rows, find_rows
 from distopt.torch.memory import axis_order, dense_on_device, export, readable, row_major_copy
@@ -129,15 +130,18 @@ class Allreduce:
             return
         dense = {i: g for i, g in enumerate(self.gradients) if g is not None and not g.is_sparse}
         _separate(dense)
+        in_place = []
         for position, (param, given) in enumerate(zip(self.params, self.gradients, strict=True)):
             gradient = dense.get(position)
             if given is None:
                 continue
             if gradient is given and not given.requires_grad and axis_order(given) is not None:
-                given.div_(divisor)
+                in_place.append(given)
             else:
                 with torch.enable_grad():
                     param.grad = (given if gradient is None else gradient) / divisor
+        for alike in launches.alike(in_place):
+            torch._foreach_div_(alike, divisor)
 
     def _request(self, tensors: Sequence[Tensor | None], by_torch: bool) -> _core.Request:
         request = self.rule.request(tensors, NAME, self.terms, by_torch)

@@ -63,12 +63,13 @@ class BucketRequests:
         places, gradients = [], []
         for param, place in zip(bucket.params, bucket.places, strict=True):
             if (gradient := param.grad) is None or not _fits(gradient, place):
-                place.zero_()
                 sent.append(None)
                 continue
             places.append(place)
             gradients.append(gradient)
             sent.append(_Sent(weakref.ref(gradient), gradient._version))
+        if len(places) < len(bucket.places):
+            bucket.memory.zero_()
         if places:
             torch._foreach_copy_(places, gradients)
             watch(gradients)

@@ -14,12 +14,14 @@ from typing import Any
 from torch import Tensor
 
 from distopt.base.errors import DistoptError
+from distopt.torch.compiling import split_graphs
 from distopt.torch.distributed import Producers
 from distopt.torch.gradients.allreduce import Allreduce, gradient_dtype
 from distopt.torch.gradients.bucketed import BucketedAllreduce, BucketRequests
 from distopt.torch.gradients.buckets import Bucket, Grouping, candidates_of
 from distopt.torch.gradients.rule import Rule, Terms
-from distopt.training.buckets import agree_on_buckets
+from distopt.torch.tensors import has_plain_values
+from distopt.training.buckets import agree_on_buckets, bucket_bytes_for
 from distopt.world.group import Group
 from distopt.world.settings import read_settings
 
@@ -57,6 +59,9 @@ class Overlap:
             return
         is_slow = rule.group.spans_hosts or rule.uses_torch_distributed(params)
         self.is_on = bool(self._setting) or is_slow
+        if self.is_on:
+            nbytes = sum(param.nbytes for param in params if has_plain_values(param))
+            split_graphs(bucket_bytes_for(nbytes) if self._threshold is None else self._threshold)
 
     def begin_pass(self, terms: Terms | None) -> None:
         """With `terms`, the pass is expected to be the last before an exchange on those terms."""

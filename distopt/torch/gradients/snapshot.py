@@ -15,11 +15,9 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from distopt import _core
-from distopt.torch.memory import export
+from distopt.torch.memory import export, is_on_host
 
 Gradients = Sequence[Tensor | None]
-# To read a value anywhere else makes the host wait for the device.
-is_on_host = operator.attrgetter("is_cpu")
 
 
 class Change(enum.Flag):

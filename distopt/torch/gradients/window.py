@@ -22,11 +22,11 @@ from distopt.torch.gradients.snapshot import (
     Gradients,
     Snapshot,
     first_nonzero,
-    is_on_host,
     read,
     unwatch,
 )
 from distopt.torch.gradients.weighting import Source, Unit, Weighting
+from distopt.torch.memory import is_on_host
 
 
 class State(enum.Enum):

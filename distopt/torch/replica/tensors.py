@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 
 from distopt import _core
-from distopt.torch.gradients.snapshot import is_on_host
-from distopt.torch.memory import bytes_of, dense_on_device, export, row_major_copy
+from distopt.torch.memory import bytes_of, dense_on_device, export, is_on_host, row_major_copy
 from distopt.torch.tensors import has_plain_values
 from distopt.training.active import Table
 from distopt.training.comparison import Array

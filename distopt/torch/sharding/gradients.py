@@ -2,15 +2,16 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from distopt.collectives.arguments import Sum
-from distopt.torch import norms
+from distopt.torch import launches, norms
 from distopt.torch.clipping import WholeGradients
+from distopt.torch.memory import flatten
 from distopt.torch.optimizer_tensors import compute_params_of
 from distopt.torch.sharding.layout import Layout
 from distopt.torch.tensors import requests
@@ -30,22 +31,14 @@ class ShardedGradients(WholeGradients):
         parts = (self._layout.own_part(position, whole) for position, whole in self._wholes())
         return [part for part in parts if part is not None]
 
-    def unit_norms(self) -> list[tuple[Tensor, Tensor]]:
-        squares = []
-        for position, whole in self._wholes():
-            _clear_all_but(self._layout.own_part(position, whole), whole)
-            squares.append(norms.row_norms(whole).double().square())
-        requests.allreduce(squares, True, "unit norms", Sum, 1, 1, self._layout.process_set).run()
-        weight_norms = [norms.row_norms(param) for param, _, _ in self._found]
-        return [
-            (weights, (total.sqrt() * abs(self.factor)).to(weights.dtype))
-            for weights, total in zip(weight_norms, squares, strict=True)
-        ]
-
-    def scale_units(self, factors: Sequence[Tensor]) -> None:
-        for (_, whole), factor in zip(self._wholes(), factors, strict=True):
-            whole.mul_(factor.reshape(norms.unit_shape(whole)))
-        self._changed()
+    def _unit_norms(self) -> list[Tensor]:
+        if not (wholes := self._wholes()):
+            return []
+        _clear_all_but_own(self._layout, wholes)
+        own = super()._unit_norms()
+        squares = flatten(own, own[0].device).double().square()
+        requests.allreduce([squares], True, "unit norms", Sum, 1, 1, self._layout.process_set).run()
+        return list(squares.sqrt().to(norms.precise_dtype(own)).split(list(map(len, own))))
 
     def leftover(self) -> Callable[[], None]:
         """What makes the gradients fit to be added to and averaged again, should they be kept."""
@@ -54,11 +47,14 @@ class ShardedGradients(WholeGradients):
 
         @torch.no_grad()
         def restore() -> None:
-            for position, reference, version in left:
-                if (whole := reference()) is not None and whole._version == version:
-                    part = layout.own_part(position, whole)
-                    _clear_all_but(part, whole)
-                    whole.mul_(factor)
+            kept = [
+                (position, whole)
+                for position, reference, version in left
+                if (whole := reference()) is not None and whole._version == version
+            ]
+            _clear_all_but_own(layout, kept)
+            for alike in launches.alike(whole for _, whole in kept):
+                torch._foreach_mul_(alike, factor)
 
         return restore
 
@@ -73,11 +69,14 @@ class ShardedGradients(WholeGradients):
         return norms.combine(by_rank, norm_type)
 
 
-def _clear_all_but(part: Tensor | None, whole: Tensor) -> None:
-    if part is None:
-        whole.zero_()
-    elif part is not whole:
-        flat = whole.as_strided((whole.numel(),), (1,))
-        first = part.storage_offset() - whole.storage_offset()
-        flat[:first].zero_()
-        flat[first + len(part) :].zero_()
+def _clear_all_but_own(layout: Layout, wholes: list[tuple[int, Tensor]]) -> None:
+    others = []
+    for position, whole in wholes:
+        if (part := layout.own_part(position, whole)) is None:
+            others.append(whole)
+        elif part is not whole:
+            flat = whole.as_strided((whole.numel(),), (1,))
+            first = part.storage_offset() - whole.storage_offset()
+            others += [flat[:first], flat[first + len(part) :]]
+    for alike in launches.alike(others):
+        torch._foreach_zero_(alike)

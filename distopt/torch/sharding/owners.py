@@ -3,7 +3,7 @@
 import contextlib
 import heapq
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,12 +11,15 @@ from torch import Tensor
 from distopt import _core
 from distopt.base.errors import DistoptError
 from distopt.collectives.objects import allgather_object
-from distopt.torch.distributed import Transfer
+from distopt.torch.distributed import Transfer, uses_torch_distributed
 from distopt.torch.gradients.snapshot import Gradients
 from distopt.torch.optimizer_tensors import compute_params_of
 from distopt.torch.sharding.layout import Layout, State, Step
 from distopt.torch.state import broadcast_state, broadcast_tensors
+from distopt.torch.tensors import requests
 from distopt.world.process_sets import ProcessSet
+
+_SHARED = "sharded parameters"
 
 
 class Owners(Layout):
@@ -78,6 +81,15 @@ class Owners(Layout):
         return next(failures, None)
 
     def _share(self, by_position: list[tuple[Tensor | None, ...]]) -> None:
+        owned = zip(self._owners, by_position, strict=True)
+        pairs = [(owner, each) for owner, tensors in owned for each in tensors if each is not None]
+        if uses_torch_distributed(tensors := [each for _, each in pairs], self.process_set):
+            call = requests.broadcast(
+                tensors, True, self.process_set.ranks[0], _SHARED, self.process_set
+            )
+            cast(Transfer, call.request).owners = [owner for owner, _ in pairs]
+            call.run()
+            return
         for owner, root_rank in enumerate(self.process_set.ranks):
             sent = [
                 (f"parameter {position}", tensor)
@@ -86,7 +98,7 @@ class Owners(Layout):
                 if tensor is not None
             ]
             labels, tensors = [label for label, _ in sent], [tensor for _, tensor in sent]
-            broadcast_tensors(tensors, labels, root_rank, "sharded parameters", self.process_set)
+            broadcast_tensors(tensors, labels, root_rank, _SHARED, self.process_set)
 
 
 @contextlib.contextmanager

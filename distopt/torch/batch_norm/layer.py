@@ -1,4 +1,4 @@
-"""Batch normalisation by the statistics of all ranks' batches."""
+"""The layer: its arguments, its running statistics, and the conversion of a model."""
 
 from typing import Any, TypeVar
 
@@ -6,15 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from distopt.collectives.arguments import Sum
-from distopt.torch.autograd import Differentiable
-from distopt.torch.compiling import untraced
-from distopt.torch.tensors import requests
+from distopt.torch.batch_norm import fused, plain
+from distopt.torch.batch_norm.moments import Moments
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_allreduce = untraced(Differentiable(requests).allreduce)
 _CONVERTIBLE = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
@@ -68,56 +65,25 @@ class SyncBatchNorm(_BatchNorm):
         if not (self.training and self._has_partners()):
             return super().forward(input)
         self._check_input_dim(input)
-        values = input.to(torch.promote_types(input.dtype, torch.float32))
-        axes = [0, *range(2, input.dim())]
-        own_count = input.numel() // self.num_features
-
-        def spread(by_channel: Tensor) -> Tensor:
-            return by_channel.to(values.dtype).view(-1, *[1] * (input.dim() - 2))
-
-        # Two passes: squares about a rough mean do not cancel. The result does not depend on that
-        # mean, so no gradient goes through it. Sums suit join(), where a rank adds zeros.
-        sums = values.detach().sum(axes)
-        count, sums = self._sum("mean", torch.full_like(sums, own_count, dtype=torch.float64), sums)
-        if own_count <= 1 and count[0] == 1:
-            raise ValueError(
-                "Training needs more than 1 value per channel over all ranks, but they have 1; "
-                f"this rank's input has the shape {tuple(input.shape)}."
-            )
-        divisor = count.clamp(min=1)
-        centre = (sums / divisor).to(values.dtype)
-        centred = values - spread(centre)
-        moments = self._sum("moments", centred.sum(axes), (centred * centred).sum(axes))
-        offset, mean_square = moments / divisor
-        variance = (mean_square - offset * offset).clamp(min=0)
-        self._track(centre + offset, variance, count)
-
-        scale = torch.rsqrt(variance + self.eps)
-        if self.weight is not None:
-            scale = scale * self.weight
-        shift = -offset * scale if self.bias is None else self.bias - offset * scale
-        return torch.addcmul(spread(shift), centred, spread(scale)).to(input.dtype)
+        normalize = fused.normalize if _has_kernels(input) else plain.normalize
+        output, moments = normalize(input, self.weight, self.bias, self.eps, self.process_set)
+        self._track(moments)
+        return output
 
     def _has_partners(self) -> bool:
         return is_member(self.process_set) and self.process_set.size() != 1
 
-    def _sum(self, what: str, *rows: Tensor) -> Tensor:
-        own = torch.stack([row.double() for row in rows])
-        total: Tensor = _allreduce(
-            own, name=f"SyncBatchNorm.{what}", op=Sum, process_set=self.process_set
-        )
-        return total
-
     @torch.no_grad()
-    def _track(self, mean: Tensor, variance: Tensor, count: Tensor) -> None:
+    def _track(self, moments: Moments) -> None:
         if not self.track_running_stats or self.running_mean is None or self.running_var is None:
             return
+        count, mean, variance = moments
         weight: float | Tensor = self.momentum or 0.0
         if self.num_batches_tracked is not None:
             self.num_batches_tracked += 1
             if self.momentum is None:
                 weight = 1 / self.num_batches_tracked.double()
-        weight = weight * (count > 0).double()  # no branch, which would wait for a GPU
+        weight = weight * count.clamp(max=1)  # no branch, which would wait for a GPU
         unbiased = variance * count / (count - 1)
         for running, new in ((self.running_mean, mean), (self.running_var, unbiased)):
             running.copy_(running.double().lerp(new, weight))
@@ -130,6 +96,10 @@ class SyncBatchNorm(_BatchNorm):
             )
         if not input.is_floating_point():
             raise TypeError(f"input must hold floating-point numbers, not {input.dtype}.")
+
+
+def _has_kernels(input: Tensor) -> bool:
+    return input.is_cuda
 
 
 def _is_batch_norm(module: nn.Module) -> bool:

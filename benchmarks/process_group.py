@@ -1,4 +1,4 @@
-"""Starts torch.distributed's Gloo backend over the ranks of the job."""
+"""Starts a process group of torch.distributed over the ranks of the job."""
 
 import contextlib
 import os
@@ -10,14 +10,14 @@ from mpi4py import MPI
 
 
 @contextlib.contextmanager
-def gloo() -> Iterator[None]:
-    """The test hosts share their files. Only between them does Gloo leave the loopback device."""
+def process_group(backend: str = "gloo") -> Iterator[None]:
+    """The test hosts share their files. Only between them does it leave the loopback device."""
     world = MPI.COMM_WORLD
     if len(set(world.allgather(MPI.Get_processor_name()))) == 1:
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        os.environ[f"{backend.upper()}_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
         store = f"file://{world.bcast(folder)}/store"
-        torch.distributed.init_process_group("gloo", store, world_size=world.size, rank=world.rank)
+        torch.distributed.init_process_group(backend, store, world_size=world.size, rank=world.rank)
         yield
         torch.distributed.destroy_process_group()
         world.Barrier()
