@@ -9,6 +9,9 @@ CXX_FILES := $(shell find csrc test -name '*.cpp' -o -name '*.h')
 # What depends on the MPI library. The adapters reach it only through the core.
 MPI_TESTS := test/hosts $(patsubst %,test/parallel/test_%.py,\
 	world launch faults ending agreement moves process_sets join distoptrun)
+# With these too, since ZeroMQ also comes with a bootstrap and a launcher of its own.
+ZEROMQ_TESTS := $(MPI_TESTS) $(patsubst %,test/parallel/test_%.py,\
+	reductions compression adasum timeline fault_injection torch_overlap_on_hosts)
 # What the tests of the torch.distributed transport leave to the general ones.
 GLOO_TESTS := $(patsubst %,test/parallel/test_%.py,\
 	collective_gradients torch_join torch_loss_scale torch_sharding_faults)
@@ -19,7 +22,7 @@ OUTER = $(shell $(PYTHON) -c 'import sys; print(sys.prefix)')
 GPU_PATH = PATH="$(GPU_BIN):$(OUTER)/bin:$$PATH" LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(OUTER)/lib"
 ON_GPUS = $(GPU_PATH) $(GPU_BIN)/python
 
-.PHONY: demo test test-full test-openmpi test-gloo test-gpu test-sanitizers soak check-install
+.PHONY: demo test test-full test-openmpi test-zeromq test-launchers test-gloo test-gpu test-sanitizers soak check-install
 .PHONY: docs bench bench-gpu has-gpu lint format core clean
 
 demo: core
@@ -33,6 +36,12 @@ test-full: .venv/developer core
 
 test-openmpi: .venv/developer core
 	$(PYTEST) --mpi=openmpi $(or $(ARGS),$(MPI_TESTS))
+
+test-zeromq: .venv/developer core
+	$(PYTEST) --mpi=none $(or $(ARGS),$(ZEROMQ_TESTS))
+
+test-launchers: .venv/developer core
+	$(PYTEST) --full -m full test/launchers $(ARGS)
 
 test-gloo: .venv/developer core
 	$(BIN)/pytest --transport=torch $(or $(ARGS),-k 2-torch $(GLOO_TESTS))
@@ -102,7 +111,7 @@ core: .venv/core
 	$(PYTHON) -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
 		> "$$($(GPU_BIN)/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
 	$(ON_GPUS) -m pip install --quiet cloudpickle cmake keras ml_dtypes mpi4py nanobind psutil pytest \
-		pytest-timeout pytest-xdist torch wrapt $$($(GPU_PATH) command -v mpirun >/dev/null || echo mpich)
+		pytest-timeout pytest-xdist pyzmq torch wrapt $$($(GPU_PATH) command -v mpirun >/dev/null || echo mpich)
 	$(GPU_BIN)/python -m cmake -S . -B build/gpu --log-level=WARNING \
 		-DPython_EXECUTABLE=$(GPU_BIN)/python -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/distopt
 	$(GPU_BIN)/python -m cmake --build build/gpu --parallel $$(getconf _NPROCESSORS_ONLN)

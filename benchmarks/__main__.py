@@ -51,7 +51,8 @@ def _run(suite: str, source: ast.Module, launcher: Launcher) -> list[Row]:
         size = max(2, _count_gpus())
     with tempfile.NamedTemporaryFile("r") as output, contextlib.ExitStack() as cleanup:
         if ranks := _constant(source, "HOSTS", None):
-            hosts = cleanup.enter_context(Hosts(len(ranks), LINK_BITS_PER_SECOND))
+            speed = LINK_BITS_PER_SECOND if _constant(source, "IS_LIMITED", True) else None
+            hosts = cleanup.enter_context(Hosts(len(ranks), speed))
             launcher, size = hosts.launcher(launcher, ranks), sum(ranks)
         # With `-m mpi4py`, an exception on one rank ends all.
         program = [sys.executable, "-m", "mpi4py", "-m", "benchmarks.rank", suite, output.name]
@@ -71,7 +72,7 @@ def main() -> None:
     parser.add_argument(
         "suites", nargs="*", help=f"any of {', '.join(_SUITES)}; by default all on the CPU"
     )
-    parser.add_argument("--mpi", choices=LAUNCHERS, default="mpich")
+    parser.add_argument("--mpi", choices=_MPI_NAMES, default="mpich")
     parser.add_argument("--publish", action="store_true", help="update docs/performance.md")
     args = parser.parse_args()
     if unknown := set(args.suites) - set(_SUITES):

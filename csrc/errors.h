@@ -19,6 +19,11 @@ struct StallError : Error {
   using Error::Error;
 };
 
+// A rank has vanished. The world is unusable afterwards.
+struct LostError : Error {
+  using Error::Error;
+};
+
 // A signal ended some rank's wait. The world is unusable afterwards, but nothing has gone wrong.
 struct InterruptionError : Error {
   using Error::Error;

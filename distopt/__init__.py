@@ -10,6 +10,8 @@ from distopt.collectives.asynchronous import Asynchronous as _Asynchronous
 from distopt.collectives.blocking import Blocking as _Blocking
 from distopt.collectives.compression import Compression
 from distopt.common import *  # noqa: F403
+from distopt.launching import spawn as _spawn
+from distopt.launching.functions import launch
 from distopt.training import pickles as _pickles
 
 __version__ = "0.1.0"
@@ -63,6 +65,7 @@ __all__ = [
     "grouped_allreduce_async_",
     "grouped_reducescatter",
     "grouped_reducescatter_async",
+    "launch",
     "reducescatter",
     "reducescatter_async",
 ]
@@ -70,3 +73,4 @@ __all__ += _common.__all__
 
 _pickles.publish(__name__)
 _pickles.register_former_modules()
+_spawn.watch_for_spawn()

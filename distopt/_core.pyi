@@ -51,6 +51,33 @@ class Request:
 class Network:
     """Messages between two ranks: see csrc/transport/network.h."""
 
+    def lost(self) -> int | None: ...
+    def finish(self, together: bool, /) -> None: ...
+
+class Channel(Network):
+    """Some ranks of a mesh: see csrc/transport/zeromq_mesh.h."""
+
+    def post(self, data: bytes, peer: int, tag: int, /) -> None: ...
+    def take(self, peer: int, tag: int, seconds: float, /) -> bytes | None: ...
+    def drop_messages(self) -> None: ...
+
+class Mesh:
+    def __init__(
+        self,
+        module_path: str,
+        rank: int,
+        size: int,
+        address: str,
+        listening: list[tuple[int, bytes]],
+        connecting: list[tuple[int, bytes]],
+        credential: bytes,
+        /,
+    ) -> None: ...
+    @property
+    def address(self) -> str: ...
+    def meet(self, addresses: list[str], /) -> None: ...
+    def channel(self, id: int, ranks: list[int], /) -> Channel: ...
+
 def mpi_network(
     module_path: str, handle_bytes: int, communicator: int, byte_type: int, any_source: int
 ) -> Network: ...
@@ -81,6 +108,9 @@ class Alarm:
     """Until `stop()`, warns of a wait and aborts at the deadline, which `setting` can raise."""
 
     def __init__(self, awaited: str, limits: Limits, setting: str, abort: Abort, /) -> None: ...
+    def release(self) -> None:
+        """Lets it run until the process ends."""
+
     def stop(self) -> None: ...
 
 class SigtermDelay:
@@ -95,8 +125,8 @@ class SigtermDelay:
 def await_output() -> None:
     """Returns once the launcher has read standard output and error, or after 2 s."""
 
-def exit_with(status: int, /) -> None:
-    """Makes this the status of the process, once Python has been finalised."""
+def exit_with(status: int | None, network: Network | None, together: bool, /) -> None:
+    """Once Python has been finalised, finishes the network and gives the process this status."""
 
 class Wiring:
     """How a rank reaches others: the network, and its host's `segment_fd` unless that is -1."""

@@ -5,7 +5,8 @@ The body of a test marked `ranks` runs on every rank of a fresh world, after `in
     @pytest.mark.ranks          # on 1, 2, 3 and 4 ranks
     @pytest.mark.ranks(2, 3)    # on these sizes
 
-The sizes take turns at the transports, and `--full` runs each size on every transport. Keywords:
+The sizes take turns at the transports ("mpi" is the network alone, which is ZeroMQ under
+`--mpi=none`), and `--full` runs each size on every transport. Keywords:
 `transports` names those to use at every size, `timeout` is in seconds, and `env` holds variables
 that the processes must start with. Arguments are pickled, so `tmp_path` is the only useful fixture.
 
@@ -30,11 +31,22 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run every size on every transport")
     parser.addoption("--transport", help="the transport for tests that name none")
     parser.addoption("--env", action="append", default=[], help="NAME=VALUE for the pool's ranks")
-    parser.addoption("--mpi", choices=LAUNCHERS, default="mpich", help="the MPI to run ranks on")
+    parser.addoption(
+        "--mpi", choices=LAUNCHERS, default="mpich", help="the MPI to run ranks on, if any"
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "ranks(*sizes, transports, timeout, env): see conftest.py")
+    config.addinivalue_line("markers", "mpi: is about MPI itself, and so not run by --mpi=none")
+    config.addinivalue_line("markers", "full: takes long, and so runs with --full only")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("mpi") and item.config.option.mpi == "none":
+        pytest.skip("is about MPI")
+    if item.get_closest_marker("full") and not item.config.option.full:
+        pytest.skip("runs with --full")
 
 
 @pytest.hookimpl(trylast=True)

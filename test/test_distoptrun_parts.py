@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 
 from distopt import DistoptError
-from distopt.cli import flags, hosts, library, run, starter
+from distopt.cli import flags, hosts, library, run
 from distopt.cli.installed import check_frameworks
 from distopt.cli.mpirun import invocation_of
-from distopt.cli.output import Stream, make_folders
+from distopt.launching import starter
+from distopt.launching.output import Stream, make_folders
 from distopt.world.settings import read_settings
 
 _HOSTFILE = "# our nodes, in München\nnode-1 slots=2\n\n10.0.0.7:3  # the new one\nspare\n"

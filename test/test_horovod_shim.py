@@ -143,7 +143,7 @@ def test_modules_are_found_and_what_is_not_offered_raises_on_use(python, tmp_pat
         from horovod.common.util import extension_available, mpi_built
         from horovod.keras import *
         from horovod.keras.elastic import KerasState
-        from horovod.ray import RayExecutor
+        from horovod.ray import ElasticRayExecutor
         from horovod.runner.launch import run_commandline
         from horovod.spark.common.store import Store
 
@@ -163,13 +163,12 @@ def test_modules_are_found_and_what_is_not_offered_raises_on_use(python, tmp_pat
             (State, "elastic training"),
             (horovod.keras.elastic.run, "elastic training"),
             (distopt.elastic.ObjectState, "elastic training"),
-            (horovod.run, "launching from Python"),
-            (run_commandline, "launching from Python"),
+            (run_commandline, "horovodrun's insides"),
             (horovod.mxnet.init, "MXNet"),
             (horovod.spark.run, "Horovod on Spark"),
             (horovod.spark.keras.KerasEstimator, "Horovod on Spark"),
             (Store.create, "Horovod on Spark"),
-            (RayExecutor.create_settings, "Horovod on Ray"),
+            (ElasticRayExecutor, "elastic training"),
         ]:
             with pytest.raises(NotImplementedError, match=f"distopt does not offer {what}"):
                 use()

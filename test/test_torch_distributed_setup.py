@@ -6,8 +6,9 @@ from unittest import mock
 import pytest
 import torch
 
-from distopt.torch.distributed import addresses, gpus
+from distopt.torch.distributed import gpus
 from distopt.torch.distributed.link import find_obstacle
+from distopt.world import addresses
 
 BRIDGE = "172.17.0.1/16"
 GPU = "a GPU"

@@ -1,4 +1,5 @@
 // What ends a job without Python, whose main thread may be stuck or hold the GIL for good.
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <semaphore.h>
 #include <signal.h>
@@ -72,6 +73,9 @@ class Alarm {
 
   ~Alarm() { stop(); }
 
+  // From now on it outlasts Python.
+  void release() { void(thread_.release()); }
+
   // A forked child has no thread to stop.
   void stop() { getpid() == owner_ ? thread_.reset() : void(thread_.release()); }
 
@@ -139,7 +143,8 @@ class SigtermDelay {
       if (is_stopped_) return;  // this rank exits anyway
     }
     for (bool has_told = false; !is_stopped_; std::this_thread::sleep_for(5ms)) {
-      if (engine->poll(*all_have_one) && !all_have_one->error) {
+      const bool is_in_vain = abort.network && abort.network->lost();
+      if (is_in_vain || (engine->poll(*all_have_one) && !all_have_one->error)) {
         abort.untie();
         return die();
       }
@@ -159,10 +164,14 @@ class SigtermDelay {
   static inline std::atomic<bool> is_stopped_;
 };
 
-void exit_with(int status) {
-  static int chosen;
-  chosen = status;
-  Py_AtExit([] { std::exit(chosen); });
+// Only once Python has flushed its files: a launcher kills all ranks as soon as one has failed.
+void exit_with(std::optional<int> status, const PyNetwork* network, bool together) {
+  static auto& last_steps = *new std::function<void()>;
+  last_steps = [=, finished = network ? network->shared : nullptr] {
+    if (finished) finished->finish(together);
+    if (status) std::exit(*status);
+  };
+  Py_AtExit([] { last_steps(); });
 }
 
 }  // namespace
@@ -180,12 +189,13 @@ void bind_exits(nb::module_& module) {
       .def("__call__", [](const Abort& self, int status) { self(status); });
   nb::class_<Alarm>(module, "Alarm")
       .def(nb::init<std::string, const Limits&, std::string, Abort>())
+      .def("release", &Alarm::release)
       .def("stop", &Alarm::stop);
   nb::class_<SigtermDelay>(module, "SigtermDelay")
       .def(nb::init<nb::handle, double, Abort>())
       .def("stop", &SigtermDelay::stop);
   module.def("await_output", await_output, nb::call_guard<WithoutGil>());
-  module.def("exit_with", exit_with);
+  module.def("exit_with", exit_with, nb::arg().none(), nb::arg().none(), nb::arg());
 }
 
 }  // namespace distopt::python

@@ -54,7 +54,8 @@ void Engine::abandon(Failure failure) {
 
 void Engine::break_down(const std::exception& cause) {
   Failure failure = Failure::of(cause, watchdog_->heard_of_failure());
-  if (failure.announced && failure.cause != Failure::Stall) await_own_signal();
+  const bool may_be_signal = failure.cause != Failure::Stall && failure.cause != Failure::Loss;
+  if (failure.announced && may_be_signal) await_own_signal();
   {
     const Lock lock(mutex_);
     failure.announced |= abandoned_ && abandoned_->announced;

@@ -23,12 +23,14 @@ std::string in_seconds(Seconds time) {
 Failure Failure::of(const std::exception& error, bool announced) {
   Cause cause = Fault;
   if (dynamic_cast<const StallError*>(&error)) cause = Stall;
+  if (dynamic_cast<const LostError*>(&error)) cause = Loss;
   if (dynamic_cast<const InterruptionError*>(&error)) cause = Interruption;
   return {error.what(), cause, announced};
 }
 
 std::exception_ptr Failure::error(const std::string& message) const {
   if (cause == Stall) return std::make_exception_ptr(StallError(message));
+  if (cause == Loss) return std::make_exception_ptr(LostError(message));
   if (cause == Interruption) return std::make_exception_ptr(InterruptionError(message));
   return std::make_exception_ptr(Error(message));
 }
@@ -91,6 +93,11 @@ void Watchdog::serve() {
       std::rethrow_exception(Failure{.cause = notice.cause}.error(
           group_.list_with_hosts({notice.sender}) + " gave up: " + notice.reason));
     }
+  }
+  if (const std::optional<int> lost = listening_ ? network_->lost() : std::nullopt) {
+    heard_of_failure_ = true;  // the network has told all
+    throw LostError(group_.list_with_hosts({*lost}) +
+                    " has vanished: its process was killed or has crashed, or its link is down");
   }
   sent_.remove_if([&](const Sent& sent) { return network_->finished(sent.ticket); });
 }

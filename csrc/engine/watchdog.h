@@ -33,7 +33,7 @@ struct Limits {
 
 // Why a group cannot communicate any more.
 struct Failure {
-  enum Cause : int { Interruption, Fault, Stall };
+  enum Cause : int { Interruption, Fault, Stall, Loss };
 
   std::string reason = "a wait for a collective was interrupted";
   Cause cause = Interruption;
@@ -82,7 +82,7 @@ class Watchdog {
   Watchdog(std::shared_ptr<Network> network, int rank, const Group& group, Limits limits,
            Answer answer);
 
-  // Answers probes. Throws if another rank has given up.
+  // Answers probes. Throws if another rank has given up or vanished.
   void serve();
 
   // Call often while waiting for `awaited`, or with null while waiting for the others to exit.

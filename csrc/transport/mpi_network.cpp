@@ -41,6 +41,8 @@ class MpiNetwork final : public Network {
     resolve(test_, "MPI_Test");
     resolve(cancel_, "MPI_Cancel");
     resolve(wait_, "MPI_Wait");
+    resolve(finalized_, "MPI_Finalized");
+    resolve(finalize_, "MPI_Finalize");
     resolve(abort_, "MPI_Abort");
     resolve(error_string_, "MPI_Error_string");
   }
@@ -73,6 +75,12 @@ class MpiNetwork final : public Network {
     call(wait_, &request, &status);  // returns at once for a cancelled request
   }
 
+  void finish(bool) override {
+    int is_over = 0;
+    finalized_(&is_over);
+    if (!is_over) finalize_();
+  }
+
   void abort(int status) override { abort_(communicator_, status); }
 
  private:
@@ -95,6 +103,8 @@ class MpiNetwork final : public Network {
   int (*test_)(Handle*, int*, Status*);
   int (*cancel_)(Handle*);
   int (*wait_)(Handle*, Status*);
+  int (*finalized_)(int*);
+  int (*finalize_)();
   int (*abort_)(Handle, int);
   int (*error_string_)(int, char*, int*);
 };

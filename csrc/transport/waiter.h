@@ -34,6 +34,9 @@ class Waiter {
   // it. Returns early for news, and false at once if a thread is waiting.
   std::function<bool(Clock::duration)> doze = [](Clock::duration) { return false; };
 
+  // How to sleep while polling the network.
+  std::function<void(Clock::duration)> pause = [](auto time) { std::this_thread::sleep_for(time); };
+
   static constexpr std::chrono::milliseconds kLongestSleep{20};
 
   // For a wait that the awaited rank ends by waking this one. `sleep(hint)` must return within
@@ -54,7 +57,7 @@ class Waiter {
         if (!doze(std::max<Clock::duration>(pause_after(Clock::now() - start), 250us))) break;
       }
     }
-    wait(ready, [](Clock::duration hint) { std::this_thread::sleep_for(hint); }, true);
+    wait(ready, std::cref(pause), true);
   }
 
  private:

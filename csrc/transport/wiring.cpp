@@ -17,9 +17,6 @@ constexpr std::size_t kLargestPacket = 16 << 10;
 constexpr std::size_t kRailPiece = 16 << 10;
 constexpr std::size_t kSmallestRailOutbox = 256 << 10, kLargestRailOutbox = 2 << 20;
 
-// Over TCP, Open MPI sends 64 KiB or more only after a handshake, which queues behind other data.
-constexpr std::size_t kLargestRailPiece = 60 << 10;
-
 std::size_t piece_of(std::size_t outbox_bytes, std::size_t ranks) {
   return std::max(outbox_bytes / ranks / kCacheLine * kCacheLine, kSmallestPiece);
 }
@@ -49,8 +46,11 @@ std::shared_ptr<Hierarchy> make_hierarchy(const Wiring& wiring, std::shared_ptr<
   all.most_ranks = largest.size();
   const std::size_t outbox_bytes =
       std::clamp(all.hosts() * kRailPiece, kSmallestRailOutbox, kLargestRailOutbox);
-  all.piece_bytes = std::min(piece_of(outbox_bytes, all.hosts()), kLargestRailPiece);
-  all.steps_in_flight = outbox_bytes <= 2 * kSmallestRailOutbox ? 16 : 8;
+  all.piece_bytes =
+      std::min(piece_of(outbox_bytes, all.hosts()), wiring.network->largest_at_once());
+  const bool is_small =
+      outbox_bytes <= 2 * kSmallestRailOutbox && all.piece_bytes <= 4 * kRailPiece;
+  all.steps_in_flight = is_small ? 16 : 8;
   const std::size_t local_piece = shared_piece_bytes(all.most_ranks);
   all.packet.resize(std::min({kLargestPacket, all.piece_bytes, local_piece}));
 
@@ -68,6 +68,7 @@ std::shared_ptr<Hierarchy> make_hierarchy(const Wiring& wiring, std::shared_ptr<
 
 std::unique_ptr<Transport> make_transport(const Wiring& wiring) {
   const auto waiter = std::make_shared<Waiter>(wiring.crowded);
+  if (wiring.network) waiter->pause = std::bind_front(&Network::pause, wiring.network);
   std::vector<int> everyone(wiring.host_of.size());
   std::iota(everyone.begin(), everyone.end(), 0);
   const std::size_t piece_bytes =

@@ -28,7 +28,7 @@ from distopt.cli.findings import (
 )
 from distopt.cli.library import Library, find_mpirun, identify, load_library
 from distopt.world import lifecycle, segment
-from distopt.world.launcher import Launcher, find_launcher, needs_mpi
+from distopt.world.launcher import SRUN, Launcher, find_launcher
 from distopt.world.settings import read_settings, unknown_variables
 from distopt.world.topology import Place, place_alone
 
@@ -42,7 +42,7 @@ _TRIAL = "from distopt.cli.doctor import try_job; try_job()"
 def main() -> int:
     launcher = find_launcher()
     os.environ["DISTOPT_TIMELINE"] = os.environ["HOROVOD_TIMELINE"] = ""  # keeps the user's trace
-    findings = _in_job(launcher) if launcher and needs_mpi(launcher) else _alone()
+    findings = _in_job(launcher) if launcher else _alone()
     if findings is None:
         return 0  # or the launcher would end the rank that reports
     grades = Counter(finding.grade for finding in findings)
@@ -62,9 +62,14 @@ def try_job() -> None:
 
 
 def _alone() -> list[Finding]:
-    findings, library = _check_basics()
+    findings, library = _check_basics(needs_mpi=False)
     if library:
         findings += _check_mpiruns(library)
+    else:
+        findings.append(Finding("Launcher", "distoptrun starts the ranks itself, or by ssh"))
+    is_mpi = library and os.environ.get("DISTOPT_NETWORK", "").strip().lower() != "zeromq"
+    others = "; ZeroMQ under torchrun, Ray, `distoptrun --gloo` and the like"
+    findings.append(Finding("Network", f"MPI under mpirun{others}" if is_mpi else "ZeroMQ"))
     can_launch = all(finding.grade != "problem" for finding in findings)
     findings += _check_this_host_alone()
     return [*findings, _start_trial()] if can_launch else findings
@@ -72,7 +77,7 @@ def _alone() -> list[Finding]:
 
 def _in_job(launcher: Launcher) -> list[Finding] | None:
     """None on all ranks but the one that reports."""
-    findings, library = _check_basics()
+    findings, _ = _check_basics(needs_mpi=launcher.speaks_mpi and launcher.name != SRUN)
     if all(finding.grade != "problem" for finding in findings):
         if not read_settings().timeout_seconds:
             os.environ["DISTOPT_TIMEOUT_SECONDS"] = str(_DEADLINE_SECONDS)
@@ -80,7 +85,7 @@ def _in_job(launcher: Launcher) -> list[Finding] | None:
             distopt.init()
         except DistoptError as error:
             findings.append(from_error("Launcher", error))
-    if not library or not distopt.is_initialized():
+    if not distopt.is_initialized():
         # Any rank may be the only one in trouble, unless it is the launcher that is wrong.
         if launcher.rank and findings[-1].topic != "Launcher":
             sys.stderr.write(format_findings(f for f in findings if f.grade == "problem"))
@@ -94,7 +99,8 @@ def _in_job(launcher: Launcher) -> list[Finding] | None:
     if place.rank != 0:
         return None
     return [
-        Finding("Launcher", f"{launcher.name}, which matches the library"),
+        Finding("Launcher", launcher.name + ", which matches the library" * distopt.mpi_enabled()),
+        _describe_network(),
         _describe_topology(hosts),
         *_check_cores(affinities, shares),
         *_merge(by_rank, hosts),
@@ -102,7 +108,14 @@ def _in_job(launcher: Launcher) -> list[Finding] | None:
     ]
 
 
-def _check_basics() -> tuple[list[Finding], Library | None]:
+def _describe_network() -> Finding:
+    settings = lifecycle.current_world().settings
+    if distopt.mpi_enabled() and settings.network != "zeromq":
+        return Finding("Network", "MPI")
+    return Finding("Network", f"ZeroMQ, {'' if settings.encrypts else 'not '}encrypted")
+
+
+def _check_basics(needs_mpi: bool) -> tuple[list[Finding], Library | None]:
     findings, library = [], None
     try:
         read_settings()
@@ -115,7 +128,8 @@ def _check_basics() -> tuple[list[Finding], Library | None]:
         library = load_library()
         findings.append(Finding("MPI", f"{library.name} ({library.path})"))
     except DistoptError as error:
-        findings.append(from_error("MPI", error))
+        is_wanted = needs_mpi or "MPI4PY_LIBMPI" in os.environ
+        findings.append(from_error("MPI", error) if is_wanted else Finding("MPI", "none installed"))
     return findings, library
 
 
@@ -188,7 +202,9 @@ def _check_idle_cores(place: Place) -> Iterator[Finding]:
 
 def _check_shared_memory(ranks: int) -> Finding:
     needed = _core.shared_segment_bytes(ranks)
-    remedy = "Make room there; in Docker, pass --shm-size. Until then MPI carries the tensors."
+    remedy = (
+        "Make room there; in Docker, pass --shm-size. Until then the network carries the tensors."
+    )
     try:
         free = shutil.disk_usage(segment.DIRECTORY).free
     except OSError as error:

@@ -44,9 +44,10 @@ IGNORED: _Table = (
         {**_switches("mpi-threads-disable"), "--thread-affinity": 1, "--num-nccl-streams": 1},
     ),
     (
-        "jobs always start through mpirun",
-        {"--mpi": 0, "--gloo": 0, "--jsrun": 0, "--gloo-timeout-seconds": 1},
+        "distoptrun does not use jsrun, which can start the script by itself",
+        {"--jsrun": 0},
     ),
+    ("--stall-check-shutdown-time-seconds is the deadline", {"--gloo-timeout-seconds": 1}),
     (
         "distopt's messages carry no time; --prefix-output-with-timestamp adds it to all lines",
         {
@@ -88,7 +89,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(
             prog="distoptrun",
             usage="%(prog)s -np N [flags] command [argument ...]",
-            description="Starts a job with the mpirun of the MPI library that mpi4py loads.",
+            description="Starts a job, with the mpirun that belongs to mpi4py or without MPI.",
             epilog="horovodrun's tuning flags are accepted with a note, and have no effect.",
             allow_abbrev=False,
         )
@@ -129,6 +130,10 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     ]
     if flags.hosts is not None and flags.hostfile is not None:
         parser.error("give either -H or --hostfile, not both.")
+    if flags.gloo and (flags.mpi or flags.mpi_args or flags.binding_args):
+        parser.error(
+            "--gloo starts no mpirun, so --mpi, --mpi-args and --binding-args cannot apply."
+        )
     if not flags.check_build:
         if not command:
             parser.error("give a command to run, as in `distoptrun -np 4 python train.py`.")
@@ -153,6 +158,8 @@ def make_parser() -> _Parser:
         type=_number(int, 1, MOST_RANKS),
         dest="size",
     )
+    add("--mpi", None, "start the ranks with mpirun (default: if MPI is installed)")
+    add("--gloo", None, "start them without MPI, directly or by ssh")
     add("-H --hosts", "HOST:SLOTS,...", "the hosts, which fill up in this order")
     add("-hostfile --hostfile", "FILE", "a line for each host: `host slots=2` or `host:2`")
     add("-p --ssh-port", "PORT", "ssh's port on all hosts", type=_number(int, 1, 65535))
@@ -160,7 +167,7 @@ def make_parser() -> _Parser:
     add(
         "--network-interfaces --network-interface",
         "NAME,...",
-        "the interfaces for MPI, NCCL and Gloo",
+        "the interfaces for MPI, ZeroMQ, NCCL and Gloo",
         type=_interfaces,
         action="extend",
     )

@@ -18,6 +18,14 @@ _ENTRY = re.compile(
 )
 
 
+def place(hosts: str | None, hostfile: str | None, size: int | None) -> dict[str, int]:
+    """The ranks on each host, by default as many as it has slots. Empty if no host is given."""
+    if hosts is None and hostfile is None:
+        return {}
+    slots = read_hostfile(hostfile or "") if hosts is None else parse_hosts(hosts)
+    return fill(slots, size or min(sum(slots.values()), MOST_RANKS))
+
+
 def parse_hosts(text: str) -> dict[str, int]:
     entries = enumerate(text.split(","), 1)
     return _add_up(((f"entry {number} of -H", entry) for number, entry in entries), "-H")

@@ -84,8 +84,8 @@ def find_mpirun(library: Library) -> Mpirun:
     if not relatives:
         raise DistoptError(
             f"mpi4py loads {library.name} from {library.path}, but there is no mpirun of that MPI "
-            "beside it or on PATH. Add its bin folder to PATH, or start the job with the "
-            "cluster's own launcher, such as srun."
+            "beside it or on PATH. Add its bin folder to PATH, pass --gloo to do without MPI, or "
+            "start the job with the cluster's own launcher, such as srun."
         )
     return relatives[0]
 

@@ -4,21 +4,15 @@ import argparse
 import os
 import re
 import signal
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from distopt.base.errors import DistoptError
-from distopt.cli import starter
 from distopt.cli.library import OPEN_MPI, Mpirun
+from distopt.launching import environments, starter
 from distopt.world.launcher import ANNOUNCE_ABORT
 
-# What describes this host, this login or an outer job would be wrong on the ranks.
-_NOT_FORWARDED = re.compile(
-    r"HOSTNAME|SSH_(CLIENT|CONNECTION|TTY)|_DISTOPT_(PARENT|KEEPER|PLAN_\d+)|TORCHELASTIC_RUN_ID"
-    r"|PMI_(RANK|SIZE|FD|PORT|ID)|PMIX_(RANK|NAMESPACE|SERVER_\w+)|OMPI_COMM_WORLD_\w+|MPI_LOCAL\w+"
-)
 # Open MPI passes these on by itself, or sets them for each host.
 _LEFT_TO_OPEN_MPI = re.compile(r"(OMPI|PMIX|PRTE|SLURMD?)_\w+|DISPLAY")
 _BINDING_FLAGS = re.compile(r"--?(bind|cpu-?set|cpu-list|cpus-per|rankfile|rf$)|.*:pe=", re.I)
@@ -43,25 +37,14 @@ def invocation_of(
     """With no `hosts`, mpirun uses this host or the scheduler's. Files go into `scratch`."""
     extra = [*(flags.binding_args or []), *flags.mpi_args]
     user_binds = flags.binding_args is not None or any(map(_BINDING_FLAGS.match, extra))
-    plan = starter.Plan(
-        command=flags.command,
-        folder=os.getcwd(),
-        path=os.environ.get("PATH", os.defpath),
+    plan = starter.Plan.here(
+        flags.command,
+        is_mpi=True,
         shares_cores=not user_binds and not {"HYDRA_BINDING", "I_MPI_PIN"} & set(os.environ),
         interfaces=flags.network_interfaces or [],
         is_open_mpi=mpirun.family == OPEN_MPI,
     )
-    inherited = {
-        name: text for name, text in os.environ.items() if not _NOT_FORWARDED.fullmatch(name)
-    }
-    environment = {
-        # The ranks write to pipes, and a job that is aborted would lose what Python holds back.
-        "PYTHONUNBUFFERED": "1",
-        **inherited,
-        **_network_variables(flags),
-        **settings,
-        **plan.to_environment(),
-    }
+    environment = environments.for_ranks({**settings, **plan.to_environment()})
     ssh, hostfile = _ssh_arguments(flags, scratch), scratch / "hosts"
     if plan.is_open_mpi:
         is_old = int(mpirun.version.partition(".")[0] or 0) < 5
@@ -76,8 +59,7 @@ def invocation_of(
         hostfile.write_text("".join(f"{host}:{count}\n" for host, count in hosts.items()))
         words += ["-f", str(hostfile)] if hosts else []
         tag = rf"\[{mark},(\d+)\]".encode()
-    rank = [sys.executable, "-I", "-S", starter.__file__]
-    command = [mpirun.path, *words, *extra, "-n", str(flags.size), *rank]
+    command = [mpirun.path, *words, *extra, "-n", str(flags.size), *starter.command()]
     return Invocation(command, environment, re.compile(tag), plan.is_open_mpi)
 
 
@@ -128,23 +110,10 @@ def _open_mpi_words(
     return words
 
 
-def _network_variables(flags: argparse.Namespace) -> dict[str, str]:
-    variables = {}
-    if interfaces := flags.network_interfaces:
-        variables["NCCL_SOCKET_IFNAME"] = variables["GLOO_SOCKET_IFNAME"] = ",".join(interfaces)
-        variables["FI_TCP_IFACE"] = variables["FI_SOCKETS_IFACE"] = interfaces[0]
-    if flags.tcp:
-        variables.update(UCX_TLS="tcp,self", FI_PROVIDER="tcp", NCCL_IB_DISABLE="1")
-    return variables
-
-
 def _ssh_arguments(flags: argparse.Namespace, scratch: Path) -> str:
     """Launchers split these at spaces, and know no quotes."""
     words = [] if flags.ssh_port is None else ["-p", str(flags.ssh_port)]
-    if flags.ssh_identity_file is not None:
-        key = Path(os.path.abspath(os.path.expanduser(flags.ssh_identity_file)))
-        if not key.is_file() or not os.access(key, os.R_OK):
-            raise DistoptError(f"-i names {str(key)!r}, which is not a file that you can read.")
+    if key := flags.ssh_identity_file:
         if not _PLAIN_PATH.fullmatch(str(key)):
             (scratch / "key").symlink_to(key)
             key = scratch / "key"

@@ -1,4 +1,4 @@
-"""`distoptrun`: starts a job with the mpirun of the MPI library that mpi4py loads."""
+"""`distoptrun`: starts a job with the mpirun of the MPI library that mpi4py loads, or by itself."""
 
 import argparse
 import os
@@ -13,10 +13,12 @@ from distopt.cli import hosts
 from distopt.cli.findings import abridged
 from distopt.cli.flags import START_TIMEOUT_SECONDS, parse
 from distopt.cli.installed import show_build
-from distopt.cli.library import find_mpirun, load_library
+from distopt.cli.library import Library, Mpirun, find_mpirun, load_library
 from distopt.cli.mpirun import invocation_of
-from distopt.cli.output import make_folders, note
 from distopt.cli.supervisor import Supervisor
+from distopt.launching import environments, foreground, starter
+from distopt.launching.job import Job
+from distopt.launching.output import make_folders, note, standard_streams
 from distopt.world.settings import read_settings
 
 
@@ -32,38 +34,98 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(flags: argparse.Namespace) -> int:
-    ranks_on: dict[str, int] = {}
-    if flags.hosts is not None or flags.hostfile is not None:
-        is_file = flags.hosts is None
-        slots = hosts.read_hostfile(flags.hostfile) if is_file else hosts.parse_hosts(flags.hosts)
-        flags.size = flags.size or min(sum(slots.values()), hosts.MOST_RANKS)
-        ranks_on = hosts.fill(slots, flags.size)
-    settings = settings_of(flags)
+    ranks_on = hosts.place(flags.hosts, flags.hostfile, flags.size)
+    flags.size = sum(ranks_on.values()) or flags.size
+    variables = environments.for_network(flags.network_interfaces or (), flags.tcp)
+    variables |= (settings := settings_of(flags))
     read_settings({**os.environ, **settings})  # one error here, in place of one on every rank
-    library = load_library()
-    mpirun = find_mpirun(library)
-    start_timeout = flags.start_timeout
-    if start_timeout is None:
+    flags.ssh_identity_file = _check_key(flags.ssh_identity_file)
+    mpi = _choose_mpi(flags)
+    if flags.verbose:
+        note(
+            f"MPI: {mpi[0].name}, from {mpi[0].path}" if mpi else "MPI: none; the network is ZeroMQ"
+        )
+        listed = ",".join(f"{host}:{count}" for host, count in ranks_on.items())
+        unlisted = "this host, or those of the scheduler" if mpi else "this host"
+        note(f"{flags.size} ranks on {listed or unlisted}")
+        note(f"each runs: {shlex.join([*map('='.join, settings.items()), *flags.command])}")
+    has_files = flags.output_filename is not None
+    folders = make_folders(flags.output_filename, flags.size) if has_files else []
+    if flags.start_timeout is None:
         # Ranks report their start in their output, which --mpi-args may send elsewhere.
-        start_timeout = 0 if flags.mpi_args else START_TIMEOUT_SECONDS
+        flags.start_timeout = 0 if flags.mpi_args else START_TIMEOUT_SECONDS
+    if mpi:
+        return _by_mpirun(mpi[1], flags, ranks_on, variables, folders)
+    return _without_mpi(flags, ranks_on, variables, folders)
+
+
+def _check_key(path: str | None) -> Path | None:
+    if path is None:
+        return None
+    key = Path(os.path.abspath(os.path.expanduser(path)))
+    if not key.is_file() or not os.access(key, os.R_OK):
+        raise DistoptError(f"-i names {str(key)!r}, which is not a file that you can read.")
+    return key
+
+
+def _choose_mpi(flags: argparse.Namespace) -> tuple[Library, Mpirun] | None:
+    """A library that is there but lacks its mpirun is an error, since the script may use mpi4py."""
+    if flags.gloo:
+        return None
+    try:
+        library = load_library()
+    except DistoptError:
+        if flags.mpi or flags.mpi_args or flags.binding_args or "MPI4PY_LIBMPI" in os.environ:
+            raise
+        return None
+    return library, find_mpirun(library)
+
+
+def _by_mpirun(
+    mpirun: Mpirun,
+    flags: argparse.Namespace,
+    ranks_on: Mapping[str, int],
+    variables: Mapping[str, str],
+    folders: list[Path],
+) -> int:
     with tempfile.TemporaryDirectory(prefix="distoptrun-") as scratch:
-        invocation = invocation_of(mpirun, flags, ranks_on, settings, Path(scratch))
+        invocation = invocation_of(mpirun, flags, ranks_on, variables, Path(scratch))
         if flags.verbose:
-            note(f"MPI: {library.name}, from {library.path}")
-            listed = ",".join(f"{host}:{count}" for host, count in ranks_on.items())
-            note(f"{flags.size} ranks on {listed or 'this host, or those of the scheduler'}")
-            note(f"each runs: {shlex.join([*map('='.join, settings.items()), *flags.command])}")
             note(f"through: {shlex.join(invocation.command)}")
-        has_files = flags.output_filename is not None
-        folders = make_folders(flags.output_filename, flags.size) if has_files else []
         supervisor = Supervisor(invocation, flags.size, folders, flags.prefix_output_with_timestamp)
-        status = supervisor.run(start_timeout)
-    late = supervisor.not_started()
-    if supervisor.timed_out:
+        status = supervisor.run(flags.start_timeout)
+    _tell_of_late_ranks(supervisor, status, ranks_on, flags.start_timeout)
+    return status
+
+
+def _without_mpi(
+    flags: argparse.Namespace,
+    ranks_on: Mapping[str, int],
+    variables: Mapping[str, str],
+    folders: list[Path],
+) -> int:
+    if not ranks_on and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
+        note("all ranks run on this host. For the job's other nodes, use srun, or name them in -H.")
+    ssh = [] if flags.ssh_port is None else ["-p", str(flags.ssh_port)]
+    ssh += [] if flags.ssh_identity_file is None else ["-i", str(flags.ssh_identity_file)]
+    plan = starter.Plan.here(flags.command, shares_cores=flags.binding_args is None)
+    streams = standard_streams(None, folders, flags.prefix_output_with_timestamp)
+    job = Job(plan, ranks_on or {"localhost": flags.size}, variables, streams, ssh)
+    status = foreground.run(job, flags.start_timeout)
+    _tell_of_late_ranks(job, status, ranks_on, flags.start_timeout)
+    if status:
+        foreground.tell_cause(job)
+    return status
+
+
+def _tell_of_late_ranks(
+    job: Supervisor | Job, status: int, ranks_on: Mapping[str, int], start_timeout: float
+) -> None:
+    late = job.not_started()
+    if job.timed_out:
         note(_blame(late, ranks_on, f"after {start_timeout:g} s") + " Or raise --start-timeout.")
     elif status and late and set(ranks_on) - {"localhost"}:
         note(_blame(late, ranks_on, "when the job ended"))
-    return status
 
 
 def settings_of(flags: argparse.Namespace) -> dict[str, str]:

@@ -14,10 +14,10 @@ import psutil
 
 from distopt.base.errors import DistoptError
 from distopt.cli.mpirun import Invocation
-from distopt.cli.output import STREAMS, Stream
-from distopt.cli.starter import SUBSTITUTES
+from distopt.launching.foreground import ENDING, is_in_background, pass_on_signals
+from distopt.launching.output import standard_streams
+from distopt.launching.starter import SUBSTITUTES
 
-_ENDING = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 5
 
@@ -27,10 +27,7 @@ class Supervisor:
         self.timed_out = False
         self._invocation = invocation
         self._size = size
-        self._streams = [
-            Stream(name, target, invocation.tag, folders, timed)
-            for target, name in enumerate(STREAMS, 1)
-        ]
+        self._streams = standard_streams(invocation.tag, folders, timed)
         self._signals: list[int] = []
         self._is_starting = True
         self._have_all_vanished = False
@@ -40,9 +37,7 @@ class Supervisor:
 
     def run(self, start_timeout: float) -> int:
         """The job's exit status."""
-        for number in (*_ENDING, signal.SIGUSR1):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, self._pass_on)
+        pass_on_signals(self._pass_on)
         self._mpirun = mpirun = self._start()
         if self._signals:
             self._end_job()
@@ -103,7 +98,7 @@ class Supervisor:
             return subprocess.Popen(
                 self._invocation.command,
                 env=self._invocation.environment,
-                stdin=subprocess.DEVNULL if _is_in_background() else None,
+                stdin=subprocess.DEVNULL if is_in_background() else None,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
                 # A terminal's Ctrl-C would otherwise reach mpirun twice, which means "at once".
@@ -118,9 +113,9 @@ class Supervisor:
     def not_started(self) -> list[int]:
         return sorted(set(range(self._size)).difference(*(one.started for one in self._streams)))
 
-    def _pass_on(self, number: int, _: object) -> None:
+    def _pass_on(self, number: int) -> None:
         """The first signal to end is the ranks' to handle. A second ends the job anyway."""
-        if number in _ENDING:
+        if number in ENDING:
             self._signals.append(number)
             if len(self._signals) > 1 or self.not_started():
                 self._end_job()
@@ -154,14 +149,6 @@ class Supervisor:
         if self._kill_at < math.inf:
             return 1
         return status if status >= 0 else 128 - status
-
-
-def _is_in_background() -> bool:
-    """Whether reading the terminal would take input away from the shell."""
-    try:
-        return os.tcgetpgrp(0) != os.getpgrp()
-    except OSError:
-        return False
 
 
 def _descendants_of(pid: int) -> set[psutil.Process]:

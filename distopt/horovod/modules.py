@@ -15,6 +15,8 @@ SOURCES: Final = {
     "horovod.common.util": "distopt.horovod.queries",
     "horovod.keras": "distopt.keras",
     "horovod.keras.callbacks": "distopt.keras.callbacks",
+    "horovod.ray": "distopt.horovod.ray",
+    "horovod.runner": "distopt.horovod.runner",
     "horovod.tensorflow": "distopt.tensorflow",
     "horovod.tensorflow.compression": "distopt.horovod.compression",
     "horovod.tensorflow.functions": "distopt.tensorflow",
@@ -30,7 +32,6 @@ SOURCES: Final = {
     "horovod.torch.sync_batch_norm": "distopt.torch",
 }
 
-LAUNCHING: Final = "launching from Python. Start the script with distoptrun, mpirun or srun."
 _LOADERS = "Horovod's data loaders and data service. Use your framework's own loader."
 
 # These modules, and any below them, can be imported. Their names raise when they are called.
@@ -39,8 +40,8 @@ REFUSALS: Final = {
     "horovod.data": _LOADERS,
     "horovod.keras.elastic": ELASTIC,
     "horovod.mxnet": "MXNet. It works with PyTorch, TensorFlow and Keras.",
-    "horovod.ray": "Horovod on Ray. Start the script with distoptrun, mpirun or srun.",
-    "horovod.runner": LAUNCHING,
+    "horovod.ray.elastic": ELASTIC,
+    "horovod.runner.launch": "horovodrun's insides. Use horovod.run or distoptrun.",
     "horovod.spark": "Horovod on Spark. Start the script with distoptrun, mpirun or srun.",
     "horovod.tensorflow.data": _LOADERS,
     "horovod.tensorflow.elastic": ELASTIC,

@@ -1,8 +1,5 @@
 """distopt under Horovod's names."""
 
-from distopt.base.not_offered import placeholder
-from distopt.horovod.modules import LAUNCHING
+from distopt.horovod.runner import run
 
 __all__ = ["run"]
-
-run = placeholder("horovod.run", LAUNCHING)

@@ -53,7 +53,7 @@ def _run_in_graph(call: GraphCall, *tensors: tf.Tensor) -> list[tf.Tensor]:
 
 def _run(call: GraphCall, *tensors: tf.Tensor) -> list[tf.Tensor]:
     lent = _numbered(list(map(tf.experimental.dlpack.to_dlpack, tensors)), cuda_index() or 0)
-    results = _numbered([result.__dlpack__() for result in dlpack.run(call, tensors, lent)], 0)
+    results = _numbered(dlpack.run(call, tensors, lent, lambda result: result.__dlpack__()), 0)
     return list(map(tf.experimental.dlpack.from_dlpack, results))
 
 

@@ -70,6 +70,7 @@ class Pipeline:
         rule = dataclasses.replace(options.rule, is_local=options.rule.op is Adasum)
         parts, hooks = replica.parts, Hooks(self, _end_plain_pass)
         overlap = Overlap(rule, options.grouping, is_possible=not options.shard)
+        self.on_gradient = overlap.on_gradient
         self.options, self.replica = options, replica
         self.parameters = Parameters(optimizer, parts.names, rule, parts.find_local_parameters)
         self.window = Window(self.parameters, hooks, options.passes_per_step)
@@ -96,7 +97,7 @@ class Pipeline:
         self.window.follow_parameters()
         self.exchange.follow_parameters()
 
-    # Window. Autograd's hooks call the first three, and `_end_plain_pass`.
+    # Window. Autograd's hooks call `on_gradient`, the first two here, and `_end_plain_pass`.
 
     def before_pass(self) -> None:
         if _weighted_pass is None:
@@ -111,10 +112,6 @@ class Pipeline:
             self.window.begin_plain_pass()
         if self.exchange.overlap.is_on:
             self.exchange.begin_pass(_weighted_pass.weight if _weighted_pass else 0.0)
-
-    @untraced
-    def on_gradient(self, param: Tensor, is_final: bool) -> None:
-        self.exchange.overlap.on_gradient(param, is_final)
 
     def weighted_backward(self, loss: Tensor, weight: float, options: dict[str, Any]) -> None:
         """A weighted pass. It counts for every optimizer whose parameters it reaches."""

@@ -2,7 +2,7 @@
 
 import functools
 import importlib.util
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from distopt.base.kinds import ALLREDUCE, BROADCAST
@@ -20,8 +20,10 @@ def carries(call: GraphCall, framework: str, is_on_gpu: bool) -> bool:
     return lifecycle.current_world().settings.transport == "torch" and _has_torch()
 
 
-def run(call: GraphCall, originals: Sequence[Any], lent: Sequence[Any]) -> list[Any]:
-    """`lent` has the originals as `torch.from_dlpack` takes them. Returns new tensors of torch."""
+def run(
+    call: GraphCall, originals: Sequence[Any], lent: Sequence[Any], take: Callable[[Any], Any]
+) -> list[Any]:
+    """`lent` has the originals as `torch.from_dlpack` takes them, and `take` gets each result."""
     import torch
     from torch.utils.dlpack import from_dlpack
 
@@ -32,7 +34,9 @@ def run(call: GraphCall, originals: Sequence[Any], lent: Sequence[Any]) -> list[
     # The lenders know nothing of PyTorch's streams, and may use their memory again at once.
     for gpu in {tensor.device for tensor in tensors if tensor.is_cuda}:
         torch.cuda.current_stream(gpu).synchronize()
-    return results
+    # PyTorch exports only from the thread's current GPU, and -1 leaves that as it is.
+    with torch.cuda.device(results[0].get_device() if results else -1):
+        return list(map(take, results))
 
 
 @functools.cache

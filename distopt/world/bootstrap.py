@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from distopt import _core
+from distopt.base.errors import MismatchError
+from distopt.world.deadlines import alarm
 from distopt.world.settings import Settings
 
 T = TypeVar("T")
@@ -18,6 +20,7 @@ class Bootstrap(ABC):
 
     rank: int
     size: int
+    library: str  # that its `network` is made of
 
     @abstractmethod
     def allgather(self, own: T) -> list[T]:
@@ -39,6 +42,18 @@ class Bootstrap(ABC):
     def on_this_host(self) -> contextlib.AbstractContextManager[Bootstrap]:
         """The ranks that can share memory with this one, in their order."""
 
+    @contextlib.contextmanager
+    def subset(self, ranks: list[int], settings: Settings) -> Iterator[Bootstrap]:
+        """These ranks call this, and the others need not."""
+        with alarm("all ranks in comm to call init() with it", settings, self.aborter()):
+            self._require_one_list(ranks)
+            chosen = self if ranks == list(range(self.size)) else self._part(ranks)
+        try:
+            yield chosen
+        finally:
+            if chosen is not self:
+                chosen.close()
+
     @abstractmethod
     def network(self) -> _core.Network:
         """For one engine."""
@@ -47,6 +62,11 @@ class Bootstrap(ABC):
     @abstractmethod
     def allows_threads(self) -> bool:
         """Whether the engine may use the network while another thread of this process does."""
+
+    @property
+    @abstractmethod
+    def is_open(self) -> bool:
+        """False once the program has ended the library."""
 
     @abstractmethod
     def aborter(self) -> _core.Abort:
@@ -58,3 +78,21 @@ class Bootstrap(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    @abstractmethod
+    def _exchange(self, own: T, ranks: list[int]) -> list[T]:
+        """An allgather among `ranks`, by a message from each to each."""
+
+    @abstractmethod
+    def _part(self, ranks: list[int]) -> Bootstrap:
+        """Only these ranks call this."""
+
+    def _require_one_list(self, ranks: list[int]) -> None:
+        """The ranks would otherwise hang, or number each other inconsistently."""
+        own = f"{ranks!s:.200}", hash(tuple(ranks))
+        for rank, given in zip(ranks, self._exchange(own, ranks), strict=True):
+            if given != own:
+                raise MismatchError(
+                    f"Ranks disagree on comm: {own[0]} on rank {self.rank}; {given[0]} on rank "
+                    f"{rank}. All that are listed must pass the same list, in the same order."
+                )

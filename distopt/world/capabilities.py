@@ -17,7 +17,7 @@ def mpi_built() -> bool:
 
 
 def mpi_enabled() -> bool:
-    """Whether this process has joined a job, and MPI runs in it. Without a launcher it need not."""
+    """Whether this process has joined a job, and MPI runs in it. Only some launchers start it."""
     return _is_rank() and mpi.is_running()
 
 
@@ -33,7 +33,7 @@ def gloo_built() -> bool:
 
 
 def gloo_enabled() -> bool:
-    """Whether Gloo carries PyTorch's CPU tensors in this job. MPI still connects the ranks."""
+    """Whether Gloo carries PyTorch's CPU tensors in this job."""
     if not _is_rank():
         return False
     world = current_world()

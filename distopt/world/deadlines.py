@@ -2,10 +2,16 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 from distopt import _core
+from distopt.base.errors import StallError
+from distopt.base.log import logger
 from distopt.world.settings import Settings
+
+T = TypeVar("T")
 
 
 def limits_of(
@@ -28,3 +34,23 @@ def alarm(awaited: str, settings: Settings, abort: _core.Abort) -> Iterator[None
         yield
     finally:
         ticking.stop()
+
+
+def wait_for_init(
+    look: Callable[[], T | None], rank: int, settings: Settings, advice: Callable[[], str] = str
+) -> T:
+    """Calls `look` until it returns something, which it does once all ranks have come."""
+    begin, warnings = time.monotonic(), 0
+    while not (found := look()):
+        waited = time.monotonic() - begin
+        is_over = settings.timeout_seconds and waited > settings.timeout_seconds
+        if is_over or waited > (warnings + 1) * settings.stall_warning_seconds:
+            message = (
+                f"rank {rank} has waited {waited:.0f} s for all ranks to call init().{advice()}"
+            )
+            if is_over:
+                raise StallError(f"{message} If they are only slow, raise DISTOPT_TIMEOUT_SECONDS.")
+            if settings.warns_of_stalls:
+                logger.warning("%s", message)
+            warnings += 1
+    return found

@@ -75,14 +75,14 @@ class Group:
 def _connect(
     bootstrap: Bootstrap, settings: Settings, world: Group | None
 ) -> tuple[topology.Place, _core.Engine, str]:
-    transports = bootstrap.allgather(settings.transport)
-    if len(set(transports)) > 1:
-        other = next(rank for rank, name in enumerate(transports) if name != transports[0])
-        bootstrap.close()
-        raise DistoptError(
-            f"DISTOPT_TRANSPORT is {transports[0]!r} on rank 0 but {transports[other]!r} on "
-            f"rank {other}. Have the launcher pass the same value to every rank."
-        )
+    by_rank = bootstrap.allgather({"TRANSPORT": settings.transport, "NETWORK": settings.network})
+    for name, first in by_rank[0].items():
+        if others := [rank for rank, each in enumerate(by_rank) if each[name] != first]:
+            bootstrap.close()
+            raise DistoptError(
+                f"DISTOPT_{name} is {first!r} on rank 0 but {by_rank[others[0]][name]!r} on "
+                f"rank {others[0]}. Have the launcher pass the same value to every rank."
+            )
     with bootstrap.on_this_host() as local, contextlib.ExitStack() as until_mapped:
         place, hosts, host_of = topology.discover(bootstrap, local)
         if settings.transport == "mpi":
@@ -90,11 +90,18 @@ def _connect(
         else:
             segment = until_mapped.enter_context(open_segment(bootstrap, local))
         crowded = (world.place if world else place).cores < 1
-        network = bootstrap.network()
+        network, library = _network_of(bootstrap, settings)
         wiring = _core.Wiring(place.rank, host_of, network, segment, crowded)
         limits = deadlines.limits_of(settings, bootstrap.allows_threads)
         engine = _core.Engine(wiring, hosts, limits)
-    transport = "shared memory and mpi" if any(host_of) else "shared memory"
-    if segment == NO_SEGMENT:
-        transport = "mpi"
-    return place, engine, transport
+    transport = f"shared memory and {library}" if any(host_of) else "shared memory"
+    return place, engine, library if segment == NO_SEGMENT else transport
+
+
+def _network_of(bootstrap: Bootstrap, settings: Settings) -> tuple[_core.Network, str]:
+    if settings.network in ("auto", bootstrap.library):
+        return bootstrap.network(), bootstrap.library
+    from distopt.world.zeromq import mesh  # which an MPI job does not otherwise pay for
+
+    own, _ = mesh.connect(bootstrap.allgather, bootstrap.rank, settings)
+    return own.channel(1, list(range(bootstrap.size))), "zeromq"

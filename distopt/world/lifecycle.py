@@ -5,14 +5,16 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from distopt.base import log
 from distopt.base.errors import DistoptError
 from distopt.world import exits, gpus, membership, registry, workers
+from distopt.world.bootstrap import Bootstrap
 from distopt.world.group import Group
-from distopt.world.launcher import Launcher, find_launcher, needs_mpi
+from distopt.world.launcher import SRUN, Launcher, assign, find_launcher
 from distopt.world.membership import ProcessSet
 from distopt.world.mpi import library as mpi
 from distopt.world.mpi.communicator import Comm, Communicator, is_comm, ranks_of
@@ -21,11 +23,11 @@ from distopt.world.topology import Place
 
 _NOT_INITIALISED = "distopt is not initialised; call init() first."
 
-# A child cannot join its parent's job. If that job needs no MPI, `init()` gives it one of its own.
-_is_worker = workers.parents_place() is not None and needs_mpi(find_launcher())
+_is_worker = workers.is_worker()
+_everyone: Bootstrap | None = None  # all that the launcher has started
 _world: Group | None = None
 _place: Place | None = workers.parents_place() if _is_worker else None
-_members: list[int] | None = None  # as ranks of MPI.COMM_WORLD, if MPI is in use
+_members: list[int] | None = None  # as ranks of those
 _given_comm: Comm | None = None
 _leaving_hooks: list[Callable[[], None]] = []
 
@@ -36,9 +38,9 @@ def init(
 ) -> None:
     """Joins the job. Every rank calls this before any other function.
 
-    Under mpirun or srun the job is all of the launched processes, or those in `comm`: an mpi4py
-    communicator, or a list of ranks of `MPI.COMM_WORLD`. A plain `python script.py` is a job of
-    one, and needs no MPI. `process_sets` are added as by `add_process_set`, which always works, so
+    The job is all processes that the launcher has started, or those in `comm`: a list of their
+    ranks or, under MPI, an mpi4py communicator. A plain `python script.py` is a job of one.
+    `process_sets` are added as by `add_process_set`, which always works, so
     that "dynamic" changes nothing. Each rank of a host gets a GPU of its own, in every framework.
 
     A second call only adds the sets that are new; after `shutdown()` it joins again.
@@ -65,7 +67,7 @@ def init(
     except (DistoptError, ValueError):  # on all ranks, which may try again
         shutdown()
         raise
-    workers.hand_down(_place)
+    workers.hand_down(_place, is_launched=launcher is not None)
     gpus.share_among_ranks(_place)
     if _place.rank == 0:
         if warning := unknown_variables():
@@ -84,15 +86,23 @@ def _check_rank_list(comm: object) -> list[int]:
 def _connect(
     comm: Comm | None, chosen: list[int] | None, launcher: Launcher | None, settings: Settings
 ) -> Group:
-    global _members
-    if not (needs_mpi(launcher) or comm is not None or mpi.is_running()):
+    global _members, _everyone
+    if _uses_mpi(comm, launcher, settings):
+        mpi.start(launcher, settings, _before_finalize)
+        _everyone = Communicator.given()
+        exits.watch_over_exit(_everyone, settings, lambda: _world)
+    elif _everyone is None and launcher and launcher.size != 1:
+        from distopt.world.stores import joining  # which an MPI job does not pay for
+
+        _everyone = joining.join(launcher, settings)
+        exits.watch_over_exit(_everyone, settings, lambda: _world)
+        with exits.connecting():
+            exits.plan_to_exit_together(_everyone, settings)
+    if (everyone := _everyone) is None:
         membership.check_members(chosen or [0], 1, "comm")
         _members = None
         return Group.alone(settings)
-    mpi.start(launcher, settings, _before_finalize)
-    everyone = Communicator.given()
-    exits.watch_over_exit(everyone, settings, lambda: _world)
-    members = Communicator.given(comm)
+    members = everyone if comm is None else Communicator.given(comm)
     with contextlib.ExitStack() as stack:
         if chosen:
             membership.check_members(chosen, everyone.size, "comm")
@@ -101,10 +111,28 @@ def _connect(
                     f"Rank {everyone.rank} is not in comm; call init(comm) only on its members."
                 )
             members = stack.enter_context(everyone.subset(chosen, settings))
-        _members = ranks_of(members.comm, everyone)
+        _members = chosen or _ranks_in(comm, everyone)
         with exits.connecting():
             exits.plan_to_exit_together(members, settings)
             return Group.connect(members, settings)
+
+
+def _uses_mpi(comm: Comm | None, launcher: Launcher | None, settings: Settings) -> bool:
+    if launcher is None:
+        return comm is not None or mpi.is_running()
+    if comm is not None or settings.network == "mpi":
+        return True  # which raises unless MPI knows the launcher's processes as one job
+    if _everyone:
+        return _everyone.library == "mpi"
+    if launcher.name != SRUN:
+        return launcher.speaks_mpi
+    if mpi.is_running():
+        return Communicator.given().size == launcher.size
+    return launcher.speaks_mpi and settings.network == "auto" and mpi.load() is None
+
+
+def _ranks_in(comm: Comm | None, everyone: Bootstrap) -> list[int]:
+    return list(range(everyone.size)) if comm is None else ranks_of(comm, everyone)
 
 
 def _open(world: Group, sets: list[ProcessSet]) -> None:
@@ -189,7 +217,7 @@ def current_world() -> Group:
 
 def launched_size() -> int:
     """The processes that the launcher has started, of which `init(comm)` may have chosen some."""
-    return Communicator.given().size if mpi.is_running() else 1
+    return _everyone.size if _everyone else 1
 
 
 def given_communicator() -> Comm | None:
@@ -205,10 +233,32 @@ def _is_current(comm: object, chosen: list[int] | None) -> bool:
     return ranks_of(members.comm, Communicator.given()) == _members
 
 
+def tell_others(error: BaseException) -> bool:
+    """Of an exception that ends this rank's work. Returns whether it follows from another's."""
+    follows_from_others = exits.follows_from_others(error, _world)
+    exits.tell_others(error, _world)
+    return follows_from_others
+
+
+@contextlib.contextmanager
+def as_rank_of(launcher: Launcher) -> Iterator[None]:
+    """For a process of multiprocessing's, which may run neither excepthook nor exit handlers."""
+    assign(launcher)
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        if _everyone:  # the job may be aborted before the parent hears of the exception
+            traceback.print_exception(error)
+        exits.give_up(error, _world)
+        raise
+    finally:
+        exits.leave_before_exit(shutdown)
+
+
 def _after_fork() -> None:
-    global _world, _is_worker
-    _is_worker = _is_worker or _world is not None or mpi.is_imported()
-    _world = None
+    global _world, _everyone, _is_worker
+    _is_worker = _is_worker or any((_world, _everyone, mpi.is_imported()))
+    _world = _everyone = None
     exits.forget_in_child()
 
 

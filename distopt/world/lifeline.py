@@ -10,7 +10,7 @@ import os
 import socket
 import subprocess
 
-from distopt.world import launcher
+from distopt.world import agent_line, launcher
 
 UNTIED = -1
 
@@ -43,6 +43,9 @@ _descriptor = UNTIED
 def tie(rank: int, grace_seconds: float) -> None:
     global _descriptor
     with contextlib.suppress(OSError):  # then the launcher does as it would without
+        if agent_line.exists():
+            _descriptor = os.dup(agent_line.connection().fileno())
+            return agent_line.send("tied")
         if keeper := os.environ.pop(launcher.KEEPER, None):
             _descriptor = _connect_to_distoptrun(keeper)
         else:

@@ -1,6 +1,5 @@
 """Python objects as a collective's bytes. They are pickles, so ranks must trust each other."""
 
-import importlib.util
 import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -45,8 +44,7 @@ def encode(group: Group, value: Any) -> Bytes:
         status, data = _PICKLED, _dump(value)
     except Exception as error:
         message = (
-            f"The object of rank {group.own_rank} cannot be pickled ({error!r}). Send plain data; "
-            "for lambdas and local classes, install cloudpickle."
+            f"The object of rank {group.own_rank} cannot be pickled ({error!r}). Send plain data."
         )
         status, data = _FAILED, message.encode(errors="backslashreplace")
     return np.concatenate([np.array([status], np.uint8), np.frombuffer(data, np.uint8)])
@@ -65,8 +63,7 @@ def decode(payload: Bytes) -> Any:
 def _dump(value: Any) -> bytes:
     try:
         return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    except (pickle.PicklingError, AttributeError):
-        if not importlib.util.find_spec("cloudpickle"):
-            raise
-    data: bytes = importlib.import_module("cloudpickle").dumps(value)
-    return data
+    except (pickle.PicklingError, AttributeError):  # a lambda, or a local class
+        import cloudpickle
+
+        return bytes(cloudpickle.dumps(value))

@@ -79,8 +79,8 @@ def _warn(problems: list[tuple[str, int, str]]) -> None:
         return
     host, size, problem = problems[0]
     logger.warning(
-        "cannot reserve %.1f MiB in %s on %s%s (%s), so MPI carries the tensors there, more "
-        "slowly. Make room; in Docker, pass --shm-size.",
+        "cannot reserve %.1f MiB in %s on %s%s (%s), so the network carries the tensors there, "
+        "more slowly. Make room; in Docker, pass --shm-size.",
         size / 2**20,
         DIRECTORY,
         host,

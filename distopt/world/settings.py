@@ -4,7 +4,7 @@ import difflib
 import logging
 import os
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from distopt.base.errors import DistoptError
 
@@ -13,6 +13,7 @@ LONGEST_WAIT_SECONDS = 1e7
 LARGEST_BUCKET_BYTES = 1 << 40
 
 _TRANSPORTS = ("auto", "mpi", "torch")
+_NETWORKS = ("auto", "mpi", "zeromq")
 _OVERLAPS = {"": None, "auto": None, "on": True, "off": False}
 _SWITCH = {"1": True, "0": False, "true": True, "false": False}
 _LOG_LEVELS = {
@@ -33,7 +34,15 @@ _HOROVOD_FALLBACKS = {
     "FUSION_THRESHOLD": "HOROVOD_FUSION_THRESHOLD",
 }
 _PREFIX = "DISTOPT_"
-_NAMES = ("TRANSPORT", "OVERLAP", "GRACE_SECONDS", *_HOROVOD_FALLBACKS)
+_NAMES = (
+    "TRANSPORT",
+    "NETWORK",
+    "SECRET",
+    "ENCRYPT",
+    "OVERLAP",
+    "GRACE_SECONDS",
+    *_HOROVOD_FALLBACKS,
+)
 # What may be written for a setting, and the setting.
 _SPELLINGS = {
     **{name.removesuffix("_SECONDS"): name for name in _NAMES},
@@ -54,6 +63,9 @@ class Settings:
     marks_cycles: bool = False
     warns_of_stalls: bool = True
     grace_seconds: float = GRACE_SECONDS
+    network: str = "auto"
+    secret: bytes = field(default=b"", repr=False)
+    encrypts: bool = False
 
 
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
@@ -62,7 +74,13 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     if is_unchecked:  # Horovod's deadline is part of its check
         environment = {**environment, _HOROVOD_FALLBACKS["TIMEOUT_SECONDS"]: ""}
     timeline = _look_up(environment, "TIMELINE")[1]
+    network, encrypts = _choice(environment, "NETWORK", _NETWORKS), _switch(environment, "ENCRYPT")
+    if encrypts and network == "mpi":
+        raise DistoptError("MPI cannot encrypt. Unset DISTOPT_NETWORK or DISTOPT_ENCRYPT.")
     return Settings(
+        network="zeromq" if encrypts else network or "auto",
+        secret=os.fsencode(_look_up(environment, "SECRET")[1]),
+        encrypts=encrypts,
         transport=_choice(environment, "TRANSPORT", _TRANSPORTS) or "auto",
         stall_warning_seconds=_seconds(environment, "STALL_WARNING_SECONDS") or 60.0,
         timeout_seconds=_seconds(environment, "TIMEOUT_SECONDS") or None,

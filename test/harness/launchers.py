@@ -1,4 +1,4 @@
-"""Starts and ends MPI jobs."""
+"""Starts and ends jobs."""
 
 import contextlib
 import os
@@ -44,7 +44,14 @@ OPEN_MPI = Launcher(
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
     },
 )
-LAUNCHERS = {launcher.name: launcher for launcher in (MPICH, OPEN_MPI)}
+NO_MPI = Launcher(
+    "none", (sys.executable, "-m", "harness.without_mpi"), {"MPI4PY_LIBMPI": "libnothing.so"}
+)
+LAUNCHERS = {launcher.name: launcher for launcher in (MPICH, OPEN_MPI, NO_MPI)}
+# For a job's program: an expression for its rank, before init().
+LAUNCHED_RANK = (
+    "int(next(filter(None, map(os.getenv, ['PMI_RANK', 'OMPI_COMM_WORLD_RANK', 'HOROVOD_RANK']))))"
+)
 
 
 def base_environment():

@@ -13,7 +13,6 @@ import warnings
 from multiprocessing.connection import Client
 
 from _pytest.assertion.rewrite import rewrite_asserts
-from mpi4py import MPI
 
 import distopt
 from distopt.world.lifecycle import current_world
@@ -36,9 +35,9 @@ def _find_tests(folder):
     return importlib.machinery.FileFinder(folder, (_ExplainingLoader, [".py"]))
 
 
-def _run(where, arguments, comm, transport):
+def _run(where, arguments, members, transport):
     os.environ["DISTOPT_TRANSPORT"] = transport
-    distopt.init(comm)
+    distopt.init(members)
     engine = current_world().engine
     failure = None
     try:
@@ -59,13 +58,11 @@ def main():
     sys.path_hooks.insert(0, _find_tests)
     sys.path_importer_cache.clear()
     faulthandler.enable()
-    world = MPI.COMM_WORLD
-    comms = {
-        size: world.Split(0 if world.rank < size else MPI.UNDEFINED, world.rank)
-        for size in range(1, world.size + 1)
-    }
+    distopt.init()
+    rank = distopt.rank()
+    distopt.shutdown()
     connection = Client(sys.argv[1], "AF_UNIX")
-    connection.send(world.rank)
+    connection.send(rank)
     modules = 0
     while True:
         if len(sys.modules) > modules + 100:
@@ -78,7 +75,7 @@ def main():
         except EOFError:
             return
         faulthandler.dump_traceback_later(timeout)
-        connection.send(_run(where, arguments, comms[size], transport))
+        connection.send(_run(where, arguments, list(range(size)), transport))
         faulthandler.cancel_dump_traceback_later()
 
 

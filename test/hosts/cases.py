@@ -1,9 +1,9 @@
 """What the ranks of test_hosts.py run. Every rank draws all ranks' values from one seed."""
 
+import functools
 import itertools
 import os
 import shutil
-import time
 
 import numpy as np
 
@@ -13,7 +13,9 @@ import test_reductions
 from collective_cases import assert_same
 from distopt import Adasum, Average, Compression, Max, Sum
 from distopt.collectives.adasum import adasum_of
+from distopt.world import lifecycle
 from distopt.world.lifecycle import current_world
+from distopt.world.settings import read_settings
 from hosts.namespaces import bytes_sent
 
 # Worlds within a job on three hosts, by its ranks. The hosts have 0 to 2, 3 and 4, and 5 and 6.
@@ -25,28 +27,34 @@ LAYOUTS = {
 }
 
 
-def in_each_layout(*checks, layouts=LAYOUTS):
-    from mpi4py import MPI
+@functools.cache
+def launched_rank():
+    distopt.init()
+    rank = distopt.rank()
+    distopt.shutdown()
+    return rank
 
-    world = MPI.COMM_WORLD
+
+def wait_for_all():
+    lifecycle._everyone.duplicate(read_settings()).close()
+
+
+def in_each_layout(*checks, layouts=LAYOUTS):
+    rank = launched_rank()
     # Ranks that believe they have a core each would spin, and hold up those of the other hosts.
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, [cores[int(os.uname().nodename[-1]) % len(cores)]])
     for name, members in layouts.items():
-        takes_part = world.rank in members
-        comm = world.Split(takes_part, members.index(world.rank) if takes_part else 0)
-        if takes_part:
-            distopt.init(comm)
+        if rank in members:
+            distopt.init(members)
             assert current_world().spans_hosts
             for check in checks:
                 check()
             engine = current_world().engine
             distopt.shutdown()
             engine.wait_until_closed()
-        arrival = world.Ibarrier()
-        while not arrival.Test():
-            time.sleep(0.02)
-        if world.rank == 0:
+        wait_for_all()
+        if rank == 0:
             print(f"passed with {name}")
 
 
@@ -57,7 +65,7 @@ def whole_numbers(count, dtype=np.float32):
 
 
 def assert_alike_on_all_ranks(array):
-    assert len(set(current_world().bootstrap.comm.allgather(array.tobytes()))) == 1
+    assert len(set(current_world().bootstrap.allgather(array.tobytes()))) == 1
 
 
 def every_dtype_and_op():
@@ -88,7 +96,7 @@ def partial_results_do_not_overflow():
 def sums_of_hosts_that_cancel_do_not_overflow():
     """Nor are the smallest values lost beside them."""
     size, rank = distopt.size(), distopt.rank()
-    hosts = current_world().bootstrap.comm.allgather(os.uname().nodename)
+    hosts = current_world().bootstrap.allgather(os.uname().nodename)
     fullest = max(hosts, key=hosts.count)
     large = [24576 if host == fullest else -16384 for host in hosts]
     large[hosts.index(fullest)] = 49152
@@ -200,7 +208,7 @@ def many_named_requests(count):
 def links_carry_the_least_possible():
     size, hosts = (
         distopt.size(),
-        len(set(current_world().bootstrap.comm.allgather(os.uname().nodename))),
+        len(set(current_world().bootstrap.allgather(os.uname().nodename))),
     )
     tensor = np.ones(1 << 20, np.float32)
     own_share, others = distopt.local_size() / size, (hosts - 1) / hosts
@@ -222,7 +230,7 @@ def links_carry_the_least_possible():
     assert sent(distopt.broadcast, tensor, size - 1) <= 1.1
     gathered = sent(distopt.allgather, tensor)
     leaders = gathered if distopt.local_rank() == 0 else 0
-    assert 1 <= current_world().bootstrap.comm.allreduce(leaders) / (size * (hosts - 1)) <= 1.1
+    assert 1 <= sum(current_world().bootstrap.allgather(leaders)) / (size * (hosts - 1)) <= 1.1
 
 
 def sharded_optimizers_equal_one_process():
@@ -251,9 +259,7 @@ def sharded_optimizers_equal_one_process():
 
 def fill_shared_memory_of(rank):
     """MPI has taken its own share by now."""
-    from mpi4py import MPI
-
-    if MPI.COMM_WORLD.rank == rank:
+    if launched_rank() == rank:
         used = shutil.disk_usage("/dev/shm").used
         assert os.system(f"mount -o remount,size={used + (256 << 10)} /dev/shm") == 0
-    MPI.COMM_WORLD.Barrier()
+    wait_for_all()

@@ -89,6 +89,8 @@ class Hosts:
         slots = ",".join(f"{name}:{count}" for name, count in zip(self.names, ranks, strict=True))
         if mpi.name == "mpich":
             options = ["-launcher", "ssh", "-launcher-exec", str(self.ssh), "-hosts", slots]
+        elif mpi.name == "none":
+            options = ["-H", slots]
         else:
             options = ["--mca", "plm_rsh_agent", str(self.ssh), "--host", slots]
         command = (*self.enter(0), *mpi.command, *options)

@@ -109,9 +109,11 @@ TRAINERS = {
     "lightning": with_lightning,
 }
 
-references = {library: TRAINERS[library](library, is_alone=True) for library in sys.argv[1:]}
-distopt.init()
-for library, reference in references.items():
-    for own, expected in zip(TRAINERS[library](library, is_alone=False), reference, strict=True):
-        np.testing.assert_allclose(own, expected, rtol=1e-5, atol=1e-6)
-    print(f"{library} equals one process on {distopt.size()} ranks")
+if __name__ == "__main__":
+    references = {library: TRAINERS[library](library, is_alone=True) for library in sys.argv[1:]}
+    distopt.init()
+    for library, reference in references.items():
+        results = TRAINERS[library](library, is_alone=False)
+        for own, expected in zip(results, reference, strict=True):
+            np.testing.assert_allclose(own, expected, rtol=1e-5, atol=1e-6)
+        print(f"{library} equals one process on {distopt.size()} ranks")

@@ -116,6 +116,7 @@ def test_quick_the_wheel_has_types_and_needs_no_library_of_others(wheel, folder)
 def test_quick_the_wheel_with_no_framework(wheel, folder):
     environment = Environment(folder, wheel)
     assert "on 1 ranks" in environment.run("python", ROOT / "examples/least_squares.py")
+    assert FITTED in environment.run_example("least_squares.py", "distoptrun", "--gloo", "-np", 2)
     environment.run("pip", "install", f"{wheel}[mpich]")
     assert FITTED in environment.run_example("least_squares.py")
     assert FITTED in environment.run_example("least_squares.py", "mpirun", "-n", 2)
@@ -136,7 +137,7 @@ def test_a_git_url_with_tensorflow_and_keras_only(folder):
 
 
 def test_the_floors_of_tensorflow_keras_numpy_and_mpi(wheel, folder):
-    oldest = floors("tensorflow", "keras", "numpy", "mpi4py", "mpich")
+    oldest = floors("tensorflow", "keras", "numpy", "mpi4py", "mpich", "pyzmq", "wrapt")
     environment = Environment(folder, wheel, *oldest, "tf_keras==2.16.0", "scikit-learn")
     assert environment.equals_one_process("keras", "tf_keras")
     assert environment.learns("tensorflow_loop.py")

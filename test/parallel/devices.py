@@ -31,7 +31,7 @@ def on_each_device(size):
 
 
 def restart(**settings):
-    comm = dist.global_process_set.mpi_comm
+    comm = list(range(dist.size()))
     dist.shutdown()
     with mock.patch.dict(os.environ, {f"DISTOPT_{k.upper()}": v for k, v in settings.items()}):
         dist.init(comm)

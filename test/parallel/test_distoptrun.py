@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from commands import DISTOPTRUN, Command, none_left_of, run, wait_until
-from distopt.cli.starter import cores_of
+from distopt.launching.starter import cores_of
 from harness.launchers import base_environment
 from hosts.namespaces import hosts_or_skip
 
@@ -47,8 +47,12 @@ print("rank", distopt.rank(), file=sys.stderr)
 
 
 @pytest.fixture
-def mpi(jobs):
-    """The variables that choose the library."""
+def mpi(jobs, tmp_path_factory):
+    """The variables that choose the library, or hide that there is any."""
+    if jobs.launcher.name == "none":
+        (folder := tmp_path_factory.mktemp("hidden") / "mpi4py").mkdir()
+        (folder / "__init__.py").write_text("raise ImportError('no libmpi')")
+        return {"PYTHONPATH": f"{folder.parent}:{base_environment()['PYTHONPATH']}"}
     return {name: text for name, text in jobs.launcher.environment.items() if "MPI4PY" in name}
 
 
@@ -69,12 +73,16 @@ def assert_cores_are_shared(reports):
 def test_arguments_environment_cores_and_files(mpi, tmp_path):
     arguments = [*_ARGUMENTS, *["y" * 50_000] * 3]
     extra = "-x FROM_FLAG='a b'" if mpi else "-genv FROM_FLAG 'a b'"
-    flags = ["-np", 2, "--output-filename", "my logs", "--mpi-args", extra, "--gloo", "--verbose"]
+    has_mpi = "PYTHONPATH" not in mpi
+    flags = ["-np", 2, "--output-filename", "my logs", "--autotune", "--verbose"]
+    flags += ["--mpi-args", extra] * has_mpi
     words = [*DISTOPTRUN, *flags, sys.executable, "-c", _REPORT, *arguments]
-    job = run(words, tmp_path, {**mpi, **_VALUES, "FROM_FLAG": "overridden"})
+    job = run(words, tmp_path, {**mpi, **_VALUES, "FROM_FLAG": "overridden" if has_mpi else "a b"})
     reports = reports_of(job, 2)
     assert_cores_are_shared(reports)
-    assert "--gloo has no effect" in job.err and "distoptrun: through: /" in job.err
+    assert (
+        "--autotune has no effect" in job.err and ("distoptrun: through: /" in job.err) == has_mpi
+    )
     for rank, report in enumerate(reports):
         assert (report["arguments"], report["sum"]) == (arguments, 2)
         expected = {**_VALUES, "PATH": os.environ["PATH"], "FROM_FLAG": "a b"}
@@ -112,7 +120,7 @@ def test_other_hosts(mpi, tmp_path):
         assert report["folder"] == str(tmp_path)
         expected = {**_VALUES, "PATH": env["PATH"], "NCCL_SOCKET_IFNAME": "eth0"}
         assert report["variables"].items() >= expected.items()
-    assert re.search(r"-p 2222 -i \S+ .*host1", (tmp_path / "asked").read_text())
+    assert re.search(r"-p 2222 -i \S+.* host1", (tmp_path / "asked").read_text())
     assert (tmp_path / "used").read_text() == "the key"
 
 
@@ -183,7 +191,7 @@ def test_output_exit_status_and_a_users_own_threads(mpi, tmp_path):
         unbound = re.search("Cpus_allowed:.*", status.read())[0]
     for rank in range(2):
         assert job.lines_of(rank) == [*map(str, range(1, 5001)), "[1,1]<stdout>: 4096", unbound]
-    script = '[ "${PMI_RANK:-$OMPI_COMM_WORLD_RANK}" = 0 ] || exit 7'
+    script = '[ "$PMI_RANK$OMPI_COMM_WORLD_RANK$HOROVOD_RANK" = 0 ] || exit 7'
     assert run([*DISTOPTRUN, "-np", 2, "sh", "-c", script], tmp_path, mpi).status == 7
     job = run([*DISTOPTRUN, "-np", 1, "-prefix-timestamp", "no such program"], tmp_path, mpi)
     assert job.status == 127

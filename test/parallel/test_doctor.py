@@ -112,3 +112,15 @@ def test_old_frameworks_and_too_few_gpus_get_a_remedy():
         finding = installed.check_nccl(installed.TorchBuild("12.4", gpus, "2.21.5", True), 2)
         assert "2.21.5" in finding.text and remedy in finding.remedy
         assert finding.grade == ("warning" if remedy else "ok")
+
+
+def test_with_no_mpi_installed_nothing_is_amiss(broken_torch, tmp_path):
+    (tmp_path / "mpi4py.py").write_text("raise ImportError('no libmpi')")
+    findings = findings_of(run(DOCTOR, tmp_path, {}))
+    assert [topic for grade, topic, _ in findings if grade == "problem"] == ["NCCL"]
+    assert text_of(findings, "ok", "Network") == "ZeroMQ"
+    assert "starts the ranks itself" in text_of(findings, "ok", "Launcher")
+    assert "on 2 ranks" in text_of(findings, "ok", "Bandwidth")
+    findings = findings_of(run([*DISTOPTRUN, "-np", 2, *DOCTOR], tmp_path, {}))
+    assert text_of(findings, "ok", "Launcher") == "distoptrun"
+    assert text_of(findings, "ok", "Network") == "ZeroMQ, not encrypted"

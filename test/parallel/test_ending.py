@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from commands import none_left_of, wait_until
-from harness.launchers import Launcher
+from harness.launchers import LAUNCHED_RANK, Launcher
 from hosts.namespaces import hosts_or_skip
 
 _OPENING = """
@@ -34,7 +34,7 @@ def save():
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 distopt.init(MEMBERS)
-rank = int(os.environ.get("PMI_RANK") or os.environ["OMPI_COMM_WORLD_RANK"])
+rank = LAUNCHED_RANK
 pids = distopt.allgather_object(os.getpid())
 atexit.register(mark, f"{rank} has ended")
 """
@@ -43,10 +43,14 @@ _LONG_GRACE = {"DISTOPT_GRACE_SECONDS": "600"}
 
 
 def script(body, comm=None):
-    return _OPENING.replace("MEMBERS", str(comm)) + textwrap.dedent(body)
+    return _OPENING.replace("MEMBERS", str(comm)).replace(
+        "LAUNCHED_RANK", LAUNCHED_RANK
+    ) + textwrap.dedent(body)
 
 
 def distoptrun(jobs):
+    if jobs.launcher.name == "none":
+        return jobs.launcher
     command = ("sh", "-c", 'shift; exec "$0" -m distopt.cli.run -np "$@"', sys.executable)
     return Launcher("distoptrun", command, jobs.launcher.environment)
 
@@ -156,7 +160,7 @@ def test_ctrl_c_in_one_of_two_jobs_leaves_the_other_alone(jobs, tmp_path):
         if rank == 0:
             save()
     """
-    comm = "[0] if '0' == os.getenv('PMI_RANK', os.getenv('OMPI_COMM_WORLD_RANK')) else [1, 2]"
+    comm = "[1, 2] if LAUNCHED_RANK else [0]"
     outcome = jobs.run(script(body, comm), 3, env=_SHORT_GRACE)
     assert outcome.status == 130 and is_saved(tmp_path)
 
@@ -236,7 +240,11 @@ def test_sigterm_that_no_rank_handles_ends_the_job(jobs, victims):
     assert victims == "pids" or "rank 0 got SIGTERM and has no handler" in outcome.output
 
 
-@pytest.mark.parametrize("opening", ["", "from mpi4py import MPI"], ids=["plain", "mpi4py"])
+@pytest.mark.parametrize(
+    "opening",
+    ["", pytest.param("from mpi4py import MPI", marks=pytest.mark.mpi)],
+    ids=["plain", "mpi4py"],
+)
 def test_after_a_crash_the_others_learn_why_and_save(jobs, request, tmp_path, opening):
     if opening:
         only_with_full(request)
@@ -286,8 +294,8 @@ def test_an_interrupted_rank_waits_aloud_and_not_for_one_that_has_stopped(jobs, 
     ("launcher", "fault", "words"),
     [
         ("mpirun", "os._exit(0)", "rank 1 on .* has vanished|rank 1 (?s:.*) exiting improperly"),
-        ("distoptrun", "os._exit(0)", r"\[1\].* has vanished with status 0"),
-        ("distoptrun", "os.kill(pids[1], signal.SIGKILL)", r"\[1\].* killed by signal 9"),
+        ("distoptrun", "os._exit(0)", r"(\[1\]|rank 1).* has vanished with status 0"),
+        ("distoptrun", "os.kill(pids[1], signal.SIGKILL)", r"(\[1\]|rank 1).* killed by signal 9"),
     ],
     ids=["mpirun-exit", "distoptrun-exit", "distoptrun-kill"],
 )
@@ -316,7 +324,10 @@ def test_a_rank_that_vanishes_fails_the_job(jobs, request, tmp_path, launcher, f
 
 def test_distoptrun_gives_no_grace_where_no_rank_is_left(jobs):
     outcome = jobs.run(script("os._exit(3)"), env=_LONG_GRACE, launcher=distoptrun(jobs))
-    assert outcome.status == 3 and outcome.output.count("has vanished with status 3") == 2
+    assert (
+        outcome.status == 3
+        and len(re.findall("vanished with status 3.* to end", outcome.output)) == 2
+    )
 
 
 def test_the_status_of_ranks_that_vanish_is_the_jobs(jobs):
@@ -324,9 +335,9 @@ def test_the_status_of_ranks_that_vanish_is_the_jobs(jobs):
 
 
 def test_a_rank_that_raises_before_init_ends_a_job_of_distoptrun(jobs):
-    program = """
+    program = f"""
         import os, distopt
-        1 / ("1" not in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")))
+        1 / (1 - {LAUNCHED_RANK})
         distopt.init()
     """
     outcome = jobs.run(program, env=_LONG_GRACE, launcher=distoptrun(jobs))

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from commands import assert_no_new_segment, segments_in, wait_until
+from harness.launchers import LAUNCHED_RANK
 
 each_transport = pytest.mark.parametrize("transport", ["auto", "mpi"])
 
@@ -147,12 +148,16 @@ def test_a_deadline_follows_the_warning_and_ends_the_job(jobs, transport, stall,
     assert outcome.status != 0
 
 
-@pytest.mark.parametrize("opening", ["", "from mpi4py import MPI"], ids=["plain", "mpi4py"])
+@pytest.mark.parametrize(
+    "opening",
+    ["", pytest.param("from mpi4py import MPI", marks=pytest.mark.mpi)],
+    ids=["plain", "mpi4py"],
+)
 def test_a_rank_that_never_calls_init(jobs, opening):
     program = f"""
         {opening}
         import os, time, distopt
-        if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
+        if {LAUNCHED_RANK} == 1:
             time.sleep(50)
         distopt.init()
     """
@@ -162,6 +167,7 @@ def test_a_rank_that_never_calls_init(jobs, opening):
     assert outcome.status != 0 and "raise DISTOPT_TIMEOUT_SECONDS" in outcome.output
 
 
+@pytest.mark.mpi
 def test_a_deadline_before_mpi_has_reached_the_launcher_ends_the_job(jobs):
     program = """
         import os, time, distopt

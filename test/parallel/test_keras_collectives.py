@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import distopt
-from distopt.world.lifecycle import current_world
 
 JAX, TORCH = {"KERAS_BACKEND": "jax"}, {"KERAS_BACKEND": "torch"}
 
@@ -95,7 +94,7 @@ def test_jax_errors_keep_their_text_and_a_program_outlives_its_world():
         return backend.allreduce([x], "g", distopt.Sum, labels=["kernel"])[0]
 
     step, ones = jax.jit(total), np.ones(3, "f")
-    rank, members = distopt.rank(), current_world().bootstrap.comm.Dup()
+    rank, members = distopt.rank(), list(range(distopt.size()))
     for run, error in (total, distopt.MismatchError), (step, jax.errors.JaxRuntimeError):
         with pytest.raises(error, match=r"shape of 'kernel': \(1,\) on rank 0"):
             run(ones[: rank + 1]).block_until_ready()

@@ -1,11 +1,10 @@
 """Starting a job: launchers, MPI's state, worker processes and threads."""
 
 import os
-import sys
 
 import pytest
 
-from harness.launchers import LAUNCHERS, Launcher
+from harness.launchers import LAUNCHED_RANK, LAUNCHERS, Launcher
 
 _INIT = "import distopt; distopt.init(); print('size', distopt.size())"
 _NO_MPI = {"MPI4PY_LIBMPI": "libnothing.so"}
@@ -31,11 +30,13 @@ def test_importing_under_a_launcher_starts_no_mpi(jobs):
     assert jobs.run("import sys, distopt; assert 'mpi4py.MPI' not in sys.modules").status == 0
 
 
+@pytest.mark.mpi
 def test_a_launcher_without_an_mpi_library(jobs):
     outcome = jobs.run(_INIT, env=_NO_MPI)
     assert outcome.status != 0 and "no MPI library could be loaded" in outcome.output
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize(("launcher", "library"), [("mpich", "openmpi"), ("openmpi", "mpich")])
 def test_the_launcher_of_another_mpi(jobs, launcher, library):
     environment = {**LAUNCHERS[launcher].environment, "MPI4PY_LIBMPI": None}
@@ -46,16 +47,6 @@ def test_the_launcher_of_another_mpi(jobs, launcher, library):
     assert "DistoptError" in outcome.output and "MPI4PY_LIBMPI" in outcome.output
 
 
-def test_torchrun(jobs):
-    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--no-python"]
-    command += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    # Launcher appends "-n 2", which the shell drops.
-    command += ["sh", "-c", 'shift; exec "$@"']
-    outcome = jobs.run(_INIT, launcher=Launcher("torchrun", command, jobs.launcher.environment))
-    assert outcome.status != 0 and "size 1" not in outcome.output
-    assert "torchrun started 2 processes" in outcome.output and "mpirun -n N" in outcome.output
-
-
 def slurm_step(tasks):
     """What srun sets without a PMI plugin."""
     values = {"JOB_ID": 7, "JOBID": 7, "STEP_ID": 0, "STEPID": 0, "PROCID": 0, "LOCALID": 0}
@@ -64,10 +55,36 @@ def slurm_step(tasks):
     return {f"SLURM_{name}": str(value) for name, value in values.items()}
 
 
-def test_srun_without_pmi(jobs):
-    outcome = jobs.run(_INIT, None, env=slurm_step(4))
+@pytest.mark.mpi
+def test_srun_without_pmi_where_mpi_is_asked_for(jobs):
+    outcome = jobs.run(_INIT, None, env={**slurm_step(4), "DISTOPT_NETWORK": "mpi"})
     assert outcome.status != 0
     assert "srun started 4 processes" in outcome.output and "--mpi=pmix" in outcome.output
+
+
+@pytest.mark.parametrize("offer", [{}, {"PMIX_RANK": "0", **_NO_MPI}], ids=["no-pmi", "no-mpi"])
+def test_srun_where_mpi_cannot_serve(jobs, offer):
+    step = {**slurm_step(2), **offer, "SLURM_JOB_ID": str(os.getpid())}
+    tasks = [jobs.start(_INIT, None, env={**step, "SLURM_PROCID": rank}) for rank in "01"]
+    for outcome in map(jobs.finish, tasks):
+        assert (outcome.status, outcome.output) == (0, "size 2\n")
+
+
+@pytest.mark.mpi
+def test_ranks_on_one_host_listen_on_no_other_address(jobs):
+    program = """
+        import psutil
+
+        def listening():
+            sockets = psutil.Process().net_connections()
+            return {each.laddr for each in sockets if each.status == "LISTEN"}
+
+        inherited = listening()  # from mpirun
+        import distopt
+        distopt.init()
+        assert {ip for ip, _ in listening() - inherited} <= {"127.0.0.1", "::1"}
+    """
+    assert jobs.run(program).status == 0
 
 
 @pytest.mark.parametrize("offer", [{}, {"PMIX_RANK": "0"}, {"PMI_FD": "99", "PMI_RANK": "0"}])
@@ -81,6 +98,7 @@ def test_one_rank_warns_of_an_unknown_variable(jobs):
     assert outcome.status == 0 and outcome.output.count("no effect: ['DISTOPT_COLOUR']") == 1
 
 
+@pytest.mark.mpi
 def test_communicators_and_joining_again(jobs):
     program = """
         import os, numpy as np, pytest, distopt
@@ -110,6 +128,7 @@ def test_communicators_and_joining_again(jobs):
     assert (outcome.status, outcome.output) == (0, "")
 
 
+@pytest.mark.mpi
 @pytest.mark.parametrize("transport", ["auto", "mpi"])
 def test_mpi_with_serialized_threads(jobs, transport):
     program = """
@@ -125,6 +144,7 @@ def test_mpi_with_serialized_threads(jobs, transport):
     assert (outcome.status, outcome.output) == (0, "")
 
 
+@pytest.mark.mpi
 def test_mpi_for_a_single_thread_is_refused(jobs):
     program = f"import mpi4py; mpi4py.rc.thread_level = 'single'; from mpi4py import MPI; {_INIT}"
     outcome = jobs.run(program)
@@ -134,20 +154,23 @@ def test_mpi_for_a_single_thread_is_refused(jobs):
 def test_ranks_with_different_transports(jobs):
     program = f"""
         import os
-        from mpi4py import MPI
-        os.environ["DISTOPT_TRANSPORT"] = ["auto", "mpi"][MPI.COMM_WORLD.rank]
+        os.environ["DISTOPT_TRANSPORT"] = ["auto", "mpi"][{LAUNCHED_RANK}]
         {_INIT}
     """
     outcome = jobs.run(program)
     assert outcome.status != 0 and "'auto' on rank 0 but 'mpi' on rank 1" in outcome.output
 
 
-@pytest.mark.parametrize("opening", ["", "from mpi4py import MPI"], ids=["plain", "mpi4py"])
+@pytest.mark.parametrize(
+    "opening",
+    ["", pytest.param("from mpi4py import MPI", marks=pytest.mark.mpi)],
+    ids=["plain", "mpi4py"],
+)
 def test_a_rank_that_raises_before_init_ends_the_job(jobs, opening):
     program = f"""
         {opening}
         import os, distopt
-        if "1" in (os.environ.get("PMI_RANK"), os.environ.get("OMPI_COMM_WORLD_RANK")):
+        if {LAUNCHED_RANK} == 1:
             1 / 0
         distopt.init()
     """

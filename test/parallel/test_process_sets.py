@@ -37,7 +37,8 @@ on_each_transport = pytest.mark.ranks(4, transports=["auto", "mpi"])
 
 
 def start_again(**arguments):
-    comm = current_world().bootstrap.comm.Dup()
+    is_mpi = distopt.mpi_enabled()
+    comm = current_world().bootstrap.comm.Dup() if is_mpi else list(range(distopt.size()))
     distopt.shutdown()
     distopt.init(comm, **arguments)
     return comm
@@ -111,8 +112,6 @@ def test_adding_and_removing():
 
 @pytest.mark.ranks(3)
 def test_a_wrong_set_is_an_error_on_all_ranks():
-    from mpi4py import MPI
-
     rank = distopt.rank()
     first, second = add_process_set([0, 1]), add_process_set([2])
     for ranks, error, message in [
@@ -132,15 +131,24 @@ def test_a_wrong_set_is_an_error_on_all_ranks():
             add_process_set(ranks)
     with pytest.raises(MismatchError, match="to remove: 1 on rank 0; 2 on rank 1"):
         remove_process_set(second if rank else first)
+    assert ranks_by_id() == {0: [0, 1, 2], 1: [0, 1], 2: [2]}
+
+
+@pytest.mark.mpi
+@pytest.mark.ranks(3)
+def test_a_wrong_communicator_is_an_error_on_all_ranks():
+    from mpi4py import MPI
+
     with pytest.raises(ValueError, match="Rank 1 is listed twice"):
-        add_process_set([1, 1] if rank == 1 else MPI.COMM_NULL)
+        add_process_set([1, 1] if distopt.rank() == 1 else MPI.COMM_NULL)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Communicator, "split", Mock(side_effect=MPI.Exception(MPI.ERR_INTERN)))
         with pytest.raises(MPI.Exception):
             add_process_set([0, 2])
-    assert ranks_by_id() == {0: [0, 1, 2], 1: [0, 1], 2: [2]}
+    assert ranks_by_id() == {0: [0, 1, 2]}
 
 
+@pytest.mark.mpi
 @pytest.mark.ranks(4)
 def test_static_sets_from_lists_and_communicators_across_shutdown():
     from mpi4py import MPI
@@ -214,8 +222,8 @@ def test_removal_frees_threads_memory_and_communicators():
 
     def cycle():
         pair = add_process_set([0, 2])
-        comm = group_of(pair).bootstrap.comm if pair.included() else None
-        if comm:
+        comm = pair.included() and getattr(group_of(pair).bootstrap, "comm", None)
+        if pair.included():
             distopt.barrier(pair)
         assert remove_process_set(pair) and not comm
 
@@ -257,11 +265,13 @@ def test_a_set_that_connects_while_the_job_breaks_is_broken_too():
 _WITH_SETS = """
     import dataclasses, json, time, distopt
     from pathlib import Path
-    from mpi4py import MPI
-    from distopt.world import deadlines
+    from distopt.world import deadlines, lifecycle
     from distopt.world.lifecycle import current_world
 
-    rank, limits_of = MPI.COMM_WORLD.rank, deadlines.limits_of
+    distopt.init()
+    everyone = lifecycle._everyone.duplicate(current_world().settings)
+    rank, limits_of = distopt.rank(), deadlines.limits_of
+    distopt.shutdown()
 
     def limit_new_engines(**limits):  # and not the wait to connect them, which load can prolong
         deadlines.limits_of = lambda settings, is_engine, **more: limits_of(
@@ -278,7 +288,7 @@ _WITH_SETS = """
         except distopt.DistoptError as error:
             with open(f"errors of {rank}", "a") as errors:
                 print(f"{type(error).__name__}: {error}", file=errors)
-        MPI.COMM_WORLD.Barrier()
+        everyone.allgather(None)
 """
 
 
@@ -317,7 +327,7 @@ def test_a_stall_in_a_set_warns_and_its_deadline_reaches_a_rank_outside_it(jobs,
 
     limit_new_engines(timeout_seconds=0.4)
     distopt.add_process_set(pair)
-    MPI.COMM_WORLD.Barrier()
+    everyone.allgather(None)
     if rank == 1:
         report(lambda: distopt.allreduce(1, name="loss", process_set=pair))
     else:
@@ -336,7 +346,7 @@ def test_join_waits_while_the_others_work_in_a_set_and_no_longer(jobs, tmp_path)
     pair = distopt.ProcessSet([1, 2])
     if rank == 0:
         limit_new_engines(timeout_seconds=1.0)
-    MPI.COMM_WORLD.Barrier()
+    everyone.allgather(None)
     moments = [time.monotonic()]
     distopt.init(process_sets=[pair])
 
@@ -350,7 +360,7 @@ def test_join_waits_while_the_others_work_in_a_set_and_no_longer(jobs, tmp_path)
 
     report(work if rank else distopt.join)
     Path(f"moments of {rank}").write_text(json.dumps([*moments, time.monotonic()]))
-    MPI.COMM_WORLD.Barrier()
+    everyone.allgather(None)
     """
     assert jobs.run(_WITH_SETS + body, 3).status != 0
     error = (tmp_path / "errors of 0").read_text()
@@ -366,7 +376,7 @@ def test_join_keeps_its_deadline_in_a_set_after_another_rank_has_left(jobs, tmp_
     distopt.init()
     limit_new_engines(timeout_seconds=0.4)
     distopt.add_process_set([0, 1])
-    MPI.COMM_WORLD.Barrier()
+    everyone.allgather(None)
     report([distopt.join, lambda: distopt.allgather(1), distopt.shutdown][rank])
     """
     assert jobs.run(_WITH_SETS + body, 3).status != 0

@@ -14,7 +14,13 @@ import pytest
 import distopt
 
 PINNED = Path(__file__).parents[2] / "docs/api/public.txt"
-WITH_TORCH = ("distopt", "distopt.horovod", "distopt.torch", "distopt.torch.lightning")
+WITH_TORCH = (
+    "distopt",
+    "distopt.horovod",
+    "distopt.ray",
+    "distopt.torch",
+    "distopt.torch.lightning",
+)
 WITH_KERAS = (
     "distopt.keras",
     "distopt.keras.callbacks",

@@ -30,6 +30,7 @@ SlurmdSpoolDir={folder}/spool
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
 MailProg=/bin/true
+TmpFS={folder}
 MpiDefault=none
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
@@ -108,7 +109,9 @@ def test_the_example_script(slurm, tmp_path):
 
 @each_mpi
 def test_srun_without_the_right_interface(slurm, mpi):
-    for interface in {"none", *_INTERFACES.values()} - {_INTERFACES[mpi]}:
+    job = slurm("srun", "--mpi=none", "-n3", "python", "-c", _SUM)
+    assert job.status == 0 and job.out.count("3") == 3
+    for interface in set(_INTERFACES.values()) - {_INTERFACES[mpi]}:
         job = slurm("srun", f"--mpi={interface}", "-n2", "python", "-c", _SUM)
         assert job.status != 0 and "sum" not in job.out
         # Some builds of Open MPI 4 speak PMI-2, so it is left to say that it does not.
@@ -181,4 +184,4 @@ def test_the_doctor(slurm, mpi):
     job = slurm("srun", f"--mpi={_INTERFACES[mpi]}", "-n2", *DOCTOR)
     assert job.status == 0 and "srun, which matches" in job.out and "MB/s" in job.out
     job = slurm("srun", "-n2", *DOCTOR)
-    assert job.status == 1 and job.out.count("problem  Launcher      srun started 2") == 1
+    assert job.status == 0 and job.out.count("ZeroMQ, not encrypted") == 1

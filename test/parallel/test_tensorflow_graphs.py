@@ -93,10 +93,9 @@ def test_errors_keep_their_text_and_a_graph_outlives_its_world(mode):
     import tensorflow as tf
 
     from distopt.keras.collectives import tensorflow as backend
-    from distopt.world.lifecycle import current_world
 
     step = runner(mode)(lambda x: backend.allreduce([x], "g", distopt.Sum, labels=["kernel"])[0])
-    rank, members = distopt.rank(), current_world().bootstrap.comm.Dup()
+    rank, members = distopt.rank(), list(range(distopt.size()))
     with pytest.raises(tf.errors.FailedPreconditionError, match=r"of 'kernel': \(1,\) on rank 0"):
         step(tf.ones(rank + 1))
     assert step(tf.ones(3))[0] == 2

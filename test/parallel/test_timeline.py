@@ -103,21 +103,21 @@ def test_events_that_wait_for_rank_0_are_limited_and_counted(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_two_jobs_cannot_write_one_file(tmp_path):
-    from mpi4py import MPI
 
-    both, rank, path = current_world().bootstrap.comm.Dup(), distopt.rank(), tmp_path / "trace.json"
+    both = current_world().bootstrap.duplicate(current_world().settings)
+    rank, path = distopt.rank(), tmp_path / "trace.json"
     distopt.shutdown()
-    distopt.init(MPI.COMM_SELF)
+    distopt.init([rank])
     if rank == 0:
         distopt.start_timeline(path)
         distopt.barrier()
-    both.Barrier()
+    both.allgather(None)
     if rank == 1:
         with pytest.raises(DistoptError, match="another job is writing"):
             distopt.start_timeline(path)
-    both.Barrier()
+    both.allgather(None)
     assert len(spans(path, name="NEGOTIATE_BARRIER")) == 1
-    both.Free()
+    both.close()
 
 
 @pytest.mark.ranks(2)
@@ -130,7 +130,7 @@ def test_a_path_that_cannot_be_written(tmp_path):
         with pytest.raises(DistoptError, match=f'cannot be written to "{path}"'):
             distopt.start_timeline(path)
 
-    comm = current_world().bootstrap.comm.Dup()
+    comm = list(range(distopt.size()))
     distopt.shutdown()
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOROVOD_TIMELINE", str(tmp_path))

@@ -9,7 +9,7 @@ import pytest
 
 import distopt
 from distopt.world.lifecycle import current_world
-from harness.launchers import Launcher
+from harness.launchers import LAUNCHED_RANK, Launcher
 
 
 @pytest.mark.ranks
@@ -33,24 +33,24 @@ def test_calls_after_shutdown_point_to_init():
 
 @pytest.mark.ranks(2, transports=["auto", "mpi"])
 def test_the_transport_is_the_one_asked_for_and_leaves_no_file():
-    expected = {"auto": "shared memory", "mpi": "mpi"}[os.environ["DISTOPT_TRANSPORT"]]
+    network = "mpi" if distopt.mpi_enabled() else "zeromq"
+    expected = {"auto": "shared memory", "mpi": network}[os.environ["DISTOPT_TRANSPORT"]]
     assert current_world().transport == expected
     distopt.barrier()
     lines = Path("/proc/self/maps").read_text().splitlines()
     mapped = [line for line in lines if "/dev/shm/distopt" in line]
-    assert all(line.endswith("(deleted)") for line in mapped) and (mapped or expected == "mpi")
+    assert all(line.endswith("(deleted)") for line in mapped) and (mapped or expected == network)
 
 
 @pytest.mark.parametrize("fault", ["no room", "no folder", "another folder"])
-def test_without_a_segment_mpi_carries_the_job(jobs, tmp_path, fault):
+def test_without_a_segment_the_network_carries_the_job(jobs, tmp_path, fault):
     for name in "01":
         (tmp_path / name).mkdir()
     program = f"""
         import os, resource, numpy as np, distopt
         from distopt.world import segment
-        from mpi4py import MPI
 
-        os.chdir(str(MPI.COMM_WORLD.rank))
+        os.chdir(str({LAUNCHED_RANK}))
         segment.DIRECTORY = "missing" if {fault!r} == "no folder" else "."
         segment.PROCESSES = "missing"
         if {fault!r} == "no room":
@@ -68,9 +68,10 @@ def test_without_a_segment_mpi_carries_the_job(jobs, tmp_path, fault):
         assert not os.listdir()
     """
     outcome = jobs.run(program)
-    assert outcome.status == 0 and outcome.output.count("MPI carries the tensors") == 1
+    assert outcome.status == 0 and outcome.output.count("the network carries the tensors") == 1
 
 
+@pytest.mark.mpi
 def test_a_full_dev_shm(jobs):
     """MPI has taken its own share by then. The job has a /dev/shm of its own."""
     own_mount = ["unshare", "--map-root-user", "--mount", "sh", "-c"]

@@ -158,7 +158,7 @@ def _run_now(*tensors: jax.Array, call: GraphCall) -> list[jax.Array]:
         *results, answer = tensors[: -len(watched)]
         return [*_run_now(*results, call=dataclasses.replace(call, probe=None)), answer]
     if tensors and dlpack.carries(call, "JAX", jax.default_backend() == "gpu"):
-        results = list(map(jax.dlpack.from_dlpack, dlpack.run(call, tensors, tensors)))
+        results = dlpack.run(call, tensors, tensors, jax.dlpack.from_dlpack)
     else:
         results = call.run(ArrayRequests(), [np.asarray(tensor) for tensor in tensors])
     return [

@@ -11,8 +11,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from distopt.base.log import logger
-from distopt.torch.distributed import addresses, gpus, host
+from distopt.torch.distributed import gpus, host
 from distopt.torch.memory import bytes_of
+from distopt.world import addresses
 from distopt.world.group import Group
 from distopt.world.lifecycle import current_place, is_initialized, launched_size
 

@@ -13,7 +13,6 @@ from __future__ import annotations
 import dataclasses
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,7 +26,6 @@ from distopt.torch.gradients.allreduce import Allreduce, Flags, overlapping
 from distopt.torch.gradients.buckets import Bucket
 from distopt.torch.gradients.rule import NAME, Rule, Terms
 from distopt.torch.gradients.snapshot import is_ordinary, unwatch, watch
-from distopt.torch.memory import axis_order
 from distopt.training.active import Table
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, group_of
@@ -40,11 +38,9 @@ _unfinished: weakref.WeakKeyDictionary[Group, dict[int, list[_core.Request]]]
 _unfinished = weakref.WeakKeyDictionary()
 
 
-class _Sent(NamedTuple):
-    """What a gradient was when it was copied."""
-
-    tensor: weakref.ref[Tensor]
-    version: int
+# What a gradient was when it was copied, and its version.
+_Sent = tuple[weakref.ref[Tensor] | None, int | None]
+_ZEROS: _Sent = None, None
 
 
 class BucketRequests:
@@ -54,20 +50,22 @@ class BucketRequests:
         self.changed: list[Tensor] = []  # the parameters whose gradient turned out to be stale
         self._rule, self._number = rule, number
         self._terms: list[Terms] = []
-        self._sent: list[list[_Sent | None]] = []
+        self._sent: list[list[_Sent]] = []
 
     @torch.no_grad()
     def send_next(self, terms: Terms) -> None:
         bucket = self.buckets[len(self.requests)]
-        sent: list[_Sent | None] = []
-        places, gradients = [], []
-        for param, place in zip(bucket.params, bucket.places, strict=True):
-            if (gradient := param.grad) is None or not _fits(gradient, place):
-                sent.append(None)
-                continue
-            places.append(place)
-            gradients.append(gradient)
-            sent.append(_Sent(weakref.ref(gradient), gradient._version))
+        gradients, references, versions, _ = _core.read_gradients(bucket.params, False)
+        fitting, places = bucket.fitting(gradients), bucket.places
+        sent = list(zip(references, versions, strict=True))
+        if fitting is not gradients:
+            sent = [
+                _ZEROS if each is None else was for each, was in zip(fitting, sent, strict=True)
+            ]
+            places = [
+                place for place, each in zip(places, fitting, strict=True) if each is not None
+            ]
+            gradients = [each for each in fitting if each is not None]
         if len(places) < len(bucket.places):
             bucket.memory.zero_()
         if places:
@@ -86,12 +84,18 @@ class BucketRequests:
         """This rank's word on each place. `gradients` are those to exchange, by parameter `id`."""
         words, self.changed = [], []
         for bucket, sent, terms_then in zip(self.buckets, self._sent, self._terms, strict=True):
-            for param, then in zip(bucket.params, sent, strict=True):
-                is_same = id(param) in gradients and _is_as_sent(gradients[id(param)], then)
-                if not is_same:
+            good, empty = (_GOOD, _EMPTY) if terms_then == terms else (_STALE, _STALE)
+            _, references, versions, _ = _core.read_gradients(bucket.params, False)
+            for param, (was, version_then), reference, version in zip(
+                bucket.params, sent, references, versions, strict=True
+            ):
+                if gradients.get(id(param)) is None:
+                    reference = version = None
+                if id(param) in gradients and was is reference and version == version_then:
+                    words.append(good if was else empty)
+                else:
                     self.changed.append(param)
-                is_stale = not is_same or terms_then != terms
-                words.append(_STALE if is_stale else _GOOD if then else _EMPTY)
+                    words.append(_STALE)
         # A result would overwrite another gradient, or be reduced again along with it.
         keys, tensors = list(gradients), [_if_strided(each) for each in gradients.values()]
         if shared := {keys[position] for pair in overlapping(tensors) for position in pair}:
@@ -195,26 +199,9 @@ def _params_of(buckets: list[Bucket]) -> Iterator[Tensor]:
     return (param for bucket in buckets for param in bucket.params)
 
 
-def _fits(gradient: Tensor, place: Tensor) -> bool:
-    """Whether it can be copied to its place, and be overwritten with the result."""
-    return (
-        _if_strided(gradient) is not None
-        and not gradient.requires_grad
-        and (gradient.dtype, gradient.device, gradient.shape)
-        == (place.dtype, place.device, place.shape)
-        and axis_order(gradient) is not None
-    )
-
-
 def _if_strided(gradient: Tensor | None) -> Tensor | None:
     return (
         gradient
         if gradient is not None and is_ordinary(gradient) and gradient.layout is torch.strided
         else None
     )
-
-
-def _is_as_sent(gradient: Tensor | None, sent: _Sent | None) -> bool:
-    if gradient is None or sent is None:
-        return gradient is None and sent is None
-    return sent.tensor() is gradient and sent.version == gradient._version

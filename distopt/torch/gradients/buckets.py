@@ -1,14 +1,20 @@
 """The buckets in which an optimizer's gradients travel during backward."""
 
+import operator
 import zlib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from distopt.torch.gradients.allreduce import gradient_dtype
+from distopt.torch.gradients.snapshot import is_ordinary
+from distopt.torch.memory import axis_order
 from distopt.training.buckets import Candidate
+
+_form_of = operator.attrgetter("layout", "requires_grad", "dtype", "device", "shape")
 
 
 @dataclass(frozen=True)
@@ -30,6 +36,25 @@ class Bucket:
             self.memory = torch.empty(sum(sizes), dtype=dtype, device=device)
             parts = zip(self.memory.split(sizes), params, strict=True)
             self.places = [part.view(param.shape) for part, param in parts]
+        self._forms = list(map(_form_of, self.places))
+
+    def fitting(self, gradients: list[Any]) -> list[Tensor | None]:
+        """None for each that cannot be copied to its place, and be overwritten with the result.
+
+        It looks at a list at a time if it can: on a GPU, a loop in Python outlasts the pass.
+        """
+        if (
+            set(map(type, gradients)) == {Tensor}
+            and list(map(_form_of, gradients)) == self._forms
+            and all(map(Tensor.is_contiguous, gradients))
+        ):
+            return gradients
+        return [
+            each
+            if is_ordinary(each) and _form_of(each) == form and axis_order(each) is not None
+            else None
+            for each, form in zip(gradients, self._forms, strict=True)
+        ]
 
 
 def candidates_of(

@@ -14,7 +14,7 @@ from typing import Any
 from torch import Tensor
 
 from distopt.base.errors import DistoptError
-from distopt.torch.compiling import split_graphs
+from distopt.torch.compiling import skip_frames_of, split_graphs, untraced
 from distopt.torch.distributed import Producers
 from distopt.torch.gradients.allreduce import Allreduce, gradient_dtype
 from distopt.torch.gradients.bucketed import BucketedAllreduce, BucketRequests
@@ -51,6 +51,8 @@ class Overlap:
         self._last_seen: dict[int, tuple[int, float]] = {}  # the exchange, and how late in a pass
         self._strikes: dict[int, int] = {}
         self._planned_for: dict[int, Any] = {}
+        for function in (Overlap.on_gradient, Producers.note):
+            skip_frames_of(function)
 
     def consider(self, params: list[Tensor]) -> None:
         """Turns it on where it pays. A model can move to a GPU at any time."""
@@ -76,19 +78,27 @@ class Overlap:
             if self._terms is None or (sent := self._requests) is None:
                 return
             self._producers.note(param)
-            while self._ready < len(self._order):
-                key = self._order[self._ready]
-                expected = max(older.get(key, 0), newer.get(key, 0))
-                if arrivals.get(key, 0) < expected or (key == id(param) and not is_final):
+            order, ready, own = self._order, self._ready, id(param)
+            while ready < len(order):
+                count = arrivals.get(key := order[ready], 0)
+                if count < older.get(key, 0) or count < newer.get(key, 0):
                     break
-                self._ready += 1
-            try:
-                while len(sent.requests) < bisect.bisect_right(self._ends, self._ready):
-                    self._producers.join()
-                    sent.send_next(self._terms)
-            except DistoptError:
-                # The others may have left. That matters only if an exchange follows, which says so.
-                self._terms = None
+                if key == own and not is_final:
+                    break
+                ready += 1
+            self._ready = ready
+            if len(sent.requests) < (full := bisect.bisect_right(self._ends, ready)):
+                self._send(sent, full, self._terms)
+
+    @untraced
+    def _send(self, sent: BucketRequests, full: int, terms: Terms) -> None:
+        try:
+            while len(sent.requests) < full:
+                self._producers.join()
+                sent.send_next(terms)
+        except DistoptError:
+            # The others may have left. That matters only if an exchange follows, which says so.
+            self._terms = None
 
     def prepare(self, number: int) -> None:
         """Requests that have begun go on, even if their pass has failed or was thrown away."""

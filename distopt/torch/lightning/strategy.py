@@ -48,7 +48,9 @@ _UNEVEN_EVALUATION = (
 # Lightning lets only a few strategies train a compiled module, and asks with isinstance().
 @DDPStrategy.register
 class DistoptStrategy(ParallelStrategy):
-    """Makes a Lightning `Trainer` data-parallel over the ranks that mpirun has started.
+    """Makes a Lightning `Trainer` data-parallel over the launcher's ranks.
+
+    With no launcher and several `devices`, the script is started again for each.
 
     >>> Trainer(strategy=DistoptStrategy(), accumulate_grad_batches=4).fit(model, loader)
 

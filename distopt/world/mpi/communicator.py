@@ -8,10 +8,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from distopt import _core
-from distopt.base.errors import MismatchError, StallError
-from distopt.base.log import logger
 from distopt.world.bootstrap import Bootstrap
-from distopt.world.deadlines import alarm
+from distopt.world.deadlines import wait_for_init
 from distopt.world.mpi import library
 from distopt.world.mpi.library import mpi
 from distopt.world.settings import Settings
@@ -30,6 +28,8 @@ _CREATION_TAG, _LIST_TAG = 32001, 32002
 
 
 class Communicator(Bootstrap):
+    library = "mpi"
+
     def __init__(self, comm: Intracomm) -> None:
         self.comm, self.rank, self.size = comm, comm.rank, comm.size
 
@@ -54,17 +54,13 @@ class Communicator(Bootstrap):
 
     def duplicate(self, settings: Settings) -> Communicator:
         copy, request = self.comm.Idup()
-        begin, warnings = time.monotonic(), 0
-        while not request.Test():
-            waited = time.monotonic() - begin
-            message = f"rank {self.rank} has waited {waited:.0f} s for all ranks to call init()."
-            if settings.timeout_seconds and waited > settings.timeout_seconds:
-                raise StallError(f"{message} If they are only slow, raise DISTOPT_TIMEOUT_SECONDS.")
-            is_due = waited > (warnings + 1) * settings.stall_warning_seconds
-            if settings.warns_of_stalls and is_due:
-                logger.warning(message)
-                warnings += 1
-            time.sleep(min(waited / 16, 0.01))
+        begin = time.monotonic()
+
+        def is_made() -> bool:
+            time.sleep(min((time.monotonic() - begin) / 16, 0.01))
+            return bool(request.Test())
+
+        wait_for_init(is_made, self.rank, settings)
         copy.Set_errhandler(mpi().ERRORS_RETURN)
         return Communicator(copy)
 
@@ -83,24 +79,16 @@ class Communicator(Bootstrap):
         yield Communicator(local)
         local.Free()  # not after an error, when the others may never do the same
 
-    @contextlib.contextmanager
-    def subset(self, ranks: list[int], settings: Settings) -> Iterator[Communicator]:
-        """These ranks call this, and the others need not."""
-        with alarm("all ranks in comm to call init() with it", settings, self.aborter()):
-            self._require_one_list(ranks)
-            chosen = self if ranks == list(range(self.size)) else self._create(ranks)
-        try:
-            yield chosen
-        finally:
-            if chosen is not self:
-                chosen.close()
-
     def network(self) -> _core.Network:
         return library.network_of(self.comm)
 
     @property
     def allows_threads(self) -> bool:
         return library.allows_threads()
+
+    @property
+    def is_open(self) -> bool:
+        return library.is_running()
 
     def aborter(self) -> _core.Abort:
         return library.aborter()
@@ -113,20 +101,14 @@ class Communicator(Bootstrap):
     def close(self) -> None:
         self.comm.Free()
 
-    def _require_one_list(self, ranks: list[int]) -> None:
-        """MPI does not check this, and would hang or number the ranks inconsistently."""
-        own = f"{ranks!s:.200}", hash(tuple(ranks))
+    def _exchange(self, own: T, ranks: list[int]) -> list[T]:
         sending = [self.comm.isend(own, rank, _LIST_TAG) for rank in ranks]
-        given = {rank: self.comm.recv(source=rank, tag=_LIST_TAG) for rank in ranks}
+        given = [self.comm.recv(source=rank, tag=_LIST_TAG) for rank in ranks]
         for request in sending:
             request.wait()
-        if others := [rank for rank in ranks if given[rank] != own]:
-            raise MismatchError(
-                f"Ranks disagree on comm: {own[0]} on rank {self.rank}; {given[others[0]][0]} on "
-                f"rank {others[0]}. All that are listed must pass the same list, in the same order."
-            )
+        return given
 
-    def _create(self, ranks: list[int]) -> Communicator:
+    def _part(self, ranks: list[int]) -> Communicator:
         whole = self.comm.Get_group()
         part = whole.Incl(ranks)
         try:
@@ -147,7 +129,7 @@ def ranks_of(comm: Comm, whole: Bootstrap | None) -> list[int]:
     """
     if comm == mpi().COMM_NULL:
         return []
-    if comm.Is_inter():
+    if comm.Is_inter() or (whole and not isinstance(whole, Communicator)):
         return [-1]
     outer = whole.comm if isinstance(whole, Communicator) else mpi().COMM_SELF
     part, everyone = comm.Get_group(), outer.Get_group()

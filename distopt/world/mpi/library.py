@@ -7,7 +7,7 @@ import functools
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from distopt import _core
@@ -20,6 +20,7 @@ from distopt.world.launcher import (
     check_before_start,
     check_world_size,
     command_to_end_step,
+    is_on_one_host,
     leaves_others_waiting,
 )
 from distopt.world.settings import Settings
@@ -71,7 +72,7 @@ def start(
     if not mpi().Is_initialized():
         if launcher:
             check_before_start(launcher, library)
-        with alarm("all ranks to call init()", settings, aborter()):
+        with alarm("all ranks to call init()", settings, aborter()), _closed_on_one_host():
             mpi().Init_thread(mpi().THREAD_MULTIPLE)
         _started_here = True
     if launcher:
@@ -87,6 +88,19 @@ def start(
         key = mpi().Comm.Create_keyval(delete_fn=lambda *_: before_finalize())
         mpi().COMM_SELF.Set_attr(key, None)
         _finalize_is_watched = True
+
+
+@contextlib.contextmanager
+def _closed_on_one_host() -> Iterator[None]:
+    """Left to themselves, the libraries listen on every interface, whoever can reach them."""
+    closing = {"UCX_TLS": "^tcp", "FI_TCP_IFACE": "lo", "OMPI_MCA_btl": "self,vader"}
+    unset = [name for name in closing if is_on_one_host() and name not in os.environ]
+    os.environ.update({name: closing[name] for name in unset})
+    try:
+        yield
+    finally:
+        for name in unset:
+            del os.environ[name]
 
 
 def load() -> str | None:
@@ -125,9 +139,9 @@ def network_of(comm: Intracomm) -> _core.Network:
     )
 
 
-def finalize(whoever_started: bool) -> None:
-    if (_started_here or whoever_started) and is_running():
-        mpi().Finalize()
+def was_started_here() -> bool:
+    """Otherwise it is mpi4py or the program that finalises it."""
+    return _started_here
 
 
 def aborter() -> _core.Abort:
@@ -138,7 +152,7 @@ def aborter() -> _core.Abort:
 
 
 def abort(status: int) -> NoReturn:
-    """Ends every process of the job at once."""
+    """Ends every process of the job at once, even before MPI has started."""
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()

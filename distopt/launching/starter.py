@@ -1,4 +1,4 @@
-"""What mpirun starts for each rank: takes the rank's share of the cores, and runs the command.
+"""What a launcher starts for each rank: takes the rank's share of the cores, and runs the command.
 
 The command travels in the environment, since launchers split, unquote and look into arguments.
 This file runs as a script of its own, without the package, so that it costs a few milliseconds.
@@ -14,8 +14,8 @@ import select
 import signal
 import socket
 import sys
-from dataclasses import asdict, dataclass
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
 STARTED = b"\x1edistoptrun: started\x1e\n"
 VANISHED = b"\x1edistoptrun: vanished\x1e\n"
@@ -31,20 +31,25 @@ _PIECE = 30_000  # Linux limits each variable to 128 KiB
 _LOCAL_PLACES = (
     ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     ("MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    ("HOROVOD_LOCAL_RANK", "HOROVOD_LOCAL_SIZE"),
 )
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     command: list[str]
     folder: str
     path: str  # PATH, to which Open MPI adds its own folder
-    shares_cores: bool
-    interfaces: list[str]
-    is_open_mpi: bool
+    shares_cores: bool = True
+    interfaces: Sequence[str] = ()
+    is_mpi: bool = False
+    is_open_mpi: bool = False
+
+    @staticmethod
+    def here(command: list[str], **details: Any) -> "Plan":
+        return Plan(command, os.getcwd(), os.environ.get("PATH", os.defpath), **details)
 
     def to_environment(self) -> dict[str, str]:
-        text = base64.b32encode(json.dumps(asdict(self)).encode()).decode().rstrip("=")
+        text = base64.b32encode(json.dumps(self._asdict()).encode()).decode().rstrip("=")
         starts = enumerate(range(0, len(text), _PIECE))
         return {_VARIABLE.format(index): text[start : start + _PIECE] for index, start in starts}
 
@@ -56,6 +61,17 @@ class Plan:
         if not (text := "".join(pieces)):
             sys.exit("distoptrun: mpirun did not pass on the environment; look at --mpi-args.")
         return Plan(**json.loads(base64.b32decode(text + "=" * (-len(text) % 8))))
+
+
+def command() -> list[str]:
+    return [sys.executable, "-I", "-S", __file__]
+
+
+def describe_end(status: int) -> str:
+    """For a rank that has not left its job."""
+    if status < 0:
+        return f"was killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"has vanished with status {status}, as by os._exit(); end a script with sys.exit()"
 
 
 def cores_of(cpus: set[int], devices: str = "/sys/devices/system/cpu") -> list[list[int]]:
@@ -98,7 +114,7 @@ def _take_share() -> None:
         os.sched_setaffinity(0, cpus)
 
 
-def _limit_ucx_to(interfaces: list[str]) -> None:
+def _limit_ucx_to(interfaces: Sequence[str]) -> None:
     """UCX has one list for interfaces and RDMA ports, and the ports should stay in use."""
     ports = [path.split("/") for path in sorted(glob.glob("/sys/class/infiniband/*/ports/*"))]
     devices = [*interfaces, *(f"{parts[-3]}:{parts[-1]}" for parts in ports)]
@@ -170,10 +186,7 @@ def _give_grace(status: int, seconds: float) -> None:
     ending = {signal.SIGINT, signal.SIGTERM}
     while signal.sigtimedwait(ending, 0):  # those were for the rank
         continue
-    what = f"has vanished with status {status}, as by os._exit(); end a script with sys.exit()"
-    if status < 0:
-        what = f"was killed by signal {-status} ({signal.strsignal(-status)})"
-    text = f"distoptrun: this rank, on {os.uname().nodename}, {what}."
+    text = f"distoptrun: this rank, on {os.uname().nodename}, {describe_end(status)}."
     text += f" The other ranks have {seconds:g} s to end.\n"
     os.write(sys.stderr.fileno(), text.encode() + VANISHED)
     signal.sigtimedwait(ending, seconds)
@@ -199,7 +212,7 @@ def _read(path: str) -> str:
 
 def main() -> None:
     plan = Plan.take_from_environment()
-    if os.getpgrp() == os.getpid():
+    if plan.is_mpi and os.getpgrp() == os.getpid():
         if plan.is_open_mpi:
             _start_relay()
         _leave_keeper_behind()

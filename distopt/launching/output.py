@@ -1,25 +1,27 @@
 """Puts the ranks' output together into whole lines, tags them, and copies them to files.
 
-Launchers tag each piece that they happen to read, so a line arrives in several, between those of
+mpirun tags each piece that it happens to read, so a line arrives in several, between those of
 other ranks.
 """
 
+import codecs
 import contextlib
 import os
 import re
 import select
 import sys
 import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from distopt.base.errors import DistoptError
-from distopt.cli.starter import DISGUISES, STARTED, VANISHED
+from distopt.launching.starter import DISGUISES, STARTED, VANISHED
 from distopt.world.launcher import ABORTING
 
 STREAMS = ("stdout", "stderr")
 
-_LAUNCHER = -1  # in place of a rank, for what mpirun says itself
+LAUNCHER = -1  # in place of a rank, for what mpirun or ssh says itself
 _HOLD_SECONDS = 1.0  # after which half a line is shown, since it may be a prompt
 _HOLD_BYTES = 2**20
 _START_OF_TAG = re.compile(rb"\[[^\s\[\]]{0,300}(,\d+\][<>:a-z]{0,9})?\Z")
@@ -52,10 +54,15 @@ class _HalfLine:
 
 
 class Stream:
-    """One of mpirun's two outputs, on its way to the file descriptor `target`."""
+    """One of a job's two outputs, on its way to `target`: a file descriptor, or a function."""
 
     def __init__(
-        self, name: str, target: int, tag: re.Pattern[bytes], folders: list[Path], timed: bool
+        self,
+        name: str,
+        target: int | Callable[[bytes], object],
+        tag: re.Pattern[bytes] | None,
+        folders: list[Path],
+        timed: bool,
     ) -> None:
         self.started: set[int] = set()
         self.vanished: set[int] = set()
@@ -64,11 +71,20 @@ class Stream:
         self._name, self._target, self._tag, self._timed = name, target, tag, timed
         self._files = {rank: folder / name for rank, folder in enumerate(folders)}
         self._unparsed = b""
-        self._speaker = _LAUNCHER
+        self._speaker = LAUNCHER
         self._held: dict[int, _HalfLine] = {}
         self._shown_in_part: int | None = None
 
+    def add(self, rank: int, data: bytes) -> None:
+        lines = []
+        for piece in data.splitlines(keepends=True):
+            self._speaker = rank
+            lines += self._take(piece)
+        self._show(lines)
+
     def feed(self, data: bytes) -> None:
+        """For mpirun's output, in which `tag` stands before what each rank says."""
+        assert self._tag
         parts = self._tag.split(self._unparsed + data)
         cut = _START_OF_TAG.search(parts[-1])
         self._unparsed = cut[0] if cut else b""
@@ -98,7 +114,7 @@ class Stream:
         held = self._held.setdefault(rank, _HalfLine())
         held.text += piece
         if piece.endswith(b"\n"):
-            self._speaker = _LAUNCHER
+            self._speaker = LAUNCHER
         elif not piece.endswith(b"\r") and len(held.text) < _HOLD_BYTES:
             return []
         del self._held[rank]
@@ -121,7 +137,7 @@ class Stream:
             by_rank.setdefault(rank, []).append(text)
             if self._shown_in_part not in (None, rank):
                 shown.append(b"\n")
-            if self._shown_in_part != rank and rank != _LAUNCHER:
+            if self._shown_in_part != rank and rank != LAUNCHER:
                 shown.append(f"{stamp}[{rank}]<{self._name}>:".encode())
             shown.append(text)
             self._shown_in_part = None if text.endswith((b"\n", b"\r")) else rank
@@ -138,7 +154,9 @@ class Stream:
             note(f"{str(self._files.pop(rank))!r} ends here ({error.strerror}); the job goes on.")
 
     def _write(self, text: bytes) -> None:
-        while text:
+        if text and callable(self._target):
+            self._target(text)
+        while text and isinstance(self._target, int):
             try:
                 text = text[os.write(self._target, text) :]
             except BlockingIOError:
@@ -146,3 +164,25 @@ class Stream:
             except OSError as error:
                 self.has_reader = not isinstance(error, BrokenPipeError)
                 return
+
+
+def standard_streams(
+    tag: re.Pattern[bytes] | None = None, folders: Sequence[Path] = (), timed: bool = False
+) -> list[Stream]:
+    return [
+        Stream(name, 1 + index, tag, list(folders), timed) for index, name in enumerate(STREAMS)
+    ]
+
+
+def python_streams() -> list[Stream]:
+    """To `sys.stdout` and `sys.stderr`, which a notebook shows."""
+
+    def stream(name: str) -> Stream:
+        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+
+        def write(data: bytes) -> None:
+            print(decode(data), end="", file=getattr(sys, name), flush=True)
+
+        return Stream(name, write, None, [], False)
+
+    return list(map(stream, STREAMS))

@@ -1,0 +1,12 @@
+"""An allreduce on ZeroMQ, between 2 hosts with 1 rank each, joined at 1 Gbit/s."""
+
+from collections.abc import Iterator
+
+from benchmarks.rows import Row
+from benchmarks.suites._networks import compare
+
+HOSTS = (1, 1)
+
+
+def run() -> Iterator[Row]:
+    return compare(target=0.95)

@@ -1,0 +1,13 @@
+"""An allreduce on ZeroMQ, between 2 hosts with 1 rank each, on a link with no limit."""
+
+from collections.abc import Iterator
+
+from benchmarks.rows import Row
+from benchmarks.suites._networks import compare
+
+HOSTS = (1, 1)
+IS_LIMITED = False
+
+
+def run() -> Iterator[Row]:
+    return compare(target=0.8)

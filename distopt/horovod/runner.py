@@ -1,0 +1,48 @@
+"""`horovod.run`, over `distopt.launch`."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from distopt.base.checks import check_integer
+from distopt.base.not_offered import ELASTIC, NotOfferedError
+from distopt.cli import hosts as host_lists
+from distopt.launching import environments
+from distopt.launching.functions import launch_on
+
+__all__ = ["run"]
+
+_ELASTIC_OPTIONS = {
+    *("min_num_proc", "max_num_proc", "min_np", "max_np", "slots"),
+    *("reset_limit", "cooldown_range", "host_discovery_script"),
+}
+_WITHOUT_EFFECT = {"use_gloo", "verbose", "disable_cache"}
+
+
+def run(
+    func: Callable[..., Any],
+    args: Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    num_proc: int = 1,
+    *,
+    np: int | None = None,
+    hosts: str | None = None,
+    hostfile: str | None = None,
+    start_timeout: float | None = None,
+    ssh_port: int | None = None,
+    ssh_identity_file: str | None = None,
+    network_interfaces: Iterable[str] | None = None,
+    network_interface: str | None = None,
+    **others: Any,
+) -> list[Any]:
+    """Each rank's result of `func(*args, **kwargs)`. The ranks always run without MPI."""
+    for name in (name for name, value in others.items() if value and name not in _WITHOUT_EFFECT):
+        if name in _ELASTIC_OPTIONS:
+            raise NotOfferedError(f"{name} cannot be used: distopt does not offer {ELASTIC}")
+        raise NotOfferedError(f"horovod.run has no {name} here. Leave it out, or use distoptrun.")
+    size = check_integer("num_proc", num_proc if np is None else np, 1, host_lists.MOST_RANKS)
+    ranks_on = host_lists.place(hosts, hostfile, size) or {"localhost": size}
+    ssh = [] if ssh_port is None else ["-p", str(check_integer("ssh_port", ssh_port, 1, 65535))]
+    ssh += [] if ssh_identity_file is None else ["-i", ssh_identity_file]
+    interfaces = network_interface.split(",") if network_interface else network_interfaces
+    variables = environments.for_network(list(interfaces or ()))
+    return launch_on(ranks_on, func, args, kwargs, variables, ssh, start_timeout or 0)

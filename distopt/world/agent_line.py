@@ -1,0 +1,62 @@
+"""A rank's connection to distopt's own launcher, by way of the agent on its host.
+
+Each message is a line of JSON. distopt/launching/job.py has their meanings.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import select
+import socket
+from typing import Any
+
+from distopt.base.errors import DistoptError
+
+VARIABLE = "_DISTOPT_AGENT"  # the name of its socket, as in distopt/launching/agent.py
+
+
+def exists() -> bool:
+    return VARIABLE in os.environ
+
+
+def send(kind: str, *values: Any) -> None:
+    connection().sendall(json.dumps([kind, *values]).encode() + b"\n")
+
+
+def receive(seconds: float | None) -> Any:
+    """The answer to the last message, or None if it has not come in time."""
+    if not select.select([connection()], [], [], seconds)[0]:
+        return None
+    with connection().makefile("rb") as lines:
+        return json.loads(lines.readline())
+
+
+def report_failure(text: str, follows_from_others: bool) -> None:
+    """So that the launcher can name the first cause last."""
+    if exists():
+        with contextlib.suppress(OSError, DistoptError):
+            send("failed", text, follows_from_others)
+
+
+@functools.cache
+def connection() -> socket.socket:
+    line = socket.socket(socket.AF_UNIX)
+    try:
+        line.connect(f"\0{os.environ[VARIABLE]}")
+    except OSError as error:
+        line.close()
+        raise DistoptError(
+            f"This process was started by distoptrun, but cannot reach it ({error.strerror}). A "
+            "container that it starts must share the host's network, and run as the same user."
+        ) from error
+    return line
+
+
+def _let_go_in_child() -> None:
+    if connection.cache_info().currsize:
+        connection().close()
+        connection.cache_clear()
+
+
+os.register_at_fork(after_in_child=_let_go_in_child)

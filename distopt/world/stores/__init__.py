@@ -1,0 +1,1 @@
+"""Where the ranks of a job without MPI tell each other their addresses."""

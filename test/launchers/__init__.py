@@ -1,0 +1,1 @@
+"""Jobs without MPI, under each launcher that can start one."""
