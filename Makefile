@@ -22,8 +22,8 @@ OUTER = $(shell $(PYTHON) -c 'import sys; print(sys.prefix)')
 GPU_PATH = PATH="$(GPU_BIN):$(OUTER)/bin:$$PATH" LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(OUTER)/lib"
 ON_GPUS = $(GPU_PATH) $(GPU_BIN)/python
 
-.PHONY: demo test test-full test-openmpi test-zeromq test-launchers test-gloo test-gpu test-sanitizers soak check-install
-.PHONY: docs bench bench-gpu has-gpu lint format core clean
+.PHONY: demo test test-full test-openmpi test-zeromq test-launchers test-elastic test-gloo test-gpu test-sanitizers
+.PHONY: soak chaos check-install docs bench bench-gpu has-gpu lint format core clean
 
 demo: core
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/digits.py
@@ -42,6 +42,12 @@ test-zeromq: .venv/developer core
 
 test-launchers: .venv/developer core
 	$(PYTEST) --full -m full test/launchers $(ARGS)
+
+test-elastic: .venv/developer core
+	$(PYTEST) --full -m full test/elastic $(ARGS)
+
+chaos: .venv/developer core
+	CHAOS_EVENTS=80 $(PYTEST) --full test/elastic/test_chaos.py -rP $(ARGS)
 
 test-gloo: .venv/developer core
 	$(BIN)/pytest --transport=torch $(or $(ARGS),-k 2-torch $(GLOO_TESTS))
@@ -68,7 +74,7 @@ check-install: .venv/developer
 docs: .venv/developer core
 	$(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env docs/api build/api
 
-bench: .venv/developer core
+bench: .venv/developer .venv/torchft core
 	$(BIN)/python -m benchmarks --publish $(ARGS)
 
 lint: .venv/developer
@@ -105,13 +111,18 @@ core: .venv/core
 	$(PIP_INSTALL) 'distopt[dev]'
 	touch $@
 
+# A peer in the benchmark. It needs an older protobuf than TensorFlow does.
+.venv/torchft: | .venv/developer
+	$(BIN)/pip install --quiet --target $@ --no-deps torchft==0.2.0
+	$(BIN)/pip install --quiet --target $@ opentelemetry-sdk==1.39.0 opentelemetry-exporter-otlp-proto-http==1.39.0
+
 # It sees what $(PYTHON) has, so the machine's own frameworks are used, and pip adds only what lacks.
 .venv-gpu/core: CMakeLists.txt $(filter csrc/%,$(CXX_FILES))
 	$(PYTHON) -m venv --without-pip .venv-gpu
 	$(PYTHON) -c 'import site; print(*site.getsitepackages(), site.getusersitepackages(), sep="\n")' \
 		> "$$($(GPU_BIN)/python -c 'import site; print(site.getsitepackages()[0])')/outer.pth"
 	$(ON_GPUS) -m pip install --quiet cloudpickle cmake keras ml_dtypes mpi4py nanobind psutil pytest \
-		pytest-timeout pytest-xdist pyzmq torch wrapt $$($(GPU_PATH) command -v mpirun >/dev/null || echo mpich)
+		pytest-timeout pytest-xdist pyzmq safetensors torch wrapt $$($(GPU_PATH) command -v mpirun >/dev/null || echo mpich)
 	$(GPU_BIN)/python -m cmake -S . -B build/gpu --log-level=WARNING \
 		-DPython_EXECUTABLE=$(GPU_BIN)/python -DCMAKE_LIBRARY_OUTPUT_DIRECTORY=$(CURDIR)/distopt
 	$(GPU_BIN)/python -m cmake --build build/gpu --parallel $$(getconf _NPROCESSORS_ONLN)

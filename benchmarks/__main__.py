@@ -77,6 +77,8 @@ def main() -> None:
     args = parser.parse_args()
     if unknown := set(args.suites) - set(_SUITES):
         parser.error(f"there is no suite {unknown.pop()!r}; choose from {', '.join(_SUITES)}")
+    if args.publish:
+        os.environ[report.IS_PUBLISHING] = "1"
 
     for suite in args.suites or _SUITES:
         source = ast.parse(_SUITES[suite].read_text())

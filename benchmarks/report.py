@@ -2,10 +2,12 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
 from benchmarks.rows import Row
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+IS_PUBLISHING = "BENCHMARKS_PUBLISH"  # a variable, for the suites that have plots of their own
 
 
 def table(rows: list[Row]) -> str:
@@ -24,8 +26,7 @@ def table(rows: list[Row]) -> str:
     return "\n".join(lines)
 
 
-def plot(title: str, rows: list[Row], path: Path) -> None:
-    from matplotlib import rc_context
+def plot(title: str, rows: list[Row], name: str) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import LogLocator
 
@@ -47,9 +48,14 @@ def plot(title: str, rows: list[Row], path: Path) -> None:
     axes.invert_yaxis()
     axes.set_xlabel("the peer's figure over distopt's (red: target)")
     figure.suptitle(title)
-    path.parent.mkdir(exist_ok=True)
+    save(figure, name)
+
+
+def save(figure: Any, name: str) -> None:
+    from matplotlib import rc_context
+
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "distopt"}):
-        figure.savefig(path, metadata={"Date": None})
+        figure.savefig(PAGE.parent / "plots" / f"{name}.svg", metadata={"Date": None})
 
 
 def has_place(place: str) -> bool:
@@ -64,6 +70,6 @@ def publish(place: str, title: str, rows: list[Row], hardware: str) -> None:
         raise SystemExit(f"Add the lines {start} and {end} to {PAGE}, where the table belongs.")
     text = f"{table(rows)}\n\n{hardware}"
     if ratios := [row for row in rows if row.ratio is not None]:
-        plot(title, ratios, PAGE.parent / "plots" / f"{place}.svg")
+        plot(title, ratios, place)
         text += f"\n\n![{title}](plots/{place}.svg)"
     PAGE.write_text(page.replace(old[0], f"{start}\n{text}\n{end}"))

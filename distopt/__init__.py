@@ -5,6 +5,7 @@ optimizer. Importing it loads no framework, and does not start MPI.
 """
 
 from distopt import common as _common
+from distopt import elastic
 from distopt.collectives.arrays import ArrayRequests as _ArrayRequests
 from distopt.collectives.asynchronous import Asynchronous as _Asynchronous
 from distopt.collectives.blocking import Blocking as _Blocking
@@ -57,6 +58,7 @@ __all__ = [
     "broadcast_",
     "broadcast_async",
     "broadcast_async_",
+    "elastic",
     "grouped_allgather",
     "grouped_allgather_async",
     "grouped_allreduce",

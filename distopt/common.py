@@ -1,7 +1,12 @@
 """The names that do not depend on a framework. `distopt` and every adapter export them."""
 
-from distopt.base.errors import DistoptError, HorovodInternalError, MismatchError, StallError
-from distopt.base.not_offered import elastic
+from distopt.base.errors import (
+    DistoptError,
+    HorovodInternalError,
+    MismatchError,
+    PeerLostError,
+    StallError,
+)
 from distopt.collectives.arguments import Adasum, Average, Max, Min, Product, ReduceOp, Sum
 from distopt.collectives.calls import barrier, poll, synchronize
 from distopt.collectives.compression import Compressor
@@ -60,6 +65,7 @@ __all__ = [
     "Max",
     "Min",
     "MismatchError",
+    "PeerLostError",
     "ProcessSet",
     "Product",
     "ReduceOp",
@@ -75,7 +81,6 @@ __all__ = [
     "cross_size",
     "cuda_built",
     "ddl_built",
-    "elastic",
     "evaluation_split",
     "global_process_set",
     "gloo_built",

@@ -112,7 +112,7 @@ def test_flags_become_settings():
     assert (found.warns_of_stalls, found.timeout_seconds) == (False, None)
 
 
-def test_old_flags_get_a_note_and_elastic_ones_an_error(capsys):
+def test_old_flags_get_a_note_or_an_error(capsys):
     for reason, table in flags.IGNORED:
         for flag, values in table.items():
             given = flags.parse([flag, *["5"] * values, "-np", "2", "true"])

@@ -149,26 +149,24 @@ def test_modules_are_found_and_what_is_not_offered_raises_on_use(python, tmp_pat
 
         distopt.horovod.install()
         assert sys.modules["horovod"] is horovod and horovod.__version__ == "0.28.1"
-        assert issubclass(distopt.MismatchError, HorovodInternalError)
+        assert HorovodInternalError is distopt.PeerLostError
+        assert horovod.keras.elastic.run is distopt.elastic.run
         assert rank is distopt.rank and "rank" in dir(horovod.keras)
         assert pickle.loads(pickle.dumps(DistributedOptimizer)) is DistributedOptimizer
         assert importlib.util.find_spec("horovod.torch") and extension_available("torch")
         assert not importlib.util.find_spec("horovod.leftover") and not extension_available("mxnet")
         assert not hasattr(horovod.keras, "absent")
 
-        class State(KerasState):
+        class Own(Store):
             pass
 
         for use, what in [
-            (State, "elastic training"),
-            (horovod.keras.elastic.run, "elastic training"),
-            (distopt.elastic.ObjectState, "elastic training"),
+            (Own, "Horovod on Spark"),
             (run_commandline, "horovodrun's insides"),
             (horovod.mxnet.init, "MXNet"),
             (horovod.spark.run, "Horovod on Spark"),
             (horovod.spark.keras.KerasEstimator, "Horovod on Spark"),
             (Store.create, "Horovod on Spark"),
-            (ElasticRayExecutor, "elastic training"),
         ]:
             with pytest.raises(NotImplementedError, match=f"distopt does not offer {what}"):
                 use()

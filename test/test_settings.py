@@ -97,6 +97,9 @@ def test_a_containers_cpu_quota(tmp_path):
 
 
 def test_the_innermost_launcher_counts():
-    assert find_launcher({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "WORLD_SIZE": "2"}) is None
+    batch_script = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4"}
+    assert find_launcher(batch_script) is None
+    one_of_two = find_launcher({**batch_script, "WORLD_SIZE": "2"})
+    assert (one_of_two.size, one_of_two.rank) == (2, None)  # which init() refuses
     nested = find_launcher({"SLURM_STEP_NUM_TASKS": "2", "OMPI_COMM_WORLD_SIZE": "8"})
     assert (nested.name, nested.size) == ("Open MPI's mpirun", 8)

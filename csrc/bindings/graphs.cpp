@@ -92,6 +92,7 @@ auto ask_python(Ask ask) {
     const nb::module_ errors = nb::module_::import_("distopt.base.errors");
     if (error.matches(errors.attr("MismatchError"))) throw MismatchError(message);
     if (error.matches(errors.attr("StallError"))) throw StallError(message);
+    if (error.matches(errors.attr("PeerLostError"))) throw LostError(message);
     if (error.matches(PyExc_ValueError)) throw std::invalid_argument(message);
     throw Error(message);
   }
@@ -401,6 +402,8 @@ Failure current_failure() {
     return failure(kFailedPrecondition, "MismatchError", error);
   } catch (const StallError& error) {
     return failure(kDeadlineExceeded, "StallError", error);
+  } catch (const LostError& error) {
+    return failure(kFailedPrecondition, "PeerLostError", error);
   } catch (const std::invalid_argument& error) {
     return failure(kInvalid, "ValueError", error);
   } catch (const std::exception& error) {

@@ -171,7 +171,7 @@ class PyEngine {
 
 // The classes of distopt.base.errors.
 struct ErrorTypes {
-  nb::handle failure = PyExc_RuntimeError, mismatch = failure, stall = failure;
+  nb::handle failure = PyExc_RuntimeError, mismatch = failure, stall = failure, loss = failure;
 } error_types;
 
 void translate(const std::exception_ptr& exception, void*) {
@@ -186,6 +186,8 @@ void translate(const std::exception_ptr& exception, void*) {
     raise(error_types.mismatch, error);
   } catch (const StallError& error) {
     raise(error_types.stall, error);
+  } catch (const LostError& error) {
+    raise(error_types.loss, error);
   } catch (const Error& error) {
     raise(error_types.failure, error);
   }
@@ -229,16 +231,17 @@ void bind_engine(nb::module_& module) {
       .def(
           "__init__",
           [](Limits* self, double warning, std::optional<double> timeout, bool print_warnings,
-             bool idle_ranks_answer, std::optional<double> silence) {
+             bool idle_ranks_answer, std::optional<double> silence, std::optional<double> drop) {
             new (self) Limits;
             self->warning = Seconds(warning);
             if (timeout) self->timeout = Seconds(*timeout);
             if (silence) self->silence = Seconds(*silence);
             self->print_warnings = print_warnings;
             self->idle_ranks_answer = idle_ranks_answer;
+            if (drop) self->drop = Seconds(*drop);
           },
           "warning"_a, "timeout"_a.none(), "print_warnings"_a, "idle_ranks_answer"_a,
-          "silence"_a = nb::none());
+          "silence"_a = nb::none(), "drop"_a = nb::none());
 
   nb::class_<PyEngine>(module, "Engine")
       .def(nb::init<const Wiring&, std::vector<std::string>, const Limits&>(), "wiring"_a,
@@ -260,6 +263,9 @@ void bind_engine(nb::module_& module) {
              self.engine().start_timeline({path.c_str(), path.size()}, mark_cycles);
            })
       .def("stop_timeline", [](PyEngine& self) { self.engine().stop_timeline(); })
+      .def("end_generation", [](PyEngine& self) { self.engine().end_generation(); })
+      .def_prop_ro("has_lost_a_rank",
+                   [](PyEngine& self) { return self.engine().has_lost_a_rank(); })
       .def("leave", [](PyEngine& self) { self.engine().leave(); })
       .def(
           "wait_until_closed",
@@ -292,8 +298,9 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);
   nb::exception<NeedsCopy>(module, "NeedsCopy", PyExc_ValueError);
   nb::register_exception_translator(translate);
-  module.def("set_error_types", [](nb::handle failure, nb::handle mismatch, nb::handle stall) {
-    error_types = {failure.inc_ref(), mismatch.inc_ref(), stall.inc_ref()};
+  module.def("set_error_types", [](nb::handle failure, nb::handle mismatch, nb::handle stall,
+                                   nb::handle loss) {
+    error_types = {failure.inc_ref(), mismatch.inc_ref(), stall.inc_ref(), loss.inc_ref()};
   });
   bind_request(module);
   bind_wiring(module);

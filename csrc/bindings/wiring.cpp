@@ -66,6 +66,9 @@ void bind_mesh(nb::module_& module) {
            [](const PyMesh& self, std::vector<std::string> addresses) {
              self.shared->meet(std::move(addresses));
            })
+      .def("lose", [](const PyMesh& self, int rank) { self.shared->lose(rank); })
+      .def(
+          "close", [](const PyMesh& self) { self.shared->close(); }, nb::call_guard<WithoutGil>())
       .def("channel", [](const PyMesh& self, std::uint64_t id, std::vector<int> ranks) {
         return PyChannel{{self.shared->channel(id, std::move(ranks))}};
       });

@@ -48,7 +48,7 @@ Engine::~Engine() {
   abandon({});
   progress_thread_.join();
   process_->remove(*this);
-  if (broken_ && size() > 1) {
+  if (broken_ && size() > 1 && !watchdog_->network_is_closed()) {
     // The network may still write to their buffers.
     keep_until_exit(std::move(transport_));
     keep_until_exit(std::move(watchdog_));
@@ -95,6 +95,8 @@ void Engine::give_up(std::string reason, bool interrupted) {
   abandon({std::move(reason), interrupted ? Failure::Interruption : Failure::Fault});
 }
 
+void Engine::end_generation() { abandon({"the job's ranks have changed", Failure::Loss, true}); }
+
 void Engine::leave() {
   {
     const Lock lock(mutex_);
@@ -123,6 +125,11 @@ bool Engine::interrupted() {
   const Lock lock(mutex_);
   if (broken_) return broken_ == Failure::Interruption;
   return abandoned_ && abandoned_->cause == Failure::Interruption;
+}
+
+bool Engine::has_lost_a_rank() {
+  const Lock lock(mutex_);
+  return broken_ == Failure::Loss || (abandoned_ && abandoned_->cause == Failure::Loss);
 }
 
 bool Engine::withdraw() {

@@ -58,6 +58,9 @@ class Engine {
   // Breaks the engine as Ctrl-C does, without waiting. The other ranks are told the reason.
   void give_up(std::string reason, bool interrupted);
 
+  // The same, for an elastic job that is about to form anew. It tells nobody.
+  void end_generation();
+
   // Tells the others, in the background, that this rank makes no more requests.
   void leave();
 
@@ -68,6 +71,7 @@ class Engine {
   // A broken engine may have messages in flight, which MPI must not be finalised with.
   bool broken();
   bool interrupted();  // broken by a signal, here or on another rank, and not by a fault
+  bool has_lost_a_rank();
 
   // As Transport::withdraw, for an engine that has broken.
   bool withdraw();

@@ -103,7 +103,8 @@ void Watchdog::serve() {
 }
 
 void Watchdog::watch(const Request* awaited, Clock::time_point since) {
-  const Seconds period = std::min(limits_.warning, limits_.timeout.value_or(limits_.silence / 10));
+  Seconds period = std::min(limits_.warning, limits_.timeout.value_or(limits_.silence / 10));
+  if (limits_.drop) period = std::min(period, *limits_.drop / 4);
   if (since != since_) {
     since_ = since;
     next_report_ = since + ticks(period);
@@ -170,7 +171,8 @@ void Watchdog::report(const Request* awaited, Clock::time_point now) {
     if (peer.asked && limits_.idle_ranks_answer) {
       silent.push_back(rank);
       const Seconds quiet = now - std::max(since_, peer.heard);
-      silent_too_long |= quiet >= limits_.timeout.value_or(limits_.silence);
+      silent_too_long |= quiet >= limits_.timeout.value_or(limits_.silence) ||
+                         (limits_.drop && quiet >= *limits_.drop);
     } else if ((peer.asked || status.has == Has::Nothing) && !(awaited && awaited->done)) {
       absent.push_back(rank);
       if (!peer.asked && status.chain.length && elsewhere.empty()) {
@@ -201,6 +203,7 @@ void Watchdog::report(const Request* awaited, Clock::time_point now) {
   // All ranks have launched a transfer that is another library's, so none is merely slow to come.
   const bool is_external = awaited && awaited->done;
   const Seconds deadline = limits_.timeout.value_or(is_external ? limits_.silence : Seconds::max());
+  if (silent_too_long && limits_.drop) throw LostError(message);
   if (silent_too_long || (awaited && waited >= deadline)) {
     throw StallError(message +
                      " Look at those ranks; if they are only slow, raise DISTOPT_TIMEOUT_SECONDS.");

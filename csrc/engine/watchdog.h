@@ -25,6 +25,7 @@ struct Limits {
   // Without a timeout, the deadline for ranks that do not answer, and for NCCL's and Gloo's
   // transfers.
   Seconds silence{600};
+  std::optional<Seconds> drop;  // in an elastic job, the silence after which a rank is lost
   bool print_warnings = true;
   // False if MPI may not be called while the user's own thread might be in it. Silence then says
   // nothing about a rank.
@@ -105,6 +106,7 @@ class Watchdog {
 
   // As Transport::withdraw.
   bool withdraw();
+  bool network_is_closed() const { return network_ && network_->is_closed(); }
 
  private:
   struct Notice {

@@ -50,6 +50,9 @@ class Network {
   // Ends this process's use of the library. If `together`, that waits for all ranks to come here.
   virtual void finish(bool /*together*/) {}
 
+  // Whether it can no longer touch the buffers of unfinished tickets.
+  virtual bool is_closed() const { return false; }
+
   // Ends the processes of all ranks, whatever another thread is doing in the network. It may hang.
   virtual void abort(int status) = 0;
 };

@@ -148,6 +148,13 @@ class Socket final : public Mesh, public std::enable_shared_from_this<Socket> {
     return std::nullopt;
   }
 
+  void lose(int peer) override {
+    const Lock lock(mutex_);
+    if (peer >= 0 && peer < size()) note_loss(peer);
+  }
+
+  bool is_closed() const { return is_closed_; }
+
   bool cannot_be_reached(int peer) {
     const Lock lock(mutex_);
     return !socket_ || has_ended(peer);
@@ -164,7 +171,7 @@ class Socket final : public Mesh, public std::enable_shared_from_this<Socket> {
 
   // Returns once what was sent has left. ZeroMQ's own linger would also wait for a peer that has
   // just closed its end.
-  void close() {
+  void close() override {
     std::call_once(closing_, [this] {
       std::unique_lock lock(mutex_);
       static constexpr std::int32_t kNoNumber = 0;
@@ -187,6 +194,7 @@ class Socket final : public Mesh, public std::enable_shared_from_this<Socket> {
       lock.unlock();
       while (zmq_.ctx_term(context_) == -1 && errno == EINTR) continue;
       monitor_.reset();
+      is_closed_ = true;
     });
   }
 
@@ -317,7 +325,7 @@ class Socket final : public Mesh, public std::enable_shared_from_this<Socket> {
   std::map<std::string, int> connected_to_;
   std::multimap<Envelope, Message> arrived_;
   std::vector<int> lost_;
-  std::atomic<bool> has_lost_any_ = false;
+  std::atomic<bool> has_lost_any_ = false, is_closed_ = false;
   Options connecting_;
   std::string address_;
   void* const context_;
@@ -377,15 +385,18 @@ class Members final : public Channel {
         return std::string(message->bytes());
       }
       if (const std::optional<int> vanished = lost(); vanished || has_ended) {
-        throw Error("rank " + std::to_string(ranks_[vanished.value_or(peer)]) +
-                    " has ended or cannot be reached, while the ranks were connecting. Look at its "
-                    "output, and at whether a firewall stands between the hosts.");
+        throw LostError(
+            "rank " + std::to_string(ranks_[vanished.value_or(peer)]) +
+            " has ended or cannot be reached, while the ranks were connecting. Look at its "
+            "output, and at whether a firewall stands between the hosts.");
       }
       if (Clock::now() >= end) return std::nullopt;
     }
   }
 
   void drop_messages() override { socket_->drop_messages(id_); }
+
+  bool is_closed() const override { return socket_->is_closed(); }
 
   void abort(int status) override { socket_->abort(status); }
 

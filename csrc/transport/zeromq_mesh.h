@@ -51,6 +51,12 @@ class Mesh {
 
   // All of `ranks` pass the same `id`, which is not 0. The channel keeps the mesh open.
   virtual std::shared_ptr<Channel> channel(std::uint64_t id, std::vector<int> ranks) = 0;
+
+  // From now on that rank counts as vanished here, which ends all waits in its channels.
+  virtual void lose(int rank) = 0;
+
+  // Says goodbye to the peers. It sends and receives nothing afterwards.
+  virtual void close() = 0;
 };
 
 std::shared_ptr<Mesh> make_mesh(Setup setup);

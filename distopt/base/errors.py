@@ -21,7 +21,14 @@ class StallError(DistoptError):
     """
 
 
-# Horovod's name for a collective that failed.
-HorovodInternalError = DistoptError
+class PeerLostError(DistoptError):
+    """Another rank was killed, has crashed, or is cut off.
 
-_core.set_error_types(DistoptError, MismatchError, StallError)
+    In an elastic job, `elastic.run` catches it and goes on. Any other job fails.
+    """
+
+
+# Horovod's name for it.
+HorovodInternalError = PeerLostError
+
+_core.set_error_types(DistoptError, MismatchError, StallError, PeerLostError)

@@ -4,10 +4,6 @@ from typing import Any, Final, NoReturn
 
 from distopt.base.errors import DistoptError
 
-ELASTIC: Final = (
-    "elastic training. Run with a fixed number of ranks, save checkpoints, and have the scheduler "
-    "restart a job that fails."
-)
 SESSIONS: Final = (
     "tf.compat.v1 sessions, or their hooks and optimizers. Run eagerly or in a tf.function, with "
     "DistributedGradientTape or a Keras optimizer, and call broadcast_variables()."
@@ -37,6 +33,3 @@ class _Missing(type):
 def placeholder(name: str, refusal: str) -> Any:
     """Raises when it, or any attribute of it, is called. `refusal` ends "does not offer ..."."""
     return _Missing(name, (), {"_refusal": refusal, "__doc__": f"distopt does not offer {refusal}"})
-
-
-elastic: Final = placeholder("elastic", ELASTIC)

@@ -9,6 +9,7 @@ from typing import Any
 
 import distopt
 from distopt.cli.hosts import MOST_RANKS
+from distopt.world.elastic.bounds import COOLDOWN_SECONDS, TIMEOUT_SECONDS
 from distopt.world.settings import LONGEST_WAIT_SECONDS
 
 START_TIMEOUT_SECONDS = 120
@@ -59,21 +60,6 @@ IGNORED: _Table = (
 )
 REFUSED: _Table = (
     (
-        "distopt has no elastic training. Start a fixed number of ranks with -np, and after a "
-        "failure restart from a checkpoint",
-        {
-            "--min-np": 1,
-            "--min-num-proc": 1,
-            "--max-np": 1,
-            "--max-num-proc": 1,
-            "--host-discovery-script": 1,
-            "--slots-per-host": 1,
-            "--elastic-timeout": 1,
-            "--reset-limit": 1,
-            "--blacklist-cooldown-range": 2,
-        },
-    ),
-    (
         "distoptrun reads no configuration file. Pass its entries as the flags of the same names, "
         "or set the DISTOPT_* variables",
         {"--config-file": 1},
@@ -101,7 +87,7 @@ class _Parser(argparse.ArgumentParser):
         return action
 
     def split(self, words: Sequence[str]) -> tuple[list[str], list[str]]:
-        own, rest = [], list(words)
+        own, rest = list[str](), list(words)
         while rest and rest[0].startswith("-") and (flag := rest.pop(0)) != "--":
             name = flag.partition("=")[0]
             for reason, refused in REFUSED:
@@ -110,6 +96,9 @@ class _Parser(argparse.ArgumentParser):
             if name not in self.values_of and name[:2] not in ("-p", "-i", "-H"):
                 hint = "The number of ranks is -np." if name == "-n" else "See --help."
                 self.error(f"there is no flag {name!r}. {hint}")
+            if self.values_of.get(flag) == 2:
+                own, rest = [*own, flag, *rest[:2]], rest[2:]
+                continue
             # Joined, so that a value may start with a dash, as those of --mpi-args do.
             own.append(f"{flag}={rest.pop(0)}" if self.values_of.get(flag) and rest else flag)
         return own, rest
@@ -130,9 +119,11 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     ]
     if flags.hosts is not None and flags.hostfile is not None:
         parser.error("give either -H or --hostfile, not both.")
-    if flags.gloo and (flags.mpi or flags.mpi_args or flags.binding_args):
+    flags.is_elastic = _check_elastic(parser, flags)
+    if (flags.gloo or flags.is_elastic) and (flags.mpi or flags.mpi_args or flags.binding_args):
+        what = "--gloo" if flags.gloo else "an elastic job"
         parser.error(
-            "--gloo starts no mpirun, so --mpi, --mpi-args and --binding-args cannot apply."
+            f"{what} starts no mpirun, so --mpi, --mpi-args and --binding-args cannot apply."
         )
     if not flags.check_build:
         if not command:
@@ -142,9 +133,26 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
     return flags
 
 
+def _check_elastic(parser: _Parser, flags: argparse.Namespace) -> bool:
+    has_script = flags.host_discovery_script is not None
+    if not (has_script or flags.min_np or flags.max_np):
+        tuning = (flags.slots_per_host, flags.elastic_timeout, flags.reset_limit, flags.cooldown)
+        if any(each is not None for each in tuning):
+            parser.error("these flags are for an elastic job: add --min-np, or leave them out.")
+        return False
+    if has_script and (flags.hosts is not None or flags.hostfile is not None):
+        parser.error("give either --host-discovery-script or the hosts, not both.")
+    flags.size = flags.size or flags.min_np
+    if not flags.size or not (flags.min_np or 1) <= flags.size <= (flags.max_np or MOST_RANKS):
+        parser.error("give -np, which must lie from --min-np to --max-np.")
+    if flags.cooldown and not 0 < flags.cooldown[0] <= flags.cooldown[1]:
+        parser.error("--blacklist-cooldown-range takes the least and the most seconds, as in 5 60.")
+    return True
+
+
 def make_parser() -> _Parser:
     parser = _Parser()
-    seconds = _number(float, 0, LONGEST_WAIT_SECONDS)
+    seconds, ranks = _number(float, 0, LONGEST_WAIT_SECONDS), _number(int, 1, MOST_RANKS)
 
     def add(flags: str, metavar: str | None, text: str, **details: Any) -> None:
         kind: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
@@ -155,7 +163,7 @@ def make_parser() -> _Parser:
         "-np --num-proc",
         "N",
         "the number of ranks (default: all slots of the hosts)",
-        type=_number(int, 1, MOST_RANKS),
+        type=ranks,
         dest="size",
     )
     add("--mpi", None, "start the ranks with mpirun (default: if MPI is installed)")
@@ -177,6 +185,26 @@ def make_parser() -> _Parser:
         "SECONDS",
         f"how long hosts get to start their ranks (default: {START_TIMEOUT_SECONDS}; 0: no limit)",
         type=seconds,
+    )
+    add("--min-np --min-num-proc", "N", "be elastic, and go on while N ranks are left", type=ranks)
+    add("--max-np --max-num-proc", "N", "be elastic, and grow up to N (default: -np)", type=ranks)
+    add("--host-discovery-script", "FILE", "be elastic, on the `host:slots` that this prints")
+    add("--slots-per-host", "N", "for the hosts that it prints without (default: 1)", type=ranks)
+    add(
+        "--elastic-timeout",
+        "SECONDS",
+        f"how long to wait below --min-np (default: {TIMEOUT_SECONDS:g})",
+        type=_number(float, 0.001, LONGEST_WAIT_SECONDS),
+    )
+    add("--reset-limit", "N", "fail after N changes of the ranks", type=_number(int, 0, 10**9))
+    add(
+        "--blacklist-cooldown-range",
+        "SECONDS",
+        "how long a host that has failed is left out, at first and at most (default: "
+        f"{COOLDOWN_SECONDS[0]:g} {COOLDOWN_SECONDS[1]:g})",
+        type=seconds,
+        nargs=2,
+        dest="cooldown",
     )
     add("--output-filename", "FOLDER", "also write FOLDER/rank.N/stdout and stderr")
     add("-prefix-timestamp --prefix-output-with-timestamp", None, "start lines with the time")

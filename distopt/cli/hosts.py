@@ -1,12 +1,18 @@
-"""Reads `-H` and host files, into the number of slots of each host."""
+"""Reads `-H`, host files and what a discovery script prints, into the slots of each host."""
 
+import functools
+import os
 import re
-from collections.abc import Iterable
+import subprocess
+import tempfile
+from collections.abc import Iterable, Sequence
 
 from distopt.base.errors import DistoptError
+from distopt.world.elastic.bounds import COOLDOWN_SECONDS, Bounds, Pool
 
 LARGEST_FILE_BYTES = 10_000_000
 MOST_RANKS = 1_000_000
+LONGEST_DISCOVERY_SECONDS = 60
 
 # Launchers hand names to ssh and to shells, so none may look like an option or hold their syntax.
 _NAME = r"[a-z0-9_][a-z0-9_.-]{0,252}"
@@ -26,9 +32,47 @@ def place(hosts: str | None, hostfile: str | None, size: int | None) -> dict[str
     return fill(slots, size or min(sum(slots.values()), MOST_RANKS))
 
 
+def pool_of(
+    bounds: Bounds,
+    hosts: str | None,
+    hostfile: str | None,
+    script: str | None,
+    slots_per_host: int | None,
+    cooldown: Sequence[float] | None,
+) -> Pool:
+    """For an elastic job. It runs the script once, so that a wrong one is an error."""
+    if script is not None:
+        again = functools.partial(discover, script, slots_per_host or 1)
+        return Pool(again(), again, cooldown or COOLDOWN_SECONDS)
+    slots = place(hosts, hostfile, None) or {"localhost": bounds.max_np}
+    fill(slots, bounds.np)
+    return Pool(slots, None, cooldown or COOLDOWN_SECONDS)
+
+
+def discover(script: str, slots_per_host: int) -> dict[str, int]:
+    """It may print no host at all. A line that it repeats counts once."""
+    source = f"the output of {script!r}"
+    with tempfile.TemporaryFile() as output:
+        try:
+            how = {"stdin": subprocess.DEVNULL, "stdout": output}
+            command = [os.path.abspath(os.path.expanduser(script))]
+            subprocess.run(command, check=True, timeout=LONGEST_DISCOVERY_SECONDS, **how)  # type: ignore[call-overload]
+        except OSError as error:
+            raise DistoptError(
+                f"cannot run {script!r}: {error.strerror}. It must be an executable file, with "
+                "Unix line ends, whose first line is such as `#!/bin/sh`."
+            ) from error
+        except subprocess.SubprocessError as error:
+            raise DistoptError(f"the host discovery has failed: {error}") from error
+        output.seek(0)
+        lines = _lines_of(output.read(LARGEST_FILE_BYTES + 1), source)
+    distinct = {" ".join(text.lower().split()): (place, text) for place, text in lines}
+    return _add_up(distinct.values(), slots_per_host)
+
+
 def parse_hosts(text: str) -> dict[str, int]:
     entries = enumerate(text.split(","), 1)
-    return _add_up(((f"entry {number} of -H", entry) for number, entry in entries), "-H")
+    return _some(_add_up((f"entry {number} of -H", entry) for number, entry in entries), "-H")
 
 
 def read_hostfile(path: str) -> dict[str, int]:
@@ -38,6 +82,10 @@ def read_hostfile(path: str) -> dict[str, int]:
             content = file.read(LARGEST_FILE_BYTES + 1)
     except OSError as error:
         raise DistoptError(f"cannot read {source}: {error.strerror}.") from error
+    return _some(_add_up(_lines_of(content, source)), source)
+
+
+def _lines_of(content: bytes, source: str) -> Iterable[tuple[str, str]]:
     if len(content) > LARGEST_FILE_BYTES:
         raise DistoptError(f"{source} is over 10 MB. It should have one short line for each host.")
     # Only comments can hold more than ASCII. Files that were joined have a BOM in the middle.
@@ -45,8 +93,7 @@ def read_hostfile(path: str) -> dict[str, int]:
     if "\0" in text:
         raise DistoptError(f"{source} has NUL characters, as UTF-16 does. Save it as UTF-8.")
     lines = enumerate(re.split(r"\r{0,2}\n|\r", text), 1)
-    entries = ((f"line {number} of {source}", line.partition("#")[0]) for number, line in lines)
-    return _add_up(entries, source)
+    return ((f"line {number} of {source}", line.partition("#")[0]) for number, line in lines)
 
 
 def fill(slots: dict[str, int], size: int) -> dict[str, int]:
@@ -64,7 +111,7 @@ def fill(slots: dict[str, int], size: int) -> dict[str, int]:
     return ranks
 
 
-def _add_up(entries: Iterable[tuple[str, str]], source: str) -> dict[str, int]:
+def _add_up(entries: Iterable[tuple[str, str]], default: int = 1) -> dict[str, int]:
     """A host that is named again gets more slots, as in the node files of schedulers."""
     slots: dict[str, int] = {}
     spellings: dict[str, str] = {}
@@ -72,7 +119,7 @@ def _add_up(entries: Iterable[tuple[str, str]], source: str) -> dict[str, int]:
         if not (entry := " ".join(text.split())):
             continue
         match = _ENTRY.fullmatch(entry)
-        if not match or not 1 <= (count := int(match["slots"] or 1)) <= MOST_RANKS:
+        if not match or not 1 <= (count := int(match["slots"] or default)) <= MOST_RANKS:
             raise DistoptError(
                 f"{place} is {entry[:80]!r}. Write `host:2` or `host slots=2`, with 1 to "
                 f"{MOST_RANKS:,} slots. A name has letters, digits, `_`, `.` and `-`, and starts "
@@ -80,6 +127,10 @@ def _add_up(entries: Iterable[tuple[str, str]], source: str) -> dict[str, int]:
             )
         name = spellings.setdefault(match["name"].lower(), match["name"])
         slots[name] = slots.get(name, 0) + count
+    return slots
+
+
+def _some(slots: dict[str, int], source: str) -> dict[str, int]:
     if not slots:
         raise DistoptError(f"{source} names no host. Write `host:2` or `host slots=2` for each.")
     return slots

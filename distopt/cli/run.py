@@ -17,8 +17,10 @@ from distopt.cli.library import Library, Mpirun, find_mpirun, load_library
 from distopt.cli.mpirun import invocation_of
 from distopt.cli.supervisor import Supervisor
 from distopt.launching import environments, foreground, starter
+from distopt.launching.elastic_job import ElasticJob
 from distopt.launching.job import Job
 from distopt.launching.output import make_folders, note, standard_streams
+from distopt.world.elastic.bounds import Bounds
 from distopt.world.settings import read_settings
 
 
@@ -34,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _run(flags: argparse.Namespace) -> int:
-    ranks_on = hosts.place(flags.hosts, flags.hostfile, flags.size)
+    ranks_on = {} if flags.is_elastic else hosts.place(flags.hosts, flags.hostfile, flags.size)
     flags.size = sum(ranks_on.values()) or flags.size
     variables = environments.for_network(flags.network_interfaces or (), flags.tcp)
     variables |= (settings := settings_of(flags))
@@ -49,7 +51,7 @@ def _run(flags: argparse.Namespace) -> int:
         unlisted = "this host, or those of the scheduler" if mpi else "this host"
         note(f"{flags.size} ranks on {listed or unlisted}")
         note(f"each runs: {shlex.join([*map('='.join, settings.items()), *flags.command])}")
-    has_files = flags.output_filename is not None
+    has_files = flags.output_filename is not None and not flags.is_elastic
     folders = make_folders(flags.output_filename, flags.size) if has_files else []
     if flags.start_timeout is None:
         # Ranks report their start in their output, which --mpi-args may send elsewhere.
@@ -70,7 +72,7 @@ def _check_key(path: str | None) -> Path | None:
 
 def _choose_mpi(flags: argparse.Namespace) -> tuple[Library, Mpirun] | None:
     """A library that is there but lacks its mpirun is an error, since the script may use mpi4py."""
-    if flags.gloo:
+    if flags.gloo or flags.is_elastic:
         return None
     try:
         library = load_library()
@@ -104,13 +106,22 @@ def _without_mpi(
     variables: Mapping[str, str],
     folders: list[Path],
 ) -> int:
-    if not ranks_on and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
+    has_hosts = flags.hosts or flags.hostfile or flags.host_discovery_script
+    if not has_hosts and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
         note("all ranks run on this host. For the job's other nodes, use srun, or name them in -H.")
     ssh = [] if flags.ssh_port is None else ["-p", str(flags.ssh_port)]
     ssh += [] if flags.ssh_identity_file is None else ["-i", str(flags.ssh_identity_file)]
     plan = starter.Plan.here(flags.command, shares_cores=flags.binding_args is None)
     streams = standard_streams(None, folders, flags.prefix_output_with_timestamp)
-    job = Job(plan, ranks_on or {"localhost": flags.size}, variables, streams, ssh)
+    job: Job
+    if flags.is_elastic:
+        limits = flags.min_np, flags.max_np, flags.elastic_timeout, flags.reset_limit
+        bounds = Bounds.checked(flags.size, *limits)
+        where = flags.hosts, flags.hostfile, flags.host_discovery_script, flags.slots_per_host
+        pool = hosts.pool_of(bounds, *where, flags.cooldown)
+        job = ElasticJob(plan, bounds, pool, variables, streams, ssh, flags.output_filename)
+    else:
+        job = Job(plan, ranks_on or {"localhost": flags.size}, variables, streams, ssh)
     status = foreground.run(job, flags.start_timeout)
     _tell_of_late_ranks(job, status, ranks_on, flags.start_timeout)
     if status:

@@ -1,12 +1,9 @@
 """`horovod.common.exceptions`."""
 
 from distopt.base.errors import HorovodInternalError
+from distopt.elastic import HostsUpdatedInterrupt
 
 __all__ = ["HorovodInternalError", "HorovodVersionMismatchError", "HostsUpdatedInterrupt"]
-
-
-class HostsUpdatedInterrupt(RuntimeError):
-    """Never raised: a job's hosts do not change."""
 
 
 class HorovodVersionMismatchError(ImportError):

@@ -11,6 +11,7 @@ if _TYPE_CHECKING:  # mypy keeps the first definition of a name, and Python the 
 from distopt import common as _common
 from distopt.collectives.compression import Compression
 from distopt.common import *  # type: ignore[assignment]  # noqa: F403
+from distopt.keras import elastic
 from distopt.keras.loading import load_model
 from distopt.keras.metrics import evaluate
 from distopt.keras.optimizers import DistributedOptimizer, PartialDistributedOptimizer
@@ -39,6 +40,7 @@ __all__ = [
     "broadcast",
     "broadcast_global_variables",
     "broadcast_variables",
+    "elastic",
     "evaluate",
     "load_model",
     "reducescatter",

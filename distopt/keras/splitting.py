@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from distopt.base.errors import MismatchError
+from distopt.base.errors import DistoptError, MismatchError
 from distopt.keras import samples
 from distopt.keras.models import leaves
 from distopt.traced.graph_calls import ranks_together
 from distopt.traced.keras_library import is_one_of_several, library_of
 from distopt.training.active import ActiveRanks
+from distopt.world import lifecycle
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 _PATIENCE_SECONDS = 5.0
@@ -35,6 +36,11 @@ def split(data: Any, *, process_set: ProcessSet = global_process_set) -> Any:
             elements are batches, whole batches are dealt out.
         process_set: The ranks that share it. Any other rank gets all of it.
     """
+    if (seat := lifecycle.seat()) and seat.commit < 0:
+        raise DistoptError(
+            "The shares of an elastic job change with its ranks. Call split() in the function that "
+            "elastic.run decorates."
+        )
     size = ranks_together(process_set)
     index = process_set.rank() if size > 1 else 0
     tf, torch_data = sys.modules.get("tensorflow"), sys.modules.get("torch.utils.data")

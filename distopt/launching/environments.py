@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 # What describes this host, this login or an outer job would be wrong on the ranks.
 _NOT_FORWARDED = re.compile(
-    r"HOSTNAME|SSH_(CLIENT|CONNECTION|TTY)|_DISTOPT_(PARENT|KEEPER|AGENT|PLAN_\d+)"
+    r"HOSTNAME|SSH_(CLIENT|CONNECTION|TTY)|_DISTOPT_(PARENT|KEEPER|AGENT|ELASTIC|PLAN_\d+)"
     r"|TORCHELASTIC_(RUN_ID|USE_AGENT_STORE)|HOROVOD_(LOCAL_)?(RANK|SIZE)|MV2_COMM_WORLD_\w+"
     r"|PMI_(RANK|SIZE|FD|PORT|ID)|PMIX_(RANK|NAMESPACE|SERVER_\w+)|OMPI_COMM_WORLD_\w+|MPI_LOCAL\w+"
 )

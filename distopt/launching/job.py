@@ -57,26 +57,29 @@ class Job:
         self._events = Events(_MOST_EVENTS)
         self._host_of: list[Host] = []
         self._open: list[Host] = []
+        self._input: int | None = None
         self._offers: dict[int, Any] = {}
         self._tied: dict[int, bool] = {}  # whether a rank that has joined has yet to leave
         self._failures: list[Failure] = []
         self._signals, self._unsent = list[int](), deque[int]()
         self._start_by = self._stop_at = self._kill_at = math.inf
 
+    @property
+    def ranks(self) -> list[int]:
+        """The keys of `outcomes` and `statuses` that count, in the order of their ranks."""
+        return list(range(self._size))
+
     def run(self, start_timeout: float = 0, input: int | None = None) -> int:
         """The job's exit status. Whatever ends this call, no rank outlives it."""
         self._start_by = time.monotonic() + (start_timeout or math.inf)
+        self._input = input
         with contextlib.ExitStack() as cleanup:
+            cleanup.callback(self._kill_agents)
             for name, count in self._ranks_on.items():
                 ranks = range(len(self._host_of), len(self._host_of) + count)
-                host = Host(name, ranks, self._ssh, environments.for_ranks({}), input)
-                cleanup.callback(host.kill)
-                self._host_of += [host] * count
-                self._open.append(host)
-                own = [[rank, _place_of(rank, ranks, self._size)] for rank in ranks]
-                host.start(starter.command(), self._environment, own, self._events)
+                self._start_agent(name, [_place_of(rank, ranks, self._size) for rank in ranks])
             cleanup.callback(self._close)
-            while len(self.statuses) < self._size and self._kill_at == math.inf:
+            while not self._is_over() and self._kill_at == math.inf:
                 self._take_event()
                 self._watch()
         return self._status()
@@ -93,6 +96,21 @@ class Job:
 
     def first_cause(self) -> Failure | None:
         return min(self._failures, key=lambda failure: failure.follows_from_others, default=None)
+
+    def _start_agent(self, name: str, places: Sequence[Mapping[str, int]]) -> None:
+        """Ranks get their places under Horovod's names, which its users' shell scripts read."""
+        ranks = range(len(self._host_of), len(self._host_of) + len(places))
+        host = Host(name, ranks, self._ssh, environments.for_ranks({}), self._input)
+        self._host_of += [host] * len(places)
+        self._open.append(host)
+        own = [
+            [rank, {f"HOROVOD_{key}": str(value) for key, value in place.items()}]
+            for rank, place in zip(ranks, places, strict=True)
+        ]
+        host.start(starter.command(), self._environment, own, self._events)
+
+    def _is_over(self) -> bool:
+        return len(self.statuses) == self._size
 
     def _take_event(self) -> None:
         with contextlib.suppress(queue.Empty):
@@ -128,6 +146,10 @@ class Job:
         for stream in self._streams:
             stream.close()
 
+    def _kill_agents(self) -> None:
+        for host in dict.fromkeys(self._host_of):
+            host.kill()
+
     def _order_all(self, kind: str, value: Any) -> None:
         for host in self._open:
             host.order(kind, value, None)
@@ -146,7 +168,7 @@ class Job:
         self._answer_offers()
 
     def _answer_offers(self) -> None:
-        if len(self._offers) == self._size:
+        if self._offers and len(self._offers) == self._size:
             self._order_all("answer", [self._offers.pop(rank) for rank in range(self._size)])
         elif self.statuses:
             problem = f"Rank {next(iter(self.statuses))} has ended before it called init()."
@@ -203,7 +225,7 @@ class Job:
     def _status(self) -> int:
         if not all(stream.has_reader for stream in self._streams):
             return 128 + signal.SIGPIPE
-        if len(self.statuses) == self._size and not any(self.statuses.values()):
+        if {self.statuses.get(rank) for rank in self.ranks} == {0}:
             return 0
         if self._signals:
             return 128 + self._signals[0]
@@ -211,12 +233,5 @@ class Job:
         return (cause and self.statuses.get(cause.rank)) or 1
 
 
-def _place_of(rank: int, on_host: range, size: int) -> dict[str, str]:
-    """Under Horovod's names, which its users' shell scripts read."""
-    place = {
-        "RANK": rank,
-        "SIZE": size,
-        "LOCAL_RANK": rank - on_host[0],
-        "LOCAL_SIZE": len(on_host),
-    }
-    return {f"HOROVOD_{name}": str(value) for name, value in place.items()}
+def _place_of(rank: int, on_host: range, size: int) -> dict[str, int]:
+    return {"RANK": rank, "SIZE": size, "LOCAL_RANK": rank - on_host[0], "LOCAL_SIZE": len(on_host)}

@@ -34,17 +34,20 @@ def note(text: str) -> None:
 
 def make_folders(root: str, size: int) -> list[Path]:
     """A folder for each rank, with empty files. Their names sort in the order of the ranks."""
-    folders = [Path(root, f"rank.{rank:0{len(str(size - 1))}}") for rank in range(size)]
+    return [make_folder(root, f"rank.{rank:0{len(str(size - 1))}}") for rank in range(size)]
+
+
+def make_folder(root: str, name: str) -> Path:
+    folder = Path(root, name)
     try:
-        for folder in folders:
-            folder.mkdir(parents=True, exist_ok=True)
-            for name in STREAMS:
-                (folder / name).write_bytes(b"")
+        folder.mkdir(parents=True, exist_ok=True)
+        for stream in STREAMS:
+            (folder / stream).write_bytes(b"")
     except OSError as error:
         raise DistoptError(
             f"--output-filename needs a folder, but {error.filename!r}: {error.strerror}."
         ) from error
-    return folders
+    return folder
 
 
 @dataclass
@@ -74,6 +77,9 @@ class Stream:
         self._speaker = LAUNCHER
         self._held: dict[int, _HalfLine] = {}
         self._shown_in_part: int | None = None
+
+    def copy_to(self, rank: int, folder: Path) -> None:
+        self._files[rank] = folder / self._name
 
     def add(self, rank: int, data: bytes) -> None:
         lines = []

@@ -13,6 +13,7 @@ from distopt import common as _common
 from distopt.base import not_offered as _not_offered
 from distopt.collectives.compression import Compression
 from distopt.common import *  # type: ignore[assignment]  # noqa: F403
+from distopt.tensorflow import elastic
 from distopt.tensorflow.collectives import (
     allgather,
     allreduce,
@@ -64,6 +65,7 @@ __all__ = [
     "broadcast_global_variables",
     "broadcast_object_fn",
     "broadcast_variables",
+    "elastic",
     "grouped_allgather",
     "grouped_allreduce",
     "grouped_reducescatter",

@@ -8,7 +8,7 @@ import tensorflow as tf
 from distopt.base import errors
 
 _TEXT = re.compile(
-    r"(MismatchError|StallError|DistoptError|ValueError): (.*?)(?: \[Op:\w+\].*)?$", re.DOTALL
+    r"((?:Mismatch|Stall|PeerLost|Distopt|Value)Error): (.*?)(?: \[Op:\w+\].*)?$", re.DOTALL
 )
 
 
@@ -34,6 +34,10 @@ class MismatchError(DistoptError, errors.MismatchError):
     pass
 
 
+class PeerLostError(DistoptError, errors.PeerLostError):
+    pass
+
+
 class StallError(_Both, tf.errors.DeadlineExceededError, errors.StallError):  # type: ignore[misc]
     _code = tf.errors.DEADLINE_EXCEEDED
 
@@ -45,6 +49,7 @@ class ArgumentError(_Both, tf.errors.InvalidArgumentError, ValueError):  # type:
 _TWINS: dict[type, type[_Both]] = {
     errors.DistoptError: DistoptError,
     errors.MismatchError: MismatchError,
+    errors.PeerLostError: PeerLostError,
     errors.StallError: StallError,
     ValueError: ArgumentError,
 }

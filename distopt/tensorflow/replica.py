@@ -34,8 +34,8 @@ _separated: weakref.WeakSet[Any] = weakref.WeakSet()
 def observe(has_tape: bool = False) -> None:
     """A script may wrap its tape only after the forward pass, and go on to another model at any
     time. So this lasts for the job, unless an optimizer's first pass comes before any tape."""
-    job = group_of(global_process_set)
-    if job.place.size > 1:
+    if graph_calls.ranks_together(global_process_set) > 1:
+        job = group_of(global_process_set)
         keras, tf_keras = map(sys.modules.get, ("keras", "tf_keras"))
         is_ours = keras and keras.backend.backend() == "tensorflow"
         for library in filter(None, (is_ours and keras, tf_keras)):
@@ -60,11 +60,11 @@ def replica_of(sources: Sequence[Any], process_set: ProcessSet) -> "Replica | No
         return None
     known = vars(backend_variable(trained[0])).setdefault(_REPLICAS, {})
     key = (group_of(process_set), *(id(backend_variable(variable)) for variable in trained))
-    known[key] = known.pop(key, None) or Replica(trained, process_set)
+    replica: Replica = known.pop(key, None) or Replica(trained, process_set)
+    known[key] = replica
     untraced = [each for each, replica in known.items() if not replica.check.traced]
-    for each in untraced[:-_MOST_REPLICAS]:
+    for each in {*untraced[:-_MOST_REPLICAS], *(k for k in known if k[0].engine.has_lost_a_rank)}:
         del known[each]
-    replica: Replica = known[key]
     return replica
 
 

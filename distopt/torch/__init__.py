@@ -4,6 +4,7 @@ from distopt import common as _common
 from distopt.collectives.asynchronous import Asynchronous as _Asynchronous
 from distopt.collectives.compression import Compression
 from distopt.common import *  # noqa: F403
+from distopt.torch import elastic
 from distopt.torch.autograd import Differentiable as _Differentiable
 from distopt.torch.batch_norm import SyncBatchNorm
 from distopt.torch.compiling import untraced as _untraced
@@ -71,6 +72,7 @@ __all__ = [
     "broadcast_async_",
     "broadcast_optimizer_state",
     "broadcast_parameters",
+    "elastic",
     "find_max_batch",
     "grouped_allgather",
     "grouped_allgather_async",

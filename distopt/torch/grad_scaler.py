@@ -13,10 +13,14 @@ from distopt.base.errors import DistoptError
 class GradScalerGuard:
     def __init__(self) -> None:
         self.is_about_to_step = False  # a scaler has asked what the optimizer supports
-        self._is_stepping = self._is_stale = False
+        self.has_seen_one = self._is_stepping = self._is_stale = False
+
+    def restart(self) -> None:
+        self.is_about_to_step = self._is_stepping = self._is_stale = False
 
     def before_step(self) -> None:
         self._is_stepping, self.is_about_to_step = self.is_about_to_step, False
+        self.has_seen_one |= self._is_stepping
         if self._is_stale:
             raise DistoptError(
                 "A step of this optimizer failed inside GradScaler.step(), so that scaler may not "

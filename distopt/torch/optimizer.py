@@ -46,6 +46,8 @@ from distopt.torch.unscale import KEY
 from distopt.torch.update import StepCall, Update
 from distopt.training.clipping import Clip, NoClip
 from distopt.training.loss_scale import LossScale
+from distopt.world.generations import left_to_the_state
+from distopt.world.lifecycle import is_newcomer
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member, registered
 
 T = TypeVar("T")
@@ -148,8 +150,9 @@ class DistributedOptimizer(Optimizer):
         if broadcast and options.rule.is_member:
             # What is merely listed may be for an optimizer of another set, which is yet to come.
             only_frozen = isinstance(model, list) and len(registered()) > 1
-            parts.sync_first(process_set.ranks[0], only_frozen)
-        return _convert(optimizer, options, replica, is_copy=False)
+            with left_to_the_state():
+                parts.sync_first(process_set.ranks[0], only_frozen)
+        return _convert(optimizer, options, replica, is_copy=is_newcomer())
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`__new__` has returned an optimizer that is complete."""
@@ -211,7 +214,9 @@ class DistributedOptimizer(Optimizer):
         options, replica = self._distopt.options, self._distopt.replica
         new = replica.parts.to_attach(objects)
         if options.broadcast and options.rule.is_member:
-            replica.parts.sync_attached(new, options.rule.process_set.ranks[0], with_caches=True)
+            with left_to_the_state():
+                first_rank = options.rule.process_set.ranks[0]
+                replica.parts.sync_attached(new, first_rank, with_caches=True)
         replica.parts.attached += new
         replica.note_agreement()
         self._distopt.grad_scaler.rewind(replica.parts.attached_objects())
@@ -278,7 +283,8 @@ class DistributedOptimizer(Optimizer):
         try:
             parts.check_local(may_be_held=not options.shard)
             if options.broadcast and options.rule.is_member:
-                parts.held.sync_weights(options.rule.process_set.ranks[0], known)
+                with left_to_the_state():
+                    parts.held.sync_weights(options.rule.process_set.ranks[0], known)
         except Exception:
             self.param_groups.pop()
             raise

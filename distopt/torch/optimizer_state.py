@@ -69,7 +69,7 @@ def broadcast_state_of(
     state = broadcast_state(own, root_rank, process_set, slots, params_of(optimizer))
     if not is_root:
         with _keeping(optimizer, local_ids, local_keys):
-            _load_exactly(optimizer, state)
+            load_exactly(optimizer, state)
 
 
 def _broadcast_wrapper(
@@ -142,7 +142,7 @@ def _slots(optimizer: Optimizer, local_ids: Container[int]) -> Slots:
     return {slot: tensor for slot, tensor in slots.items() if uses[tensor.data_ptr()] == 1}
 
 
-def _load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
+def load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
     """`load_state_dict` casts state to its parameter's dtype, which would set this rank apart."""
     groups, entries = optimizer.param_groups, optimizer.state
     optimizer.load_state_dict(state)

@@ -93,6 +93,16 @@ class Pipeline:
             overlap.consider(self.parameters.exchanged)
             self.exchange.follow_overlap()
 
+    def restart(self) -> None:
+        """For a new generation, whose ranks have had different pasts."""
+        self.window.restart()
+        self.replica.restart()
+        self.grad_scaler.restart()
+        self.exchange.number()
+        self.exchange.overlap.forget_buckets()
+        self.exchange.overlap.consider(self.parameters.exchanged)
+        self.exchange.follow_overlap()
+
     def _follow_parameters(self) -> None:
         self.window.follow_parameters()
         self.exchange.follow_parameters()

@@ -255,8 +255,9 @@ def engine_of(members: str) -> _core.Engine:
 
 
 def ranks_together(process_set: ProcessSet) -> int:
-    """How many ranks this one trains with. Outside the set, it is alone."""
-    return (process_set.size() or 1) if is_member(process_set) else 1
+    """How many ranks this one trains with. Outside the set it is alone, as is a newcomer."""
+    is_with_others = is_member(process_set) and not lifecycle.is_newcomer()
+    return (process_set.size() or 1) if is_with_others else 1
 
 
 def _scaled(tensor: Any, share: float, in_place: bool) -> Any:

@@ -32,6 +32,12 @@ def receive(seconds: float | None) -> Any:
         return json.loads(lines.readline())
 
 
+def ask(*question: Any) -> Any:
+    """Of an elastic job's coordinator."""
+    send("ask", *question)
+    return receive(None)
+
+
 def report_failure(text: str, follows_from_others: bool) -> None:
     """So that the launcher can name the first cause last."""
     if exists():

@@ -23,6 +23,7 @@ def limits_of(
         print_warnings=settings.warns_of_stalls and settings.log_level <= logging.WARNING,
         idle_ranks_answer=idle_ranks_answer,
         silence=silence,
+        drop=settings.drop_seconds if settings.is_elastic else None,
     )
 
 

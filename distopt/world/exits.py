@@ -159,7 +159,8 @@ def tell_others(error: BaseException, world: Group | None) -> None:
 
 
 def _summary(error: BaseException) -> str:
-    first_line = traceback.format_exception_only(error)[-1].partition("\n")[0]
+    lines = traceback.format_exception_only(error)  # with a SyntaxError's place, and any notes
+    first_line = next(line for line in lines if not line.startswith(" ")).partition("\n")[0]
     return first_line[:200].encode(errors="replace").decode()
 
 

@@ -9,6 +9,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 
@@ -21,6 +22,7 @@ ANNOUNCE_ABORT = "_DISTOPT_ANNOUNCE_ABORT"
 ABORTING = b"\x1edistoptrun: aborting\x1e\n"
 # Under distoptrun, the socket of the process that keeps this rank. Its name starts with the pid.
 KEEPER = "_DISTOPT_KEEPER"
+ELASTIC = "_DISTOPT_ELASTIC"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Launcher:
     rank: int | None = None
     speaks_mpi: bool = True
     open_store: Callable[[], Store] | None = None  # where the launcher brings its own
+    ask_coordinator: Callable[..., Any] | None = None  # in an elastic job
 
 
 OWN, SRUN, RAY_TRAIN, SPAWN = "distoptrun", "srun", "Ray Train", "torch.multiprocessing.spawn"
@@ -118,7 +121,8 @@ def _by_marker(environment: Mapping[str, str]) -> Launcher | None:
         if marker in environment:
             size, rank = environment.get(size_variable, ""), environment.get(rank_variable, "")
             speaks_mpi = _offers_pmi() if name == SRUN else name not in (OWN, "torchrun")
-            return Launcher(name, _number(size), remedy, _number(rank), speaks_mpi)
+            ask = agent_line.ask if name == OWN and ELASTIC in environment else None
+            return Launcher(name, _number(size), remedy, _number(rank), speaks_mpi, None, ask)
     return None
 
 

@@ -7,10 +7,10 @@ import contextlib
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from distopt.base import log
-from distopt.base.errors import DistoptError
+from distopt.base.errors import DistoptError, PeerLostError
 from distopt.world import exits, gpus, membership, registry, workers
 from distopt.world.bootstrap import Bootstrap
 from distopt.world.group import Group
@@ -21,7 +21,18 @@ from distopt.world.mpi.communicator import Comm, Communicator, is_comm, ranks_of
 from distopt.world.settings import Settings, read_settings, unknown_variables
 from distopt.world.topology import Place
 
+if TYPE_CHECKING:
+    from distopt.world.elastic.seat import Seat
+
 _NOT_INITIALISED = "distopt is not initialised; call init() first."
+_ONE_PLAIN_INIT = (
+    "The ranks of an elastic job change, so it takes one init(), without comm or process_sets. "
+    "Call add_process_set() in the function that elastic.run decorates."
+)
+_NOT_TAKEN_IN = (
+    "This process joins the other ranks only in elastic.run, and cannot communicate before. Move "
+    "this call into the function that elastic.run decorates. The state needs no broadcast."
+)
 
 _is_worker = workers.is_worker()
 _everyone: Bootstrap | None = None  # all that the launcher has started
@@ -29,6 +40,7 @@ _world: Group | None = None
 _place: Place | None = workers.parents_place() if _is_worker else None
 _members: list[int] | None = None  # as ranks of those
 _given_comm: Comm | None = None
+_seat: Seat | None = None  # in an elastic job
 _leaving_hooks: list[Callable[[], None]] = []
 
 
@@ -48,7 +60,7 @@ def init(
     global _world, _place, _given_comm
     sets = registry.check_sets(process_sets)
     chosen = None if comm is None or is_comm(comm) else _check_rank_list(comm)
-    if _is_worker or _world is not None:
+    if _is_worker or _world is not None or is_newcomer():
         if not _is_worker and comm is not None and not _is_current(comm, chosen):
             raise ValueError("init() was already called with another comm; call shutdown() first.")
         if new := [each for each in sets if each.process_set_id is None]:
@@ -59,6 +71,10 @@ def init(
     log.configure(settings.log_level)
     exits.close_left_groups(wait=False)
     launcher = find_launcher()
+    if launcher and launcher.ask_coordinator:
+        if comm is not None or sets or _seat:
+            raise DistoptError(_ONE_PLAIN_INIT)
+        return _take_seat(launcher.ask_coordinator, settings)
     given: Any = comm if chosen is None else None
     _world = world = _connect(given, chosen, launcher, settings)
     _place, _given_comm = world.place, given
@@ -73,6 +89,37 @@ def init(
         if warning := unknown_variables():
             log.logger.warning("%s", warning)
         log.logger.info("%d ranks; transport: %s", _place.size, world.transport)
+
+
+def _take_seat(ask: Callable[..., Any], settings: Settings) -> None:
+    global _seat
+    from distopt.world.elastic.seat import Seat  # which imports ZeroMQ
+
+    _seat = Seat(ask, settings)
+    enter_generation(_seat.found())
+    gpus.share_among_ranks(current_place())
+    if _world and settings.timeline:
+        _open(_world, [])
+
+
+def enter_generation(world: Group | None) -> None:
+    """Without a world, this process is between two, or has yet to be taken in."""
+    global _world, _place
+    assert _seat
+    registry.end(list(membership.added))
+    _world, _place = world, _seat.place
+    workers.hand_down(_place, is_launched=True)
+    if world and world.bootstrap:
+        exits.watch_over_exit(world.bootstrap, world.settings, lambda: _world)
+
+
+def seat() -> Seat | None:
+    """None unless this is a rank of an elastic job."""
+    return _seat
+
+
+def is_newcomer() -> bool:
+    return bool(_seat and _place and not _world)
 
 
 def _check_rank_list(comm: object) -> list[int]:
@@ -208,6 +255,8 @@ def current_world() -> Group:
     if _world is None:
         if _place is None:
             raise ValueError(_NOT_INITIALISED)
+        if _seat:
+            raise PeerLostError(_NOT_TAKEN_IN)
         raise DistoptError(
             "This process is a child of a rank, such as a DataLoader worker, and cannot take part "
             "in collectives. Call them from the process that the launcher started."
@@ -216,8 +265,11 @@ def current_world() -> Group:
 
 
 def launched_size() -> int:
-    """The processes that the launcher has started, of which `init(comm)` may have chosen some."""
-    return _everyone.size if _everyone else 1
+    """The processes that the launcher has started, of which `init(comm)` may have chosen some.
+
+    0 where they come and go.
+    """
+    return _everyone.size if _everyone else 0 if _seat else 1
 
 
 def given_communicator() -> Comm | None:
@@ -256,9 +308,9 @@ def as_rank_of(launcher: Launcher) -> Iterator[None]:
 
 
 def _after_fork() -> None:
-    global _world, _everyone, _is_worker
-    _is_worker = _is_worker or any((_world, _everyone, mpi.is_imported()))
-    _world = _everyone = None
+    global _world, _everyone, _seat, _is_worker
+    _is_worker = _is_worker or any((_world, _everyone, _seat, mpi.is_imported()))
+    _world = _everyone = _seat = None
     exits.forget_in_child()
 
 

@@ -42,6 +42,8 @@ _descriptor = UNTIED
 
 def tie(rank: int, grace_seconds: float) -> None:
     global _descriptor
+    if _descriptor != UNTIED:
+        return
     with contextlib.suppress(OSError):  # then the launcher does as it would without
         if agent_line.exists():
             _descriptor = os.dup(agent_line.connection().fileno())

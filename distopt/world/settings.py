@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from distopt.base.errors import DistoptError
 
-GRACE_SECONDS = 30.0
+GRACE_SECONDS = DROP_SECONDS = 30.0
 LONGEST_WAIT_SECONDS = 1e7
 LARGEST_BUCKET_BYTES = 1 << 40
 
@@ -41,6 +41,7 @@ _NAMES = (
     "ENCRYPT",
     "OVERLAP",
     "GRACE_SECONDS",
+    "DROP_SECONDS",
     *_HOROVOD_FALLBACKS,
 )
 # What may be written for a setting, and the setting.
@@ -66,6 +67,8 @@ class Settings:
     network: str = "auto"
     secret: bytes = field(default=b"", repr=False)
     encrypts: bool = False
+    is_elastic: bool = False  # which the launcher decides
+    drop_seconds: float = DROP_SECONDS
 
 
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
@@ -91,6 +94,7 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
         marks_cycles=_switch(environment, "TIMELINE_MARK_CYCLES"),
         warns_of_stalls=not is_unchecked,
         grace_seconds=_seconds(environment, "GRACE_SECONDS", GRACE_SECONDS),
+        drop_seconds=_seconds(environment, "DROP_SECONDS") or DROP_SECONDS,
     )
 
 

@@ -1,6 +1,7 @@
 """What the ranks of test_hosts.py run. Every rank draws all ranks' values from one seed."""
 
 import functools
+import gc
 import itertools
 import os
 import shutil
@@ -13,7 +14,7 @@ import test_reductions
 from collective_cases import assert_same
 from distopt import Adasum, Average, Compression, Max, Sum
 from distopt.collectives.adasum import adasum_of
-from distopt.world import lifecycle
+from distopt.world import exits, lifecycle
 from distopt.world.lifecycle import current_world
 from distopt.world.settings import read_settings
 from hosts.namespaces import bytes_sent
@@ -259,6 +260,10 @@ def sharded_optimizers_equal_one_process():
 
 def fill_shared_memory_of(rank):
     """MPI has taken its own share by now."""
+    launched_rank()
+    exits.close_left_groups(wait=True)  # whose memory would come free later
+    gc.collect()
+    wait_for_all()
     if launched_rank() == rank:
         used = shutil.disk_usage("/dev/shm").used
         assert os.system(f"mount -o remount,size={used + (256 << 10)} /dev/shm") == 0

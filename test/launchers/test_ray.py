@@ -81,6 +81,40 @@ def test_a_lost_worker_and_horovods_executor(run_on_ray):
 
 
 @pytest.mark.full
+def test_ray_replaces_the_lost_workers_of_an_elastic_job(run_on_ray):
+    run_on_ray("""
+        from pathlib import Path
+        from elastic import plain, support
+
+        def work(folder, fault):
+            def at(place, step):
+                step == 3 and fault()
+                step == 6 and place == "after the commit" and support.await_ranks(state, 3)
+
+            os.chdir(folder)
+            state = plain.make_state()
+            return plain.train(state, 9, at), distopt.rank()
+
+        kill = os.getcwd(), lambda: support.die_once("kill", 0)
+        assert distopt.ray.launch(work, 3, kill, min_np=2) == [(9, 0), (9, 1), (9, 2)]
+        assert Path("once-kill").exists()
+        plain.assert_undisturbed(Path(), 9)
+        with pytest.raises(ZeroDivisionError):
+            distopt.ray.launch(work, 2, (os.getcwd(), lambda: 1 / distopt.rank()), min_np=1)
+
+        import distopt.horovod
+        distopt.horovod.install()
+        from horovod.ray import ElasticRayExecutor
+
+        executor = ElasticRayExecutor(ElasticRayExecutor.create_settings(min_np=2))
+        executor.start()
+        again = os.getcwd(), lambda: support.die_once("again", 1)
+        assert executor.run(lambda: work(*again)) == [(9, 0), (9, 1), (9, 2)]
+        plain.assert_undisturbed(Path(), 9)
+    """)
+
+
+@pytest.mark.full
 def test_importing_ray_train_leaves_a_job_whole(jobs):
     outcome = jobs.run(f"import ray.train; {SUM}", 2, env={"RAY_TRAIN_V2_ENABLED": "0"})
     assert outcome.status == 0 and outcome.output.count("sum 2") == 2

@@ -16,16 +16,20 @@ import distopt
 PINNED = Path(__file__).parents[2] / "docs/api/public.txt"
 WITH_TORCH = (
     "distopt",
+    "distopt.elastic",
     "distopt.horovod",
     "distopt.ray",
     "distopt.torch",
+    "distopt.torch.elastic",
     "distopt.torch.lightning",
 )
 WITH_KERAS = (
     "distopt.keras",
     "distopt.keras.callbacks",
+    "distopt.keras.elastic",
     "distopt.keras.layers",
     "distopt.tensorflow",
+    "distopt.tensorflow.elastic",
 )
 
 # What Keras and Lightning look for, though their base classes do not declare it.
@@ -60,7 +64,7 @@ def is_ours(kind):
 def members_of(path, kind, plain=None):
     """What distopt adds to a class. What it overrides is the promise of its base."""
     foreign = [plain] if plain else [base for base in kind.__mro__ if not is_ours(base)]
-    foreign += [base for base in kind.__mro__[1:] if base is distopt.Clip]
+    foreign += [base for base in kind.__mro__[1:] if base in (distopt.Clip, distopt.elastic.State)]
     fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
     for name in sorted(set(dir(kind)) - {field.name for field in fields} - HOOKS):
         if name.startswith("_") or any(name in dir(base) for base in foreign):
@@ -91,10 +95,14 @@ def describe(path, value):
 
 def lines_of(module_name):
     module = importlib.import_module(module_name)
+    base = distopt.elastic if module_name.endswith(".elastic") else distopt
     for name in sorted(module.__all__):
         path, value = f"{module_name}.{name}", getattr(module, name)
-        if module is not distopt and name in distopt.__all__ and value is getattr(distopt, name):
-            yield f"{path} is distopt.{name}"
+        if module is not base and name in base.__all__ and value is getattr(base, name):
+            yield f"{path} is {base.__name__}.{name}"
+            continue
+        if name == "TensorFlowKerasState" and value is distopt.keras.elastic.KerasState:
+            yield f"{path} is distopt.keras.elastic.KerasState"
             continue
         yield from describe(path, value)
         if path == "distopt.keras.DistributedOptimizer":

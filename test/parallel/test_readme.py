@@ -14,7 +14,7 @@ from harness.launchers import base_environment, kill_tree
 ROOT = Path(__file__).parents[2]
 BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```$", (ROOT / "README.md").read_text(), re.M | re.S)
 TORCH_SCRIPT, KERAS_SCRIPT = (code for language, code in BLOCKS if language == "python")
-COMMANDS = [line for language, code in BLOCKS if language != "python" for line in code.splitlines()]
+COMMANDS = [line for language, code in BLOCKS if language == "sh" for line in code.splitlines()]
 
 # The scripts run on ranks that have their framework loaded already, and the commands run this.
 SCRIPT_WITHOUT_FRAMEWORK = """

@@ -111,7 +111,7 @@ def test_errors_are_both_distopts_and_tensorflows():
 
     uneven, errors = tf.ones(hvd.rank() + 1), tf.errors
     layer = keras.layers.Lambda(hvd.allreduce)
-    mismatch = (hvd.MismatchError, errors.FailedPreconditionError, hvd.HorovodInternalError)
+    mismatch = (hvd.MismatchError, errors.FailedPreconditionError, hvd.DistoptError)
     argument = (ValueError, errors.InvalidArgumentError)
     for kinds, call in [
         (mismatch, lambda: hvd.allreduce(uneven)),

@@ -26,7 +26,7 @@ from distopt.collectives.arguments import Sum
 from distopt.collectives.arrays import ArrayRequests
 from distopt.traced import dlpack, graph_calls
 from distopt.traced.graph_calls import XLA_TARGET, GraphCall
-from distopt.world import lifecycle
+from distopt.world import generations, lifecycle
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 Result = TypeVar("Result")
@@ -114,6 +114,12 @@ def is_tracing() -> bool:
 def forget_failure() -> None:
     """A failed program leaves its error in the token, where it would fail all later ones."""
     dispatch.runtime_tokens.clear()
+
+
+@generations.on_start
+def _trace_anew() -> None:
+    forget_failure()
+    jax.clear_caches()
 
 
 class _Communication(effects.Effect):  # type: ignore[misc]

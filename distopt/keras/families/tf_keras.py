@@ -74,6 +74,7 @@ class _Optimizer(Distributed):
         plain = _FRAMEWORK.traced(self._distopt_plain_class.minimize)
         return plain(self, loss, var_list, *args, **kw)
 
+    @_FRAMEWORK.untraced
     def get_scaled_loss(self, loss: Any) -> Any:
         """The loss, or a function that returns one, multiplied by the loss scale."""
         if not (scaler := self._distopt_scaler()):

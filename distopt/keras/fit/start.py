@@ -8,13 +8,14 @@ from typing import Any
 from distopt.base.log import logger
 from distopt.keras.fit import preprocessing
 from distopt.keras.models import shared_weights
+from distopt.keras.update.exchange import Exchange
 from distopt.keras.update.pipeline import Pipeline
 from distopt.traced import adapted, keras_seeds
 from distopt.training.active import ActiveRanks
 from distopt.world.queries import rank
 
-# The models that each optimizer has begun to train.
-_begun: weakref.WeakKeyDictionary[Pipeline, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
+# The models that each optimizer has begun to train, by its exchange, which lasts for a generation.
+_begun: weakref.WeakKeyDictionary[Exchange, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
 
 def begin(
@@ -34,11 +35,11 @@ def begin(
     if any(pipeline.ranks.size() > 1 for pipeline in pipelines):
         keras_seeds.separate(model)
     for pipeline in pipelines:
-        _begun.setdefault(pipeline, weakref.WeakSet()).add(model)
+        _begun.setdefault(pipeline.exchange, weakref.WeakSet()).add(model)
 
 
 def is_new(model: Any, pipelines: list[Pipeline]) -> bool:
-    return any(model not in _begun.get(pipeline, ()) for pipeline in pipelines)
+    return any(model not in _begun.get(pipeline.exchange, ()) for pipeline in pipelines)
 
 
 def drop_unfit_function(model: Any, pipelines: list[Pipeline]) -> None:

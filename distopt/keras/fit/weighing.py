@@ -19,6 +19,7 @@ from distopt.keras.batch_norm.synchronized import mixes_ranks
 from distopt.keras.families.base import Distributed
 from distopt.keras.frameworks.base import Framework, Tensor
 from distopt.keras.models import is_keras_own, leaves, shadow
+from distopt.keras.update.exchange import Exchange
 from distopt.keras.update.pipeline import Pipeline
 from distopt.world.process_sets import global_process_set, registered
 
@@ -101,8 +102,8 @@ class _Batch:
         has_sets = set(registered().values()) > {global_process_set, pipeline.ranks.process_set}
         is_seen = count != self._collectives and not has_sets
         is_possible = self._is_whole and bool(count or has_sets)
-        _mixes[pipeline] = _mixes.get(pipeline, is_possible) or is_seen
-        return _mixes[pipeline] or mixes_ranks(self._model)
+        _mixes[pipeline.exchange] = _mixes.get(pipeline.exchange, is_possible) or is_seen
+        return _mixes[pipeline.exchange] or mixes_ranks(self._model)
 
     def _shares(self, counts: list[Tensor]) -> tuple[list[Tensor], Tensor]:
         """Each count over the ranks' mean, exactly 1 if all are equal; and those means."""
@@ -129,7 +130,7 @@ class _Batch:
         return first.count
 
 
-_mixes: weakref.WeakKeyDictionary[Pipeline, bool] = weakref.WeakKeyDictionary()
+_mixes: weakref.WeakKeyDictionary[Exchange, bool] = weakref.WeakKeyDictionary()
 _open: list[_Batch] = []  # the one whose compute_loss is running, but none of its losses
 
 

@@ -1,5 +1,6 @@
 """One optimizer's updates: accumulate, exchange once, unscale, agree on overflow, clip, apply."""
 
+import dataclasses
 import functools
 import math
 import numbers
@@ -71,6 +72,20 @@ class Pipeline(State):
             if self.settings.broadcast:
                 self.start.reset()
             self.resuming.take_pending()
+
+    def restart(self, accumulate: int, model: Any) -> None:
+        """For a generation whose ranks have had different pasts. All graphs must be traced anew."""
+        self._make_stages(dataclasses.replace(self.settings, accumulate=accumulate))
+        self.window.extend(self.variables.all)
+        if self.window.length == 1:
+            self.exchange.add_buffers(self.variables.blank_gradients())
+        self.has_passes, self.statistics, self.start.is_done = False, [], True
+        self.loss_factor = self.batch_weight = None
+        for cell, value in (self.stepped, False), (self.needs_repair, False), (self.has_started, 1):
+            cell.assign(value)
+        self.grad_norm.assign(math.nan)
+        self.resuming.forget_load()
+        self.replica.restart(model)
 
     def attach(self, things: Sequence[Any]) -> None:
         self.replica.attach(things)

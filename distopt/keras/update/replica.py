@@ -61,6 +61,13 @@ class Replica:
         self._separate_noise(things)
         self.changed()
 
+    def restart(self, model: Any) -> None:
+        """For a new generation. `model` is attached, unless one is."""
+        self.check = Check(self._state.settings.process_set, self._framework, _REMEDY)
+        self.check.on_failure = self._fail
+        self.has_met, self.lent, self.models.observed = False, None, []
+        self.attach([] if self.models.has_model() else [model])
+
     def cover(self, model: Any | None) -> None:
         """The model that `fit` trains, or None if no one set of ranks may speak for it."""
         keras_observer.stop(self)

@@ -63,6 +63,9 @@ class Resuming:
         self._on_load()
         self._take(arrays)
 
+    def forget_load(self) -> None:
+        self._is_loaded, self._pending = False, {}
+
     def take_pending(self) -> None:
         if self._pending:
             with self._state.framework.outside_graph():

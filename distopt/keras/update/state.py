@@ -16,16 +16,11 @@ from distopt.traced.arguments import Local
 
 class State:
     def __init__(self, family: Family, settings: Settings, local: Local) -> None:
-        self.family, self.settings = family, settings
+        self.family = family
         self.framework = framework = family.framework
         self.ranks = Ranks(framework, settings.process_set)
         self.variables = Variables(framework, local)
-        purpose = f"{type(family.optimizer).__name__} with {settings.describe()}"
-        if family.own_window():  # Keras's sums are dense
-            purpose += f", and gradient_accumulation_steps={family.own_window()}"
-            settings = dataclasses.replace(settings, sparse_as_dense=True)
-        self.exchange = Exchange(self.ranks, settings, purpose)
-        self.window = window_for(family, settings, self.exchange)
+        self._make_stages(settings)
 
         policy = settings.loss_scale
         self.own_scaler = Scaler.create(framework, policy) if policy.skips_overflows else None
@@ -37,6 +32,15 @@ class State:
         self.needs_repair = framework.cell("needs_repair", (), "bool")
         self.statistics: list[Variable] = []  # that the last pass averaged, as a flush must too
         self.has_passes = False
+
+    def _make_stages(self, settings: Settings) -> None:
+        self.settings, family = settings, self.family
+        purpose = f"{type(family.optimizer).__name__} with {settings.describe()}"
+        if family.own_window():  # Keras's sums are dense
+            purpose += f", and gradient_accumulation_steps={family.own_window()}"
+            settings = dataclasses.replace(settings, sparse_as_dense=True)
+        self.exchange = Exchange(self.ranks, settings, purpose)
+        self.window = window_for(family, settings, self.exchange)
 
     def scales(self) -> list[Variable]:
         return [self.scaler.scale, self.scaler.streak] if self.scaler else []

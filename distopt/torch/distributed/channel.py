@@ -7,6 +7,7 @@ watches the deadlines.
 
 import contextlib
 import itertools
+import os
 import threading
 import time
 from collections import deque
@@ -17,8 +18,9 @@ import torch
 from torch import Tensor
 
 from distopt import _core
-from distopt.base.errors import DistoptError
+from distopt.base.errors import DistoptError, PeerLostError
 from distopt.base.kinds import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER
+from distopt.base.log import logger
 from distopt.torch.distributed import host, moves, reductions, shards
 from distopt.torch.distributed.gpus import Streams
 from distopt.torch.distributed.link import Link, connect
@@ -30,6 +32,7 @@ from distopt.world.process_sets import ProcessSet, group_of
 _CHECK_SECONDS = 0.02
 _CLOSE_SECONDS = 10.0
 _GRACE_SECONDS = 5.0  # for what is on the GPU when the job breaks
+_NEWS_SECONDS = 1.0
 _STOP = 0  # no transfer's ticket
 
 
@@ -84,13 +87,31 @@ class Channel:
 
     def close(self) -> None:
         del _channels[self._group]
+        if self._has_lost_its_generation():
+            self._abandon()
         # After a fault a backend may never finish, nor its destructor. The job is aborted at exit.
-        if not self._engine.broken:
+        elif not self._engine.broken:
             self._agreed.put(_STOP)
             self._thread.join(_CLOSE_SECONDS)
             # NCCL closes only once the host's other ranks do, and one may be saving a checkpoint.
             if self._thread.is_alive():
                 exits.join_at_exit(self._thread)
+
+    def _has_lost_its_generation(self) -> bool:
+        return self._group.settings.is_elastic and self._engine.has_lost_a_rank
+
+    def _abandon(self) -> None:
+        """A transfer that went on could write into the state after it has been restored."""
+        self._abort_links()
+        self._agreed.put(_STOP)
+        self._thread.join(3 * self._group.settings.drop_seconds)
+        if self._thread.is_alive():
+            logger.error("torch.distributed does not let go, so this rank ends, to be replaced.")
+            os._exit(1)
+
+    def _abort_links(self) -> None:
+        for link in filter(None, list(self._links.values())):
+            link.abort()
 
     @contextlib.contextmanager
     def _enlisted(self, transfer: Transfer) -> Iterator[None]:
@@ -146,6 +167,8 @@ class Channel:
             self._engine.wait(transfer)  # it is done, and raises unless the ranks agree
             if self._fault:
                 raise self._fault
+            if self._has_lost_its_generation():
+                raise PeerLostError(f"{transfer.title} cannot complete, because a rank is lost.")
             if transfer.inputs and not transfer.declined:
                 # Only in this mode may tensors that were made in it be written.
                 with torch.inference_mode(), transfer.ordering.aside(self._streams):
@@ -195,6 +218,8 @@ class Channel:
     def _give_up(self, transfer: Transfer, error: Exception) -> DistoptError:
         """Other ranks are somewhere in the transfer, and must not wait for this one."""
         self._fault = error
+        if (lost := self._await_news_of_loss()) is not None:
+            return PeerLostError(f"{transfer.title} failed: rank {lost} has vanished ({error}).")
         reason = f"torch.distributed failed: {str(error).strip().rstrip('.')}."
         _core.give_up(self._engine, reason)
         failure = DistoptError(
@@ -203,6 +228,15 @@ class Channel:
         )
         failure.__cause__ = error
         return failure
+
+    def _await_news_of_loss(self) -> int | None:
+        """The backend may see a connection close before the core's network has."""
+        bootstrap, end = self._group.bootstrap, time.monotonic() + _NEWS_SECONDS
+        while bootstrap and bootstrap.library == "zeromq" and time.monotonic() < end:
+            if (lost := bootstrap.network().lost()) is not None:
+                return lost
+            time.sleep(0.002)
+        return None
 
     def _watch_gpu(self) -> None:
         """The script has these results already, and may be blocked on them inside CUDA."""
@@ -213,6 +247,9 @@ class Channel:
                 _core.watch_external(self._engine, *self._on_gpu[0])
             self._abort_at = None
         except RuntimeError as error:
+            if self._has_lost_its_generation():  # no commit can succeed any more
+                self._abort_links()
+                return self._on_gpu.clear()
             # The GPU may only be behind the host, as it usually is, and the script may yet handle
             # the error itself: with a checkpoint after Ctrl-C, or the traceback of a CUDA error.
             self._abort_at = self._abort_at or time.monotonic() + _GRACE_SECONDS

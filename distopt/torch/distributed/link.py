@@ -1,5 +1,6 @@
 """One Gloo or NCCL communicator, of which torch's own table of process groups knows nothing."""
 
+import contextlib
 import os
 import socket
 from collections.abc import Sequence
@@ -65,6 +66,12 @@ class Link:
         sizes = [[count * sent.itemsize for count in counts] for counts in (from_each, to_each)]
         options = dist.AllToAllOptions()
         self._backend.alltoall_base(bytes_of(received), bytes_of(sent), *sizes, options).wait()
+
+    def abort(self) -> None:
+        """Ends NCCL's kernels, from any thread. Their tensors are then worthless."""
+        if self.device.type == "cuda" and self.size > 1:
+            with contextlib.suppress(AttributeError):  # it has just been closed
+                self._backend.abort()
 
     def close(self) -> None:
         # Before torch 2.7, only NCCL has it, under the second name.
@@ -170,18 +177,24 @@ def _open_store(group: Group, address: str) -> Any:
         address,
         host.allgather_object(group, port)[0],
         is_master=is_server,
-        timeout=_TIME_TO_CONNECT,
+        timeout=_elastic_deadline(group) or _TIME_TO_CONNECT,
         wait_for_workers=False,
         master_listen_fd=descriptor,
         use_libuv=False,  # which, in older versions of torch, cannot take a socket
     )
 
 
+def _elastic_deadline(group: Group) -> timedelta | None:
+    """Nothing else ends a wait of Gloo's for a rank that is cut off."""
+    settings = group.settings
+    return timedelta(seconds=2 * settings.drop_seconds) if settings.is_elastic else None
+
+
 def _gloo(group: Group, store: Any, address: str) -> Any:
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname=address)]
-    options._timeout, options._threads = _NO_DEADLINE, 1
+    options._timeout, options._threads = _elastic_deadline(group) or _NO_DEADLINE, 1
     return gloo(store, group.place.rank, group.place.size, options)
 
 

@@ -47,7 +47,7 @@ class Rule:
 
     @property
     def is_alone(self) -> bool:
-        return self.is_local or not self.is_member or self.group.place.size == 1
+        return self.is_local or not self.is_member or self.process_set.size() == 1
 
     @property
     def can_repeat(self) -> bool:

@@ -62,7 +62,7 @@ class Window:
         self.passes_per_step = passes_per_step
         self.counts_passes = True  # outside `no_sync()`
         self.waits_for_step = False  # as a sharded optimizer does
-        self.updates = 0
+        self.updates = self.all_passes = 0
         self.unit = Unit()
 
         self.state = State.FRESH
@@ -174,6 +174,7 @@ class Window:
         """Returns whether the exchange is due."""
         is_last = self.is_in_last_pass()
         self.passes += self.counts_passes
+        self.all_passes += 1
         if is_last and not (self._would_count_twice or self.weighting or self.fault):
             return True
         self._snapshot = self._guard()
@@ -247,6 +248,10 @@ class Window:
         self._begin()
         self._snapshot = self._restore_parts = self._local_divisor = None
         self._holds_reduced = self._would_count_twice = False
+
+    def restart(self) -> None:
+        self.updates, self.unit = 0, Unit()
+        self.drop_gradients()
 
     def drop_gradients(self) -> None:
         for param in self.parameters.held:

@@ -114,6 +114,12 @@ class ReplicaCheck:
         self._restart()
         self.note_agreement()
 
+    def restart(self) -> None:
+        """For a new generation."""
+        _waiting.pop(self, None)
+        self._group, self._data = None, DataWatch()
+        self.end()
+
     def note_agreement(self) -> None:
         """After a sync."""
         self._statistics.note_agreement(self.parts.list_slots().values())

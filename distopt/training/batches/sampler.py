@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +19,25 @@ from distopt.world import queries
 from distopt.world.process_sets import global_process_set
 
 _FORMAT = 1
+
+
+class Update(NamedTuple):
+    stop: int  # in the epoch's order, like the next
+    parts: list[slice]  # this rank's
+    is_even: bool  # whether all ranks have equally many
+
+
+class Observer(Protocol):
+    def on_batch(self) -> None:
+        """`steps` is about to yield."""
+
+    def on_rewind(self, epoch: int) -> None:
+        """`set_epoch` is about to go back to that one."""
+
+
+# Not in the samplers, which scripts may pickle.
+observers: weakref.WeakKeyDictionary[BatchSampler, weakref.ref[Observer]]
+observers = weakref.WeakKeyDictionary()
 
 
 class BatchSampler:
@@ -86,6 +106,11 @@ class BatchSampler:
         return self._epoch
 
     @property
+    def plan(self) -> BatchPlan:
+        """The present one. In an elastic state, it follows the number of ranks."""
+        return self._plan
+
+    @property
     def steps_per_epoch(self) -> int:
         """The updates in a whole epoch, the same on every rank."""
         whole, rest = divmod(self._length, self._plan.global_batch)
@@ -102,6 +127,8 @@ class BatchSampler:
     def set_epoch(self, epoch: int) -> None:
         """Goes to the start of another epoch. Naming the current one keeps the place in it."""
         if (epoch := check_integer("epoch", epoch, 0, 2**63 - 1)) != self._epoch:
+            if epoch < self._epoch and (observer := self._observer()):
+                observer.on_rewind(epoch)
             self._epoch, self._position = epoch, 0
 
     def steps(self, loader: Iterable[Any] | None = None) -> Iterator[list[Any]]:
@@ -124,6 +151,8 @@ class BatchSampler:
                 raise DistoptError(_explain_count("fewer"))
             # Counted here and not in __iter__, which a loader's workers run ahead of training.
             self._position = stop
+            if observer := self._observer():
+                observer.on_batch()
             yield micro_batches
         if list(itertools.islice(source, 1)):
             raise DistoptError(_explain_count("more"))
@@ -168,6 +197,23 @@ class BatchSampler:
         last = self._parts(rest) if rest and not self._drop_last else []
         return whole * len(self._plan.slices(self._rank)) + len(last)
 
+    def _observer(self) -> Observer | None:
+        return observers[self]() if self in observers else None
+
+    def _updates_left(self) -> list[Update]:
+        updates = []
+        for start, stop, parts in self._updates(self._position):
+            plan = dataclasses.replace(self._plan, global_batch=stop - start)
+            own = [slice(start + part.start, start + part.stop) for part in parts]
+            updates.append(Update(stop, own, stop - start >= plan.passes * plan.world_size))
+        return updates
+
+    def _plan_anew(self) -> None:
+        if not self._is_in_job:
+            raise ValueError("The sampler of a state follows the job's ranks: leave its rank= out.")
+        self._rank = queries.rank()
+        self._plan = dataclasses.replace(self._plan, world_size=queries.size())
+
     def _updates(self, position: int) -> Iterator[tuple[int, int, list[slice]]]:
         """Each global batch's bounds in the epoch's order, and this rank's parts of it."""
         batch, parts = self._plan.global_batch, self._plan.slices(self._rank)
@@ -181,11 +227,7 @@ class BatchSampler:
         return dataclasses.replace(self._plan, global_batch=batch).slices(self._rank)
 
     def _order(self) -> NDArray[np.integer[Any]]:
-        if not self._shuffle:
-            return np.arange(self._length)
-        # Unlike Generator, RandomState promises the same stream in every version of NumPy.
-        words = np.array([*divmod(self._seed, 2**32), *divmod(self._epoch, 2**32)], np.uint32)
-        return np.random.RandomState(words).permutation(self._length)
+        return order_of(self._length, self._shuffle, self._seed, self._epoch)
 
     def _order_settings(self) -> dict[str, int]:
         return {"length": self._length, "shuffle": self._shuffle, "seed": self._seed}
@@ -200,6 +242,14 @@ class BatchSampler:
             "position": self._position,
         }
         return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
+def order_of(length: int, shuffle: bool, seed: int, epoch: int) -> NDArray[np.integer[Any]]:
+    if not shuffle:
+        return np.arange(length)
+    # Unlike Generator, RandomState promises the same stream in every version of NumPy.
+    words = np.array([*divmod(seed, 2**32), *divmod(epoch, 2**32)], np.uint32)
+    return np.random.RandomState(words).permutation(length)
 
 
 def length_of(dataset: Sized | int) -> int:

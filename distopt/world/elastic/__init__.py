@@ -1,0 +1,1 @@
+"""A job whose ranks come and go. It is a series of generations, each of fixed ranks."""
