@@ -11,7 +11,7 @@ MPI_TESTS := test/hosts $(patsubst %,test/parallel/test_%.py,\
 	world launch faults ending agreement moves process_sets join distoptrun)
 # With these too, since ZeroMQ also comes with a bootstrap and a launcher of its own.
 ZEROMQ_TESTS := $(MPI_TESTS) $(patsubst %,test/parallel/test_%.py,\
-	reductions compression adasum timeline fault_injection torch_overlap_on_hosts)
+	reductions compression adasum timeline fault_injection torch_overlap_on_hosts torch_backend)
 # What the tests of the torch.distributed transport leave to the general ones.
 GLOO_TESTS := $(patsubst %,test/parallel/test_%.py,\
 	collective_gradients torch_join torch_loss_scale torch_sharding_faults)
@@ -22,7 +22,7 @@ OUTER = $(shell $(PYTHON) -c 'import sys; print(sys.prefix)')
 GPU_PATH = PATH="$(GPU_BIN):$(OUTER)/bin:$$PATH" LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(OUTER)/lib"
 ON_GPUS = $(GPU_PATH) $(GPU_BIN)/python
 
-.PHONY: demo test test-full test-openmpi test-zeromq test-launchers test-elastic test-gloo test-gpu test-sanitizers
+.PHONY: demo test test-full test-openmpi test-zeromq test-launchers test-elastic test-tools test-gloo test-gpu test-sanitizers
 .PHONY: soak chaos check-install docs bench bench-gpu has-gpu lint format core clean
 
 demo: core
@@ -45,6 +45,9 @@ test-launchers: .venv/developer core
 
 test-elastic: .venv/developer core
 	$(PYTEST) --full -m full test/elastic $(ARGS)
+
+test-tools: .venv/developer core
+	$(PYTEST) --full -m full test/tools $(ARGS)
 
 chaos: .venv/developer core
 	CHAOS_EVENTS=80 $(PYTEST) --full test/elastic/test_chaos.py -rP $(ARGS)

@@ -79,6 +79,11 @@ Group::Group(std::vector<std::string> hosts) : hosts(std::move(hosts)), ranks(th
 }
 
 std::string Group::where() const {
+  if (process_set < 0) {
+    std::vector<int> positions(ranks.size());
+    std::iota(positions.begin(), positions.end(), 0);
+    return " among " + list(positions);
+  }
   return process_set ? " in process set " + std::to_string(process_set) : "";
 }
 

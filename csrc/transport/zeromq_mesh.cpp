@@ -380,8 +380,9 @@ class Members final : public Channel {
 
   std::optional<std::string> take(int peer, int tag, std::chrono::duration<double> time) override {
     for (const auto end = Clock::now() + time;; socket_->await_news(10ms)) {
-      const bool has_ended = socket_->cannot_be_reached(ranks_.at(peer));
-      if (auto message = socket_->take({id_, tag, ranks_[peer]})) {
+      const int sender = peer == kAnyone ? kAnyone : ranks_.at(peer);
+      const bool has_ended = peer != kAnyone && socket_->cannot_be_reached(sender);
+      if (auto message = socket_->take({id_, tag, sender})) {
         return std::string(message->bytes());
       }
       if (const std::optional<int> vanished = lost(); vanished || has_ended) {

@@ -1,5 +1,6 @@
 """distopt for PyTorch: `DistributedOptimizer`, and differentiable collectives."""
 
+import _distopt_torch
 from distopt import common as _common
 from distopt.collectives.asynchronous import Asynchronous as _Asynchronous
 from distopt.collectives.compression import Compression
@@ -89,3 +90,4 @@ __all__ = [
 __all__ += _common.__all__  # some of which are this adapter's own forms
 
 _publish(__name__)
+_distopt_torch.register()  # torch 2.4 runs no entry points

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from distopt.collectives.arguments import Average, ReduceOp, Sum, check_op
 from distopt.collectives.blocking import without_counts
-from distopt.collectives.calls import synchronize
+from distopt.collectives.calls import Call, synchronize
 from distopt.torch.compiling import untraced
 from distopt.torch.tensors import requests
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
@@ -25,6 +26,13 @@ def sparse_allreduce_async(
 
     >>> gradient = sparse_allreduce_async(embedding.weight.grad, "embedding", Average)()
     """
+    handle = sparse_allreduce(tensor, name, op, process_set).submit()
+    return functools.cache(lambda: synchronize(handle))
+
+
+def sparse_allreduce(
+    tensor: Tensor, name: str | None, op: ReduceOp, process_set: ProcessSet
+) -> Call[Tensor]:
     if not isinstance(tensor, Tensor) or not tensor.is_sparse:
         given = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
         raise TypeError(
@@ -36,18 +44,18 @@ def sparse_allreduce_async(
     if op is Average and tensor.dtype is torch.bool:
         raise ValueError("op=Average is not defined for bool tensors; convert them to numbers.")
     own = tensor.detach().coalesce()
-    call = requests.allgather([own.indices().T, own.values()], name, process_set)
+    call: Call[Any] = requests.allgather([own.indices().T, own.values()], name, process_set)
     call.request.context = f"a sparse {op.name} of the shape {tuple(own.shape)}"
     call.request.over_active = True  # a rank in join() has no entries
     divisor = group_of(process_set).place.size if op is Average else 1
-    handle = call.submit(without_counts)
+    gathered = call.finish
 
-    @functools.cache
-    def wait() -> Tensor:
-        indices, values = synchronize(handle)
+    def finish() -> Tensor:
+        indices, values = without_counts(gathered())
         return _combine(indices.T, values, own.shape, divisor)
 
-    return wait
+    call.finish = finish
+    return call
 
 
 def _combine(indices: Tensor, values: Tensor, shape: torch.Size, divisor: int) -> Tensor:

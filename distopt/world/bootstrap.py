@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from distopt import _core
 from distopt.base.errors import MismatchError
@@ -43,16 +43,24 @@ class Bootstrap(ABC):
         """The ranks that can share memory with this one, in their order."""
 
     @contextlib.contextmanager
-    def subset(self, ranks: list[int], settings: Settings) -> Iterator[Bootstrap]:
-        """These ranks call this, and the others need not."""
-        with alarm("all ranks in comm to call init() with it", settings, self.aborter()):
-            self._require_one_list(ranks)
+    def subset(self, ranks: list[int], settings: Settings, what: str) -> Iterator[Bootstrap]:
+        """These ranks call this, and the others need not. The script has given them as `what`."""
+        with alarm(f"all ranks in {what} to come", settings, self.aborter()):
+            self._require_one_list(ranks, what)
             chosen = self if ranks == list(range(self.size)) else self._part(ranks)
         try:
             yield chosen
         finally:
             if chosen is not self:
                 chosen.close()
+
+    @abstractmethod
+    def post(self, note: object, rank: int, topic: int) -> None:
+        """Leaves a few bytes for one rank, without waiting. `topic` is 0 or 1."""
+
+    @abstractmethod
+    def take(self, topic: int) -> Any:
+        """A note from any rank, or None if none has arrived."""
 
     @abstractmethod
     def network(self) -> _core.Network:
@@ -87,12 +95,12 @@ class Bootstrap(ABC):
     def _part(self, ranks: list[int]) -> Bootstrap:
         """Only these ranks call this."""
 
-    def _require_one_list(self, ranks: list[int]) -> None:
+    def _require_one_list(self, ranks: list[int], what: str) -> None:
         """The ranks would otherwise hang, or number each other inconsistently."""
         own = f"{ranks!s:.200}", hash(tuple(ranks))
         for rank, given in zip(ranks, self._exchange(own, ranks), strict=True):
             if given != own:
                 raise MismatchError(
-                    f"Ranks disagree on comm: {own[0]} on rank {self.rank}; {given[0]} on rank "
+                    f"Ranks disagree on {what}: {own[0]} on rank {self.rank}; {given[0]} on rank "
                     f"{rank}. All that are listed must pass the same list, in the same order."
                 )

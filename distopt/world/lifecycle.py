@@ -19,6 +19,7 @@ from distopt.world.membership import ProcessSet
 from distopt.world.mpi import library as mpi
 from distopt.world.mpi.communicator import Comm, Communicator, is_comm, ranks_of
 from distopt.world.settings import Settings, read_settings, unknown_variables
+from distopt.world.subgroups import subgroups_of
 from distopt.world.topology import Place
 
 if TYPE_CHECKING:
@@ -157,7 +158,7 @@ def _connect(
                 raise ValueError(
                     f"Rank {everyone.rank} is not in comm; call init(comm) only on its members."
                 )
-            members = stack.enter_context(everyone.subset(chosen, settings))
+            members = stack.enter_context(everyone.subset(chosen, settings, "comm"))
         _members = chosen or _ranks_in(comm, everyone)
         with exits.connecting():
             exits.plan_to_exit_together(members, settings)
@@ -224,7 +225,8 @@ def shutdown() -> None:
     global _world, _place, _given_comm
     if _world is None:
         return
-    groups = [*registry.groups(), _world]
+    subgroups = subgroups_of(_world)
+    groups = [*registry.groups(), *(subgroups.end() if subgroups else []), _world]
     try:
         run_leaving_hooks()
         for group in groups:

@@ -118,10 +118,8 @@ def connect(group: Group, device: torch.device) -> Link | None:
     own = {
         "is_built": is_built,
         "gpu": gpus.identity(device) if over_nccl else None,
-        "host": socket.gethostname(),
         "host_number": place.host,
         "threshold": group.settings.fusion_threshold,
-        "interfaces": addresses.own_interfaces(over_nccl) if group.spans_hosts else [],
     }
     by_rank = host.allgather_object(group, own)
     column = {key: [each[key] for each in by_rank] for key in own}
@@ -133,9 +131,7 @@ def connect(group: Group, device: torch.device) -> Link | None:
     hosts: list[list[int]] = [[] for _ in set(column["host_number"])]
     for rank, number in enumerate(column["host_number"]):
         hosts[number].append(rank)
-    reached_at = [addresses.LOOPBACK] * place.size
-    if group.spans_hosts:
-        reached_at = addresses.choose(column["interfaces"], column["host"], len(hosts))
+    reached_at = _addresses_of(group, over_nccl)
     try:
         store = _open_store(group, reached_at[0])
         backend = _nccl(group, store) if over_nccl else _gloo(group, store, reached_at[place.rank])
@@ -163,6 +159,24 @@ def find_obstacle(is_built: Sequence[bool], gpu_of: Sequence[str | None]) -> str
                 "for each GPU, and call torch.cuda.set_device(local_rank()) before you use it."
             )
     return None
+
+
+def shared_store(group: Group) -> Any:
+    """All ranks call this. Rank 0 serves it for as long as it holds on to it."""
+    if group.place.size == 1:
+        return dist.HashStore()  # type: ignore[attr-defined]
+    store = _open_store(group, _addresses_of(group, over_nccl=False)[0])
+    store.set_timeout(dist.default_pg_timeout)
+    host.allgather_object(group, None)  # or rank 0 may be done with it before all have connected
+    return store
+
+
+def _addresses_of(group: Group, over_nccl: bool) -> list[str]:
+    if not group.spans_hosts:
+        return [addresses.LOOPBACK] * group.place.size
+    own = addresses.own_interfaces(over_nccl), socket.gethostname(), group.place.host
+    interfaces, names, numbers = zip(*host.allgather_object(group, own), strict=True)
+    return addresses.choose(interfaces, names, len(set(numbers)))
 
 
 def _open_store(group: Group, address: str) -> Any:

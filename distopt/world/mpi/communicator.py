@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 # Both can meet the program's own messages on MPI.COMM_WORLD, so they are unusual numbers.
 _CREATION_TAG, _LIST_TAG = 32001, 32002
+_NOTE_TAG = 32003
 
 
 class Communicator(Bootstrap):
@@ -79,6 +80,13 @@ class Communicator(Bootstrap):
         yield Communicator(local)
         local.Free()  # not after an error, when the others may never do the same
 
+    def post(self, note: object, rank: int, topic: int) -> None:
+        self.comm.send(note, rank, _NOTE_TAG + topic)
+
+    def take(self, topic: int) -> Any:
+        message = self.comm.improbe(tag=_NOTE_TAG + topic)
+        return message.recv() if message else None
+
     def network(self) -> _core.Network:
         return library.network_of(self.comm)
 
@@ -111,8 +119,10 @@ class Communicator(Bootstrap):
     def _part(self, ranks: list[int]) -> Communicator:
         whole = self.comm.Get_group()
         part = whole.Incl(ranks)
+        # Two threads may make a part at once, if their tags differ. One of the parts is then a pair.
+        tag = _CREATION_TAG - (1 + sum(ranks) % 16000 if len(ranks) == 2 else 0)
         try:
-            return Communicator(self.comm.Create_group(part, _CREATION_TAG))
+            return Communicator(self.comm.Create_group(part, tag))
         finally:
             part.Free()
             whole.Free()

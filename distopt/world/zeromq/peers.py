@@ -19,7 +19,8 @@ from distopt.world.settings import Settings
 T = TypeVar("T")
 
 # Engines use the tags from 0 on, and the core -1.
-_GATHER_TAG, _BARRIER_TAG, _EXCHANGE_TAG = -2, -3, -4
+_GATHER_TAG, _BARRIER_TAG, _EXCHANGE_TAG, _NOTE_TAG = -2, -3, -4, -5
+_ANYONE = -1
 _SECONDS_BETWEEN_SIGNALS = 0.05
 
 
@@ -58,6 +59,13 @@ class Peers(Bootstrap):
     def on_this_host(self) -> Iterator[Peers]:
         hosts = enumerate(self._hosts[rank] for rank in self._ranks)
         yield self._part([rank for rank, host in hosts if host == self._hosts[self._own]])
+
+    def post(self, note: object, rank: int, topic: int) -> None:
+        self._channel.post(pickle.dumps(note), rank, _NOTE_TAG - topic)
+
+    def take(self, topic: int) -> Any:
+        data = self._channel.take(_ANYONE, _NOTE_TAG - topic, 0)
+        return None if data is None else pickle.loads(data)
 
     def network(self) -> _core.Channel:
         return self._channel

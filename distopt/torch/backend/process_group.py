@@ -1,0 +1,327 @@
+"""torch.distributed's collectives, as distopt's."""
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from _distopt_torch import NAME
+from distopt import _core
+from distopt.base.errors import MismatchError
+from distopt.base.kinds import BARRIER
+from distopt.collectives.arguments import Average, Max, Min, Product, Sum, check_splits
+from distopt.collectives.calls import Call
+from distopt.torch.backend.work import Completer, Work
+from distopt.torch.sparse import sparse_allreduce
+from distopt.torch.tensors import requests
+from distopt.world.process_sets import ProcessSet, group_of
+from distopt.world.subgroups import Subgroups
+
+Gathered = list[tuple[Tensor, list[int]]]  # each result, with its rows by rank
+
+_OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product, "PREMUL_SUM": Sum}
+_BITWISE = {"BAND": operator.and_, "BOR": operator.or_, "BXOR": operator.xor}
+
+
+class ProcessGroup(dist.ProcessGroup):
+    """Groups of the same ranks share an engine, and their requests differ by name."""
+
+    def __init__(
+        self, store: Any, members: ProcessSet, ranks: Sequence[int], pairs: Subgroups, name: str
+    ) -> None:
+        super().__init__(members.rank(), members.size())  # type: ignore[call-arg]
+        self._store, self._members, self._ranks, self._pairs = store, members, ranks, pairs
+        self._name, self._group_name, self._description = name, "", ""
+        self._completer = Completer()
+        self._collectives: list[Work] = []  # that may be unfinished
+        self._messages: list[Work] = []
+
+    # Reductions
+
+    def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        return self._reduce("all_reduce", tensors, tensors, opts)
+
+    allreduce_coalesced = allreduce
+
+    def reduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
+        own = tensors if self.rank() == opts.rootRank else [each.clone() for each in tensors]
+        return self._reduce(f"reduce to rank {self._ranks[opts.rootRank]}", own, tensors, opts)
+
+    def _reduce(self, what: str, tensors: list[Tensor], outputs: list[Tensor], opts: Any) -> Work:
+        op, factor = _op_of(opts)
+        call: Call[Any]
+        if op in _BITWISE:
+            call = requests.allgather([each[None] for each in tensors], self._name, self._members)
+            fold = functools.partial(functools.reduce, _BITWISE[op])
+            return self._start(
+                f"{what} by {op}",
+                call,
+                outputs,
+                lambda gathered: _fill(tensors, [fold(rows) for rows, _ in gathered]),
+            )
+        if tensors[0].is_sparse:
+            [tensor] = tensors
+            call = sparse_allreduce(tensor, self._name, _OPS[op], self._members)
+            return self._start(call.request.context, call, outputs, tensor.copy_)
+        call = requests.allreduce(tensors, True, self._name, _OPS[op], factor, 1.0, self._members)
+        return self._start(what, call, outputs)
+
+    def reduce_scatter_single_coalesced(  # type: ignore[override]
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        op, factor = _op_of(opts)
+        if op in _BITWISE:
+            raise ValueError(f"reduce_scatter does not offer {op}; use all_reduce.")
+        self._check_parts(inputs, outputs)
+        flat = [each.reshape(-1) for each in inputs]
+        call = requests.reducescatter(flat, self._name, _OPS[op], factor, 1.0, self._members)
+        return self._start("reduce_scatter", call, outputs, _filling(outputs))
+
+    def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [whole], opts)
+
+    def reduce_scatter(  # type: ignore[override]
+        self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
+    ) -> Work:
+        [output], [parts] = outputs, inputs
+        if len(set(self._sizes_of(parts))) == 1:
+            return self.reduce_scatter_single(output, _joined(parts), opts)
+        own = self.rank()
+        sums = [each.detach().clone() for each in parts]
+        sums[own] = output.detach().copy_(parts[own].detach().reshape(output.shape))
+        return self._reduce("reduce_scatter", sums, outputs, opts)
+
+    # Moves
+
+    def broadcast(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
+        tensors = [tensors] if isinstance(tensors, Tensor) else tensors
+        root = self._ranks[getattr(opts, "rootRank", opts or 0)]
+        call = requests.broadcast(tensors, True, root, self._name, self._members)
+        return self._start("broadcast", call, tensors)
+
+    def all_gather_single_coalesced(  # type: ignore[override]
+        self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        self._check_parts(outputs, inputs)
+        rows = [each.reshape(1, -1) for each in inputs]  # so ranks must agree on the size
+        call = requests.allgather(rows, self._name, self._members)
+        return self._start("all_gather", call, outputs, _filling(outputs))
+
+    def all_gather_single(self, whole: Tensor, own: Tensor, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([whole], [own], opts)
+
+    def allgather(  # type: ignore[override]
+        self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        """For each input, a list by rank. The ranks' sizes may differ, if all expect the same."""
+        sizes = [self._sizes_of(parts) for parts in outputs]
+        call = requests.allgather([each.reshape(-1) for each in inputs], self._name, self._members)
+
+        def deliver(gathered: Gathered) -> None:
+            for parts, result in zip(outputs, gathered, strict=True):
+                self._distribute(parts, *result)
+
+        every = [part for parts in outputs for part in parts]
+        return self._start(f"all_gather of the sizes {sizes}", call, every, deliver)
+
+    def allgather_coalesced(  # type: ignore[override]
+        self, by_rank: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
+    ) -> Work:
+        return self.allgather(list(map(list, zip(*by_rank, strict=True))), inputs)
+
+    def gather(self, outputs: Any, inputs: Any, opts: Any) -> Work:  # type: ignore[override]
+        [own], root = inputs, opts.rootRank
+        received = outputs[0] if outputs else self._only(None, own)
+        return self._exchange(
+            f"gather to rank {self._ranks[root]}", received, self._only(root, own)
+        )
+
+    def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:  # type: ignore[override]
+        [own], root = outputs, opts.rootRank
+        sent = inputs[0] if inputs else self._only(None, own)
+        return self._exchange(f"scatter from rank {self._ranks[root]}", self._only(root, own), sent)
+
+    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
+        return self._exchange("all_to_all", outputs, inputs)
+
+    def all_to_all_single(  # type: ignore[override]
+        self, output: Tensor, whole: Tensor, from_each: Any, to_each: Any, opts: Any = None
+    ) -> Work:
+        parts = output.detach().split(
+            check_splits(list(from_each) or None, len(output), self.size())
+        )
+        call = requests.alltoall(whole, list(to_each) or None, self._name, self._members)
+        return self._start("all_to_all", call, [output], lambda r: self._distribute(parts, *r[0]))
+
+    def _exchange(self, what: str, received: list[Tensor], sent: list[Tensor]) -> Work:
+        self._sizes_of(received)
+        sizes, whole = self._sizes_of(sent), _joined(sent)
+        call = requests.alltoall(whole, sizes, self._name, self._members)
+        return self._start(what, call, received, lambda r: self._distribute(received, *r[0]))
+
+    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+        """As on Gloo, the earlier collectives have ended when it has."""
+        engine, request = (
+            group_of(self._members).engine,
+            _core.Request(BARRIER, [], None, self._name),
+        )
+        earlier = list(self._collectives)
+        call = Call(engine, BARRIER, self._name, request, lambda: [w.finish() for w in earlier])
+        return self._start("barrier", call, [])
+
+    # Between two ranks, where a message is a broadcast in their pair
+
+    def send(self, tensors: list[Tensor], receiver: int, tag: int = 0) -> Work:
+        return self._message([each.detach() for each in tensors], self.rank(), receiver, tag)
+
+    def recv(self, tensors: list[Tensor], sender: int, tag: int = 0) -> Work:
+        return self._message(tensors, sender, self.rank(), tag)
+
+    def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
+        raise ValueError(f"As on NCCL, recv needs its sender on the backend {NAME!r}; pass src.")
+
+    def _message(self, tensors: list[Tensor], sender: int, receiver: int, tag: int) -> Work:
+        if (
+            sender == receiver
+            or not 0 <= min(sender, receiver) <= max(sender, receiver) < self.size()
+        ):
+            raise ValueError(
+                f"A message needs two different ranks from 0 to {self.size() - 1} of its group, "
+                f"not {sender} and {receiver}."
+            )
+        is_sender = sender == self.rank()
+        source, target = self._ranks[sender], self._ranks[receiver]
+        pair = self._pairs.with_peer(target if is_sender else source)
+        name = f"send from rank {source} to rank {target} with tag {tag} in {self._name}"
+        # Only the size has to match, and a sender's tensor is never written.
+        flat = [_flat(each) for each in tensors]
+        if is_sender:
+            flat = [each.data for each in flat]
+        call = requests.broadcast(flat, True, source, name, pair)
+        copied = [i for i, each in enumerate(tensors) if not (is_sender or each.is_contiguous())]
+        work = Work(
+            call,
+            tensors,
+            lambda _: _fill([tensors[i] for i in copied], [flat[i] for i in copied]),
+            self._completer,
+        )
+        call.engine.submit(call.request)
+        self._messages = [*_unfinished(self._messages), work]
+        return work
+
+    # What they share
+
+    def _start(
+        self,
+        what: str,
+        call: Call[Any],
+        outputs: list[Tensor],
+        deliver: Callable[[Any], object] | None = None,
+    ) -> Work:
+        call.request.context = what
+        work = Work(call, outputs, deliver, self._completer)
+        self._completer.catch_up()
+        call.engine.submit(call.request)
+        self._collectives = [*_unfinished(self._collectives), work]
+        return work
+
+    def _distribute(self, parts: Sequence[Tensor], result: Tensor, rows: list[int]) -> None:
+        pieces = result.split(rows)
+        for rank, part, piece in zip(self._ranks, parts, pieces, strict=True):
+            if (part.numel(), part.dtype) != (piece.numel(), piece.dtype):
+                raise MismatchError(
+                    f"Rank {rank} has sent {piece.numel()} elements of {piece.dtype} in "
+                    f"{self._name}, where rank {self._ranks[self.rank()]} has room for "
+                    f"{part.numel()} of {part.dtype}. Give each output its input's size and dtype."
+                )
+        _fill(parts, pieces)
+
+    def _sizes_of(self, parts: Sequence[Tensor]) -> list[int]:
+        if len(parts) != self.size():
+            raise ValueError(
+                f"The list needs a tensor for each of the {self.size()} ranks, not {len(parts)}."
+            )
+        return [each.numel() for each in parts]
+
+    def _check_parts(self, wholes: list[Tensor], parts: list[Tensor]) -> None:
+        for whole, part in zip(wholes, parts, strict=True):
+            if (whole.numel(), whole.dtype) != (part.numel() * self.size(), part.dtype):
+                raise ValueError(
+                    f"{self.size()} parts of {part.numel()} elements of {part.dtype} do not make a "
+                    f"tensor of {whole.numel()} elements of {whole.dtype}. Give that their dtype, "
+                    "and the sum of their sizes."
+                )
+
+    def _only(self, rank: int | None, tensor: Tensor) -> list[Tensor]:
+        return [tensor if each == rank else tensor.new_empty(0) for each in range(self.size())]
+
+    # What torch asks of a group, and would otherwise ask of a backend in C++
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def getGroupName(self) -> str:
+        return self._group_name
+
+    def setGroupName(self, name: str) -> None:
+        self._group_name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def get_group_store(self) -> Any:
+        return self._store
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device("cpu"), torch.device("cuda")]
+
+    def shutdown(self) -> None:
+        """The rank stays in distopt's job until it exits."""
+        for work in self._collectives:
+            work.finish()
+        self._completer.close()
+
+    # Their names before torch 2.13.
+    _allgather_base = all_gather_single
+    _reduce_scatter_base = reduce_scatter_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
+
+
+def _op_of(opts: Any) -> tuple[str, float]:
+    """Its name, and the factor of each rank's values."""
+    op = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
+    name: str = getattr(op, "op", op).name
+    return name, float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1.0
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1)
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([each.detach().reshape(-1) for each in parts])
+
+
+def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    for target, source in zip(targets, sources, strict=True):
+        target.copy_(source.view(target.shape))
+
+
+def _filling(targets: list[Tensor]) -> Callable[[Gathered], None]:
+    return lambda gathered: _fill(targets, [result for result, _ in gathered])
+
+
+def _unfinished(works: list[Work]) -> list[Work]:
+    """A script need not wait for its work, whose tensors must then be freed all the same."""
+    return [each for each in works if not each.is_completed()]

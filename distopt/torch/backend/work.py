@@ -1,0 +1,142 @@
+"""What a process group returns for a collective that it has started."""
+
+import concurrent.futures
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from distopt.base.errors import StallError
+from distopt.collectives.calls import Call
+
+_POLL_SECONDS = 0.001
+
+
+class Completer:
+    """The thread that completes a group's futures, which is all that DDP waits on.
+
+    A future's callbacks may start collectives. Those have one order on all ranks because the
+    script's next collective waits for the callbacks.
+    """
+
+    def __init__(self) -> None:
+        self._local = threading.local()
+        self._thread = concurrent.futures.ThreadPoolExecutor(
+            1, "distopt-futures", setattr, (self._local, "is_completer", True)
+        )
+        self._last: concurrent.futures.Future[None] | None = None
+        self._streams: dict[torch.device, torch.cuda.Stream] = {}
+
+    def run(self, task: Callable[[], None], gpus: list[torch.device]) -> None:
+        def run_aside() -> None:
+            with contextlib.ExitStack() as stack:
+                for gpu in gpus:  # or the stream that computes would wait for the transfer
+                    if gpu not in self._streams:
+                        self._streams[gpu] = torch.cuda.Stream(gpu, priority=-1)
+                    torch.cuda.set_device(gpu)
+                    stack.enter_context(torch.cuda.stream(self._streams[gpu]))
+                task()
+
+        if self._is_current():
+            task()
+        else:
+            self._last = self._thread.submit(run_aside)
+
+    def catch_up(self) -> None:
+        if self._last and not self._is_current():
+            self._last.result()
+            self._last = None
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _is_current(self) -> bool:
+        return hasattr(self._local, "is_completer")
+
+
+class Work(dist.Work):
+    """`deliver` takes the call's result, and leaves it in `outputs`."""
+
+    def __init__(
+        self,
+        call: Call[Any],
+        outputs: list[Tensor],
+        deliver: Callable[[Any], object] | None,
+        completer: Completer,
+    ) -> None:
+        super().__init__()
+        self._call: Call[Any] | None = call
+        self._outputs, self._deliver, self._completer = outputs, deliver, completer
+        self._error: Exception | None = None
+        self._future: Future[list[Tensor]] | None = None
+        self._finishing = threading.Lock()
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        if timeout:
+            end = time.monotonic() + timeout.total_seconds()
+            while not self.is_completed():
+                if time.monotonic() > end:
+                    raise StallError(
+                        f"The collective has not completed in {timeout.total_seconds():g} s, and "
+                        "goes on. Wait without a timeout to be told which ranks it lacks."
+                    )
+                time.sleep(_POLL_SECONDS)
+        self.finish()
+        if self._error:
+            raise self._error
+        if self._future and any(each.is_cuda for each in self._outputs):
+            self._future.wait()  # makes this thread's stream wait too
+        return True
+
+    def finish(self) -> None:
+        """Waits, and keeps an error for `wait`."""
+        with self._finishing:
+            if (call := self._call) is None:
+                return
+            try:
+                call.engine.wait(call.request)
+                with torch.inference_mode(any(each.is_inference() for each in self._outputs)):
+                    result = call.finish()
+                    if self._deliver:
+                        with torch.no_grad():
+                            self._deliver(result)
+            except Exception as error:
+                self._error = error
+            self._call = self._deliver = None
+
+    def is_completed(self) -> bool:
+        if (call := self._call) and call.engine.poll(call.request) and not self._future:
+            self.finish()
+        return self._call is None
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def exception(self) -> Exception | None:
+        return self._error
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return self._outputs
+
+    def get_future(self) -> Future[list[Tensor]]:
+        if self._future:
+            return self._future
+        gpus = list({each.device for each in self._outputs if each.is_cuda})
+        done: Future[list[Tensor]] = Future(devices=list(gpus))
+
+        def complete() -> None:
+            self.finish()
+            done.set_exception(self._error) if self._error else done.set_result(self._outputs)
+
+        # To C++, the exception of `set_exception` is a value, on which DDP would crash.
+        self._future = future = done.then(lambda ended: ended.wait())
+        self._completer.run(complete, gpus)
+        return future
