@@ -105,8 +105,8 @@ def folder(tmp_path):
 
 def test_quick_the_wheel_has_types_and_needs_no_library_of_others(wheel, folder):
     names = zipfile.ZipFile(wheel).namelist()
-    assert {"distopt/py.typed", "distopt/_core.pyi"} <= set(names)
-    assert all(re.match(r"distopt(/|-[^/]*dist-info/)", name) for name in names)
+    assert {"distopt/py.typed", "distopt/_core.pyi", "_distopt_torch.py"} <= set(names)
+    assert all(re.match(r"distopt(/|-[^/]*dist-info/)|_distopt_torch.py$", name) for name in names)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.defpath}"
     run(sys.executable, "-m", "auditwheel", "repair", "--wheel-dir", folder, wheel, PATH=path)
     [repaired] = folder.glob("*manylinux*.whl")
@@ -147,7 +147,7 @@ def test_the_floors_of_torch_lightning_jax_and_keras(wheel, folder):
     """JAX needs a newer NumPy and ml_dtypes than the oldest TensorFlow accepts."""
     oldest = floors("torch", "lightning", "jax", "keras")
     environment = Environment(folder, f"{wheel}[mpich]", *oldest)
-    libraries = ["torch", "sharded", "lightning", "keras"]
+    libraries = ["torch", "sharded", "ddp", "lightning", "keras"]
     assert environment.equals_one_process(*libraries, KERAS_BACKEND="torch")
     assert environment.equals_one_process("keras", KERAS_BACKEND="jax")
 

@@ -1,10 +1,12 @@
-"""torch.distributed with the backend "distopt". Every rank draws all ranks' values from one seed."""
+"""torch.distributed with the backend "distopt". Each rank draws all ranks' values."""
 
 import copy
 import functools
 import operator
+import os
 import time
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -109,6 +111,10 @@ def test_work():
         dist.all_gather_single(whole, torch.tensor([1.0 + rank]), async_op=True)
         dist.barrier()
         assert whole.tolist() == [1, 2]
+        saved = torch.zeros(2, requires_grad=True).exp()
+        dist.broadcast(saved, 0)
+        dist.all_gather_single(saved, torch.ones(1))
+        saved.sum().backward()
         with torch.inference_mode():
             whole = torch.zeros(2)
             work = dist.all_gather_single(whole, own, async_op=True)
@@ -133,7 +139,8 @@ def test_groups():
         for ranks, group in own:
             dist.broadcast(told := torch.tensor(rank), ranks[-1], group)
             assert told == ranks[-1]
-        dist.all_reduce(total := torch.ones(1), group=dist.new_group(backend="gloo"))
+        with mock.patch.dict(os.environ, {"GLOO_SOCKET_IFNAME": "lo", **os.environ}):
+            dist.all_reduce(total := torch.ones(1), group=dist.new_group(backend="gloo"))
         assert total == size
 
 
@@ -182,14 +189,14 @@ def test_mistakes_are_named():
         with pytest.raises(MismatchError, match=r"Rank 0 has sent 1 elements.* room for 2"):
             dist.all_to_all_single(torch.ones(2 * size), torch.ones(size))
         if rank:
-            with pytest.raises(MismatchError, match="from rank 1 to rank 2.* among ranks 1, 2"):
+            with pytest.raises(MismatchError, match=r"from rank 1 to rank 2.* among ranks 1, 2"):
                 dist.send(own, 2) if rank == 1 else dist.recv(own, 1)
             with pytest.raises(MismatchError, match="wait for different collectives"):
                 dist.recv(own, 3 - rank)
         assert torch.equal(own, torch.ones_like(own))
     with pytest.raises(ValueError, match="Pass 'distopt' alone"):
         dist.init_process_group("cpu:distopt,cuda:nccl")
-    with pytest.raises(DistoptError, match="of 7, but it is rank . of 3"):
+    with pytest.raises(DistoptError, match=r"of 7, but it is rank . of 3"):
         dist.init_process_group("distopt", world_size=7)
 
 

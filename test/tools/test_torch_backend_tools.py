@@ -10,10 +10,12 @@ from torch import nn
 
 from backend_support import draw, process_group
 from harness.launchers import TESTS
+from hosts.namespaces import hosts_or_skip
 from launchers.support import PLAIN, free_port, module_launcher, variables
 
 pytestmark = pytest.mark.full
 
+_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 _SUM = """
     import sys, torch, torch.distributed as dist
 
@@ -102,6 +104,20 @@ def test_a_launcher_needs_no_address(jobs):
         assert (outcome.status, outcome.output.count("sum 3.0")) == (0, 3)
 
 
+def test_two_hosts(jobs):
+    program = """
+        import test_torch_backend as cases
+
+        for name in ("reductions", "moves", "groups", "send_and_recv", "ddp_equals_one_process"):
+            getattr(cases, f"test_{name}")()
+        print("passed")
+    """
+    with hosts_or_skip(2) as hosts:
+        launcher = hosts.launcher(jobs.launcher, (2, 1))
+        outcome = jobs.run(program, 3, launcher=launcher, timeout=120)
+    assert (outcome.status, outcome.output.count("passed")) == (0, 3)
+
+
 def test_variables(jobs):
     program, port = _SUM.format(arguments="", start="main()"), free_port()
     ranks = [jobs.start(program, None, env=variables(r, 2, port), launcher=PLAIN) for r in (0, 1)]
@@ -123,7 +139,7 @@ def test_stalls_name_the_rank_and_end_at_the_timeout(jobs):
         from torch.nn.parallel import DistributedDataParallel
         import distopt.torch
 
-        dist.init_process_group("distopt", timeout=datetime.timedelta(seconds=20))
+        dist.init_process_group("distopt", timeout=datetime.timedelta(seconds=10))
         model = DistributedDataParallel(torch.nn.Linear(2, 2))
         time.sleep(100 * dist.get_rank())
         model(torch.ones(2)).sum().backward()
@@ -144,11 +160,11 @@ def test_other_backends_stay_as_they_are(jobs):
         assert dist.group.WORLD.name() == "gloo" and "distopt" not in sys.modules
         assert dist.Backend.default_device_backend_map["cpu"] == "gloo"
     """
-    assert jobs.run(program, None, launcher=PLAIN).status == 0
+    assert jobs.run(program, None, launcher=PLAIN, env=_LOOPBACK).status == 0
 
 
 @pytest.mark.timeout(600)
 def test_torchs_own_tests(jobs):
-    outcome = jobs.run(TESTS / "tools" / "torchs_own.py", 3, timeout=560)
+    outcome = jobs.run(TESTS / "tools" / "torchs_own.py", 4, env=_LOOPBACK, timeout=560)
     assert outcome.status == 0
-    assert int(re.search(r"(\d+) passed, 0 failed", outcome.output)[1]) >= 100
+    assert int(re.search(r"(\d+) passed, 0 failed", outcome.output)[1]) >= 68

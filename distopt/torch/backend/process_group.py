@@ -68,7 +68,9 @@ class ProcessGroup(dist.ProcessGroup):
             [tensor] = tensors
             call = sparse_allreduce(tensor, self._name, _OPS[op], self._members)
             return self._start(call.request.context, call, outputs, tensor.copy_)
-        call = requests.allreduce(tensors, True, self._name, _OPS[op], factor, 1.0, self._members)
+        call = requests.allreduce(
+            _data(tensors), True, self._name, _OPS[op], factor, 1.0, self._members
+        )
         return self._start(what, call, outputs)
 
     def reduce_scatter_single_coalesced(  # type: ignore[override]
@@ -101,7 +103,7 @@ class ProcessGroup(dist.ProcessGroup):
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         root = self._ranks[getattr(opts, "rootRank", opts or 0)]
-        call = requests.broadcast(tensors, True, root, self._name, self._members)
+        call = requests.broadcast(_data(tensors), True, root, self._name, self._members)
         return self._start("broadcast", call, tensors)
 
     def all_gather_single_coalesced(  # type: ignore[override]
@@ -177,7 +179,7 @@ class ProcessGroup(dist.ProcessGroup):
     # Between two ranks, where a message is a broadcast in their pair
 
     def send(self, tensors: list[Tensor], receiver: int, tag: int = 0) -> Work:
-        return self._message([each.detach() for each in tensors], self.rank(), receiver, tag)
+        return self._message(tensors, self.rank(), receiver, tag)
 
     def recv(self, tensors: list[Tensor], sender: int, tag: int = 0) -> Work:
         return self._message(tensors, sender, self.rank(), tag)
@@ -198,10 +200,7 @@ class ProcessGroup(dist.ProcessGroup):
         source, target = self._ranks[sender], self._ranks[receiver]
         pair = self._pairs.with_peer(target if is_sender else source)
         name = f"send from rank {source} to rank {target} with tag {tag} in {self._name}"
-        # Only the size has to match, and a sender's tensor is never written.
-        flat = [_flat(each) for each in tensors]
-        if is_sender:
-            flat = [each.data for each in flat]
+        flat = [each.contiguous().view(-1) for each in _data(tensors)]  # shapes need not match
         call = requests.broadcast(flat, True, source, name, pair)
         copied = [i for i, each in enumerate(tensors) if not (is_sender or each.is_contiguous())]
         work = Work(
@@ -305,8 +304,9 @@ def _op_of(opts: Any) -> tuple[str, float]:
     return name, float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1.0
 
 
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.detach().contiguous().view(-1)
+def _data(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """As with torch's own backends, autograd does not learn of a write."""
+    return [each.data for each in tensors]
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -315,7 +315,7 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
 
 def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     for target, source in zip(targets, sources, strict=True):
-        target.copy_(source.view(target.shape))
+        target.data.copy_(source.view(target.shape))
 
 
 def _filling(targets: list[Tensor]) -> Callable[[Gathered], None]:

@@ -15,6 +15,8 @@ from torch.futures import Future
 
 from distopt.base.errors import StallError
 from distopt.collectives.calls import Call
+from distopt.torch.distributed import Transfer
+from distopt.torch.distributed.gpus import Ordering
 
 _POLL_SECONDS = 0.001
 
@@ -77,6 +79,8 @@ class Work(dist.Work):
         self._error: Exception | None = None
         self._future: Future[list[Tensor]] | None = None
         self._finishing = threading.Lock()
+        self._gpus = list({each.device for each in outputs if each.is_cuda})
+        self._delivered = Ordering(())
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:
@@ -91,8 +95,7 @@ class Work(dist.Work):
         self.finish()
         if self._error:
             raise self._error
-        if self._future and any(each.is_cuda for each in self._outputs):
-            self._future.wait()  # makes this thread's stream wait too
+        self._delivered.hand_over((), ())  # another stream may have finished it
         return True
 
     def finish(self) -> None:
@@ -105,14 +108,14 @@ class Work(dist.Work):
                 with torch.inference_mode(any(each.is_inference() for each in self._outputs)):
                     result = call.finish()
                     if self._deliver:
-                        with torch.no_grad():
-                            self._deliver(result)
+                        self._deliver(result)
+                self._delivered = Ordering(self._gpus)
             except Exception as error:
                 self._error = error
             self._call = self._deliver = None
 
     def is_completed(self) -> bool:
-        if (call := self._call) and call.engine.poll(call.request) and not self._future:
+        if (call := self._call) and not self._future and _has_ended(call):
             self.finish()
         return self._call is None
 
@@ -129,8 +132,7 @@ class Work(dist.Work):
     def get_future(self) -> Future[list[Tensor]]:
         if self._future:
             return self._future
-        gpus = list({each.device for each in self._outputs if each.is_cuda})
-        done: Future[list[Tensor]] = Future(devices=list(gpus))
+        done: Future[list[Tensor]] = Future(devices=list(self._gpus))
 
         def complete() -> None:
             self.finish()
@@ -138,5 +140,13 @@ class Work(dist.Work):
 
         # To C++, the exception of `set_exception` is a value, on which DDP would crash.
         self._future = future = done.then(lambda ended: ended.wait())
-        self._completer.run(complete, gpus)
+        self._completer.run(complete, self._gpus)
         return future
+
+
+def _has_ended(call: Call[Any]) -> bool:
+    """On a GPU too, where to finish it sooner would make the current stream wait."""
+    request = call.request
+    return call.engine.poll(request) and (
+        not isinstance(request, Transfer) or request.ordering.is_done()
+    )

@@ -119,7 +119,7 @@ class Communicator(Bootstrap):
     def _part(self, ranks: list[int]) -> Communicator:
         whole = self.comm.Get_group()
         part = whole.Incl(ranks)
-        # Two threads may make a part at once, if their tags differ. One of the parts is then a pair.
+        # Two threads may make parts at once if their tags differ. One of those is then a pair.
         tag = _CREATION_TAG - (1 + sum(ranks) % 16000 if len(ranks) == 2 else 0)
         try:
             return Communicator(self.comm.Create_group(part, tag))
