@@ -32,7 +32,7 @@ _JOBS = {
 _KILLS, _TARGET_SECONDS = 3, 0.5
 _SECONDS_BETWEEN_KILLS, _SECONDS_OF_TRAINING = (30, 15), 30
 # For the model of 1,000 ranks.
-_STEP_SECONDS, _SAVE_SECONDS, _COMMIT_SHARE, _GROWTH = 1.0, 10.0, 0.05, math.log(1000, 3)
+_STEP_SECONDS, _SAVE_SECONDS, _COMMIT_SHARE, _GROWTH = 1.0, 10.0, 0.1, math.log(1000, 3)
 
 
 @contextlib.contextmanager

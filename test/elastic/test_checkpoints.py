@@ -76,6 +76,7 @@ def test_in_an_elastic_job_only_the_rank_that_got_sigterm_leaves(tmp_path):
     plain.assert_undisturbed(tmp_path)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("flags", ["-np 2 --mpi", "-np 2 --min-np 2"])
 def test_sigterm_saves_although_it_makes_the_script_raise(tmp_path, flags):
     """As when it ends a loader's workers."""
@@ -128,6 +129,7 @@ def test_a_finished_job_does_not_repeat_an_epoch(alone):
         work(plain.make_state(checkpoint="run"))
 
 
+@pytest.mark.full
 def test_a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint(tmp_path):
     """The whole job dies at its n-th call to the file system, and is started again."""
     program = """if True:
@@ -166,6 +168,7 @@ def test_when_all_ranks_are_lost_new_ones_resume(tmp_path):
     plain.assert_undisturbed(tmp_path)
 
 
+@pytest.mark.full
 def test_a_full_disk_and_a_folder_that_hosts_do_not_share(tmp_path):
     program = saving("checkpoint_seconds=0.05, ballast=np.ones(20_000)").replace("'run'", "FOLDER")
     program = f"FOLDER = '/dev/shm/run'\n{program}"

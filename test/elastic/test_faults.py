@@ -23,24 +23,30 @@ def test_a_loss_at_every_moment(tmp_path):
         from distopt.world.elastic import seat
         from distopt.world.group import Group
 
+        trained = []
+
         def dying(owner, name, rank, after):
             plain = getattr(owner, name)
             def function(*args, **kwargs):
                 if os.path.exists(f"once-{after}") and distopt.is_initialized():
-                    die_once(name, rank)
+                    if rank is not None:
+                        die_once(name, rank)
+                    elif not trained:  # ranks have no new numbers yet
+                        die_once(name, distopt.rank())
                 return plain(*args, **kwargs)
             setattr(owner, name, function)
 
         # Each kills in the recovery from the one before, and spares one that has the state.
-        dying(seat.Seat, "_allgather", 2, "last")
-        dying(Group, "connect", 2, "_allgather")
+        dying(seat.Seat, "_allgather", None, "last")
+        dying(Group, "connect", None, "_allgather")
         dying(objects, "share", 0, "connect")
         dying(objects.ObjectState, "restore", 2, "share")
-        dying(objects.Snapshot, "copied", 0, "restore")
+        dying(objects.Snapshot, "copied", 1, "restore")
         dying(objects.ObjectState, "_write_last", 1, "copied")
         dying(seat.Seat, "finish", 0, "_write_last")
 
         def at(place, step):
+            trained.append(step)
             faults = {
                 ("before the exchange", 0): 0,
                 ("in the update", 4): 0,
@@ -89,6 +95,7 @@ def test_survivors_keep_their_processes_and_slots_while_a_newcomer_builds(tmp_pa
     assert_undisturbed(tmp_path)
 
 
+@pytest.mark.full
 def test_a_stopped_rank_is_dropped_and_a_slow_one_is_not(tmp_path):
     program = """if True:
         import ctypes
@@ -124,6 +131,7 @@ def test_an_error_of_the_scripts_own_is_not_retried(tmp_path, fault, status, cau
     assert re.search(f"first failure: .*{cause}", job.err)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("flags", "fault", "message"),
     [
@@ -146,6 +154,7 @@ def test_losses_that_end_the_job(tmp_path, flags, fault, message):
     assert job.status == 1 and message in job.err.splitlines()[-1]
 
 
+@pytest.mark.full
 def test_a_crash_is_not_retried_for_ever_where_the_loop_commits_first(tmp_path):
     program = """if True:
         @distopt.elastic.run
@@ -162,6 +171,7 @@ def test_a_crash_is_not_retried_for_ever_where_the_loop_commits_first(tmp_path):
     assert job.status == 1 and "Ranks were lost 10 times" in job.err
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("least", "status"), [(1, 0), (2, 1)])
 def test_a_loss_in_a_second_call(tmp_path, least, status):
     program = """if True:
@@ -191,6 +201,7 @@ def test_a_script_that_fails_at_once_is_not_started_again(tmp_path):
     assert job.status == 1 and job.err.count("ModuleNotFoundError") <= 2
 
 
+@pytest.mark.full
 def test_discovery_adds_and_removes_ranks(tmp_path):
     write_script(tmp_path / "find.sh", "cat hosts")
     list_hosts(tmp_path, "localhost\r\nlocalhost\r\n")
@@ -210,6 +221,7 @@ def test_discovery_adds_and_removes_ranks(tmp_path):
     assert_undisturbed(tmp_path)
 
 
+@pytest.mark.full
 def test_below_the_least_ranks_the_job_waits_saves_and_fails(tmp_path):
     write_script(tmp_path / "find.sh", "cat hosts")
     list_hosts(tmp_path, "localhost:2")
@@ -225,6 +237,7 @@ def test_below_the_least_ranks_the_job_waits_saves_and_fails(tmp_path):
     assert_undisturbed(tmp_path)
 
 
+@pytest.mark.full
 def test_a_host_that_is_cut_off_is_dropped_and_comes_back(tmp_path):
     flags = "-np 3 --min-np 1 -H host0:2,host1:1 --blacklist-cooldown-range 1 1"
     with hosts_or_skip(2) as hosts:

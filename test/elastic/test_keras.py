@@ -14,21 +14,17 @@ def environment(keras):
     return {"KERAS": keras, "KERAS_BACKEND": backend, "TF_CPP_MIN_LOG_LEVEL": "3"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("keras", "way"),
     [
         ("keras jax", "fit"),
-        *(
-            pytest.param(*case, marks=pytest.mark.full)
-            for case in [
-                ("keras jax", "loop"),
-                ("keras torch", "fit"),
-                ("keras graph", "fit"),
-                ("keras xla", "loop"),
-                ("tf_keras legacy", "fit"),
-                ("tf_keras graph", "loop"),
-            ]
-        ),
+        ("keras jax", "loop"),
+        ("keras torch", "fit"),
+        ("keras graph", "fit"),
+        ("keras xla", "loop"),
+        ("tf_keras legacy", "fit"),
+        ("tf_keras graph", "loop"),
     ],
 )
 def test_ranks_are_lost_and_added(tmp_path, keras, way):

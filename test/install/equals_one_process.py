@@ -58,7 +58,10 @@ def with_torch(library, is_alone):
 
     model = linear()
     optimizer = torch.optim.AdamW(model.parameters(), 0.1)
-    if not is_alone:
+    if library == "ddp" and not is_alone:
+        torch.distributed.init_process_group("distopt")
+        model = torch.nn.parallel.DistributedDataParallel(model)
+    elif not is_alone:
         optimizer = dist.DistributedOptimizer(optimizer, model, shard=library == "sharded")
     for x, y in loader(*data(is_alone)):
         optimizer.zero_grad()
@@ -106,6 +109,7 @@ TRAINERS = {
     "tf_keras": with_keras,
     "torch": with_torch,
     "sharded": with_torch,
+    "ddp": with_torch,
     "lightning": with_lightning,
 }
 
