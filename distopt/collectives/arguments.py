@@ -29,6 +29,10 @@ Product: Final = ReduceOp.Product
 Adasum: Final = ReduceOp.Adasum
 
 
+class RenumberedOp(enum.IntEnum):
+    """The base for another library's numbers. Each member stands for the op of its name."""
+
+
 def check_op(op: object, average: object = None) -> ReduceOp:
     """The op that is meant, where `average` is the older way to choose Average or Sum."""
     if average is not None:
@@ -41,11 +45,11 @@ def check_op(op: object, average: object = None) -> ReduceOp:
         return Average if average else Sum
     if op is None:
         return Average
-    if type(op) is not ReduceOp:
-        raise TypeError(
-            f"op must be distopt's Average, Sum, Min, Max, Product or Adasum, not {op!r}."
-        )
-    return op
+    if type(op) is ReduceOp:
+        return op
+    if isinstance(op, RenumberedOp):
+        return ReduceOp[op.name]
+    raise TypeError(f"op must be distopt's Average, Sum, Min, Max, Product or Adasum, not {op!r}.")
 
 
 def check_name(name: object) -> str:

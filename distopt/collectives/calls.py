@@ -74,6 +74,10 @@ def _look_up(handle: int) -> tuple[Call[Any], Callable[[Any], Any] | None]:
     return _in_flight[handle]
 
 
+def is_spent(handle: int) -> bool:
+    return type(handle) is int and handle not in _in_flight
+
+
 def poll(handle: int) -> bool:
     """Whether `synchronize(handle)` would return without waiting."""
     call, _ = _look_up(handle)

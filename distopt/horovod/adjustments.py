@@ -1,47 +1,27 @@
-"""The functions that behave differently under Horovod's names than under distopt's."""
+"""Finds what stands under a name in one of Horovod's modules, where distopt's meaning differs."""
 
-import functools
-import inspect
-import sys
-from collections.abc import Callable
-from typing import Any
+import importlib
+from typing import Any, Final
 
-_OPTIMIZER_MAKERS = ("DistributedOptimizer", "PartialDistributedOptimizer", "load_model")
-_KERAS_COLLECTIVES = ("allreduce", "allgather", "broadcast", "reducescatter")
+from distopt.horovod import ops
+from distopt.horovod.modules import SOURCES
+
+# Each has an `adjusted` like the one below, and loads no framework that its source does not.
+_ADJUSTERS: Final = {
+    "distopt.keras": "distopt.horovod.keras",
+    "distopt.keras.callbacks": "distopt.horovod.callbacks",
+    "distopt.tensorflow": "distopt.horovod.tensorflow",
+    "distopt.torch": "distopt.horovod.torch",
+}
 
 
 def adjusted(original: Any, name: str, module: str) -> Any:
     """What Horovod's `module` has under `name`, where distopt has `original`."""
-    if name in _OPTIMIZER_MAKERS:
-        wrapper = _without_broadcast(original)
-    elif name in _KERAS_COLLECTIVES and module.endswith(".keras"):
-        wrapper = _on_tensors(original)
-    else:
+    if name in ops.NAMES:
+        return ops.NAMES[name]
+    if (adjuster := _ADJUSTERS.get(SOURCES[module])) is None:
         return original
-    wrapper.__module__ = module  # where pickle looks for it
-    return wrapper
-
-
-def _without_broadcast(make: Callable[..., Any]) -> Callable[..., Any]:
-    """Horovod's scripts broadcast by themselves, and may wrap or load on some ranks only."""
-
-    @functools.wraps(make, updated=())
-    def wrapper(*args: Any, broadcast: bool = False, **kwargs: Any) -> Any:
-        return make(*args, broadcast=broadcast, **kwargs)
-
-    signature = inspect.signature(functools.partial(make, broadcast=False))
-    wrapper.__signature__ = signature  # type: ignore[attr-defined]
-    return wrapper
-
-
-def _on_tensors(collective: Callable[..., Any]) -> Callable[..., Any]:
-    """Horovod's scripts call `.numpy()` on the result, or mix it with float32 tensors."""
-
-    @functools.wraps(collective)
-    def wrapper(value: Any, *args: Any, **kwargs: Any) -> Any:
-        tf, keras = sys.modules.get("tensorflow"), sys.modules.get("keras")
-        if tf is None or (keras and keras.backend.backend() != "tensorflow"):
-            return collective(value, *args, **kwargs)
-        return tf.convert_to_tensor(collective(tf.convert_to_tensor(value), *args, **kwargs))
-
-    return wrapper
+    found = importlib.import_module(adjuster).adjusted(original, name, module)
+    if found is not original:  # pickle looks for it by these
+        found.__module__, found.__qualname__ = module, name
+    return found

@@ -11,7 +11,7 @@ SOURCES: Final = {
     "horovod.common.elastic": "distopt.elastic",
     "horovod.common.exceptions": "distopt.horovod.exceptions",
     "horovod.common.process_sets": "distopt.common",
-    "horovod.common.util": "distopt.horovod.queries",
+    "horovod.common.util": "distopt.horovod.util",
     "horovod.keras": "distopt.keras",
     "horovod.keras.callbacks": "distopt.keras.callbacks",
     "horovod.keras.elastic": "distopt.keras.elastic",

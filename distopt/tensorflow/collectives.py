@@ -188,7 +188,7 @@ def grouped_reducescatter(
 ) -> list[tf.Tensor]:
     """`reducescatter` of several tensors as one collective."""
     check_devices(device_dense)
-    if op is Adasum:  # the core refuses too, but from a graph that would be no RuntimeError
+    if check_op(op) is Adasum:  # the core refuses too, but from a graph by no RuntimeError
         raise DistoptError("op=Adasum is not defined for reducescatter; use allreduce.")
     how = (op, prescale_factor, postscale_factor)
     call = graph_calls.reduction(REDUCESCATTER, name, *how, process_set=process_set)

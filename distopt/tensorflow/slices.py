@@ -13,12 +13,13 @@ from distopt.tensorflow import gradients, native, xla
 from distopt.traced.graph_calls import GraphCall
 
 
-def stays_sparse(tensor: Any, call: GraphCall) -> bool:
+def stays_sparse(tensor: Any, call: GraphCall, with_integers: bool = False) -> bool:
     """Slices can be summed by concatenating them, which XLA cannot compile. Others become dense."""
     return (
         isinstance(tensor, tf.IndexedSlices)
         and call.op in (Average, Sum)
-        and (tensor.dtype.is_floating or tensor.dtype.is_complex)
+        and (with_integers or tensor.dtype.is_floating or tensor.dtype.is_complex)
+        and not tensor.dtype.is_bool
         and not xla.is_compiling()
     )
 
@@ -28,9 +29,10 @@ def allreduce_mixed(
     tensors: list[Any],
     compression: Compressor,
     reduce_dense: Callable[[GraphCall, list[tf.Tensor]], list[tf.Tensor]] = gradients.allreduce,
+    with_integers: bool = False,
 ) -> tuple[list[Any], Any]:
     """Returns the results, and the number of ranks that an average is over."""
-    sparse = [i for i, tensor in enumerate(tensors) if stays_sparse(tensor, call)]
+    sparse = [i for i, tensor in enumerate(tensors) if stays_sparse(tensor, call, with_integers)]
     dense = sorted(set(range(len(tensors))).difference(sparse))
     ranks: Any = call.size
 
@@ -84,7 +86,10 @@ def gather(
 
 
 def _scaled(tensor: tf.Tensor, factor: float) -> tf.Tensor:
-    return tf.convert_to_tensor(tensor) if factor == 1 else tensor * factor
+    if factor == 1:
+        return tf.convert_to_tensor(tensor)
+    # Entries that are yet to be added up must not be truncated.
+    return (tf.cast(tensor, tf.float64) if tensor.dtype.is_integer else tensor) * factor
 
 
 def _pick(labels: tuple[str, ...], positions: list[int]) -> tuple[str, ...]:

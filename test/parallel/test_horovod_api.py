@@ -1,8 +1,9 @@
 """Horovod's documented names and signatures, and what docs/reference.md says of them."""
 
-import importlib.util
+import importlib
 import inspect
 import re
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -10,10 +11,10 @@ import torch
 
 import distopt
 from distopt.cli import flags
-from distopt.horovod.finder import Finder
 from distopt.horovod.modules import REFUSALS, SOURCES
 from distopt.world import settings
 from distopt.world.lifecycle import current_world
+from horovod_views import view_of
 
 GUIDE = (Path(__file__).parents[2] / "docs/reference.md").read_text()
 COLUMNS = ("horovod.torch", "horovod.tensorflow", "horovod.keras")
@@ -29,9 +30,9 @@ TAPE = (
 )
 KERAS_OPTIMIZER = (
     f"optimizer, name=None, {DEVICES}, {NONE}, sparse_as_dense=False, "
-    "gradient_predivide_factor=1.0, op=Average, backward_passes_per_step=1, "
-    "average_aggregated_gradients=False"
+    "gradient_predivide_factor=1.0, op=Average"
 )
+PASSES = "backward_passes_per_step=1, average_aggregated_gradients=False"
 
 # Names, and the parameters that they begin with. Any further one must be optional.
 EVERYWHERE = {
@@ -119,7 +120,7 @@ SIGNATURES = {
             "scale_local_gradients=True"
         ),
     },
-    "horovod.keras": {
+    "horovod.tensorflow.keras": {
         **TENSORFLOW_OBJECTS,
         "allreduce": f"value, name=None, average=None, {FACTORS}, op=None, {NONE}",
         "allgather": "value, name=None",
@@ -127,12 +128,14 @@ SIGNATURES = {
         "reducescatter": "value, name=None, op=Average",
         "load_model": "filepath, custom_optimizers=None, custom_objects=None",
         "DistributedOptimizer": (
-            f"{KERAS_OPTIMIZER}, num_groups=0, groups=None, {SET}, scale_local_gradients=True"
+            f"{KERAS_OPTIMIZER}, {PASSES}, num_groups=0, groups=None, {SET}, "
+            "scale_local_gradients=True"
         ),
         "PartialDistributedOptimizer": (
-            f"{KERAS_OPTIMIZER}, groups=None, {SET}, local_layers=None, scale_local_gradients=True"
+            f"{KERAS_OPTIMIZER}, {PASSES}, groups=None, {SET}, local_layers=None, "
+            "scale_local_gradients=True"
         ),
-        "callbacks.BroadcastGlobalVariablesCallback": f"root_rank, device='', {SET}",
+        "callbacks.BroadcastGlobalVariablesCallback": "root_rank, device='', local_variables=None",
         "callbacks.MetricAverageCallback": "device=''",
         "callbacks.LearningRateScheduleCallback": (
             "initial_lr, multiplier, start_epoch=0, end_epoch=None, staircase=True, "
@@ -146,21 +149,20 @@ SIGNATURES = {
         ),
     },
 }
+SIGNATURES["horovod.keras"] = SIGNATURES["horovod.tensorflow.keras"] | {
+    "DistributedOptimizer": f"{KERAS_OPTIMIZER}, num_groups=0, groups=None",
+    "callbacks.BestModelCheckpoint": (
+        "monitor='val_loss', verbose=0, mode='auto', save_freq='epoch'"
+    ),
+}
 
 
 def find(module, name):
-    """`name` in the module that stands behind one of Horovod's."""
-    found = importlib.import_module(SOURCES[module])
+    found = view_of(module)
     for part in name.split("."):
-        found = getattr(found, part)
+        is_module = (path := f"{module}.{part}") in SOURCES
+        found = view_of(path) if is_module else getattr(found, part)
     return found
-
-
-def view_of(name):
-    """The shim's module, without installing the shim in a process that other tests share."""
-    module = importlib.util.module_from_spec(Finder().find_spec(name))
-    Finder().exec_module(module)
-    return module
 
 
 def rows_under(heading):
@@ -174,7 +176,7 @@ def named_under(heading):
 
 
 @pytest.mark.ranks(1)
-@pytest.mark.parametrize("module", COLUMNS)
+@pytest.mark.parametrize("module", SIGNATURES)
 def test_the_signatures_are_horovods(module):
     scope = {name: find(module, name) for name in ("Average", "Compression", "global_process_set")}
     for names, text in (EVERYWHERE | SIGNATURES[module]).items():
@@ -195,8 +197,9 @@ def test_the_guide_gives_the_true_state_of_each_name(module):
         state = cells[COLUMNS.index(module)]
         assert state in ("yes", "raises", "")
         for name in names if state else ():
-            found = find(module, name)
-            assert name.split(".")[0] in {*find(module, "__all__"), "callbacks"}
+            # The methods of an optimizer are those of distopt's class.
+            found = attrgetter(name)(importlib.import_module(SOURCES[module]))
+            assert name.split(".")[0] in {*view_of(module).__all__, "callbacks"}
             if state == "raises":
                 with pytest.raises(distopt.DistoptError):
                     found(0)

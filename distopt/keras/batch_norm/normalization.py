@@ -98,6 +98,8 @@ class Synchronization(Normalization):
         process_set: ProcessSet | str = global_process_set,
         **kwargs: Any,
     ) -> None:
+        if args and isinstance(args[0], bool):  # no axis, but Horovod's first parameter
+            kwargs["fused"], args = args[0], args[1:]
         if kwargs.get("fused") is True:
             raise ValueError("SyncBatchNormalization cannot be fused; leave out fused=True.")
         if not hasattr(self, "_fused_can_be_used"):  # Keras 3 knows no such argument

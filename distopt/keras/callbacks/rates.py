@@ -31,13 +31,13 @@ class LearningRateScheduleCallback(Callback):
         steps_per_epoch: int | None = None,
     ) -> None:
         super().__init__()
-        self.initial_lr = _check_amount("initial_lr", initial_lr)
+        self.initial_lr = check_amount("initial_lr", initial_lr)
         if callable(multiplier):
             self.multiplier, self.staircase = multiplier, staircase
         else:
-            constant = _check_amount("multiplier", multiplier)
+            constant = check_amount("multiplier", multiplier)
             self.multiplier, self.staircase = lambda _: constant, True
-        self.start_epoch = _check_amount("start_epoch", start_epoch)
+        self.start_epoch = check_amount("start_epoch", start_epoch)
         self.end_epoch = math.inf if end_epoch is None else check_real("end_epoch", end_epoch)
         if not self.end_epoch >= self.start_epoch:
             raise ValueError(f"end_epoch must be at least {start_epoch}, not {end_epoch}.")
@@ -75,7 +75,7 @@ class LearningRateScheduleCallback(Callback):
         return self.start_epoch <= self._epoch < self.end_epoch
 
     def _set_rate(self, epoch: float) -> None:
-        rate = self.initial_lr * _check_amount(f"multiplier({epoch})", self.multiplier(epoch))
+        rate = self.initial_lr * check_amount(f"multiplier({epoch})", self.multiplier(epoch))
         _change_rate(self.model.optimizer, rate, self.momentum_correction)
 
 
@@ -95,7 +95,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         *,
         process_set: ProcessSet = global_process_set,
     ) -> None:
-        epochs = _check_amount("warmup_epochs", warmup_epochs)
+        epochs = check_amount("warmup_epochs", warmup_epochs)
         super().__init__(
             initial_lr, self._ramp, 0, epochs, False, momentum_correction, steps_per_epoch
         )
@@ -115,7 +115,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         return (1 + (self._size() - 1) * progress) / self._size()
 
 
-def _check_amount(argument: str, value: Any) -> float:
+def check_amount(argument: str, value: Any) -> float:
     if not 0 <= (amount := check_real(argument, value)) < math.inf:
         raise ValueError(f"{argument} must be finite and at least 0, not {value}.")
     return amount
