@@ -88,7 +88,7 @@ def test_jax_finishes_its_steps_before_the_rank_leaves_and_loads_no_other_framew
         assert not {"tensorflow", "tf_keras", "torch"} & set(sys.modules)
         distopt.init()
         total = lambda x: backend.allreduce([x @ x], "gradients", distopt.Sum)[0]
-        step = jax.jit(lambda x: backend.as_one_step(total, x))
+        step = jax.jit(total)
         ones = jax.numpy.ones((300, 300))
         step(ones).block_until_ready()
         if distopt.rank() == 0:

@@ -1,8 +1,12 @@
-// Allreduce and broadcast as a custom call of XLA's typed FFI, for JAX and TensorFlow on the CPU.
+// Collectives as a custom call of XLA's typed FFI, for JAX and TensorFlow on the CPU.
 //
-// The operands are the tensors, a token that only orders collectives, the call, and whatever the
-// replica's check watches. The results are the tensors and the token. The structures below are the
-// leading fields of those in XLA's C API, which only ever grow at the end within a major version.
+// The operands are the tensors, a token that only orders collectives, the call, and then an
+// alltoall's splits or whatever the replica's check watches. The results are the tensors and the
+// token. The structures below are the leading fields of those in XLA's C API, which only ever grow
+// at the end within a major version.
+#include <algorithm>
+#include <cstring>
+
 #include "bindings/graphs.h"
 #include "errors.h"
 
@@ -131,13 +135,28 @@ void execute(const Frame& frame) {
   const std::int64_t count = frame.results.size - 1;
   const Buffer& bytes = *frame.operands.buffers[count + 1];
   const Call call = read_call({bytes.data, static_cast<std::size_t>(bytes.dims[0])});
-  call.request->tensors.resize(count);
+  const auto further = [&](int i) { return tensor_of(*frame.operands.buffers[count + 2 + i]); };
+  Request& request = *call.request;
+  const bool allocates = request.has_own_rows() || request.kind == Kind::Reducescatter;
+  request.tensors.resize(count);
   for (std::int64_t i = 0; i < count; ++i) {
-    Tensor& tensor = call.request->tensors[i] = tensor_of(*frame.operands.buffers[i]);
-    tensor.out = frame.results.buffers[i]->data;
+    Tensor& tensor = request.tensors[i] = tensor_of(*frame.operands.buffers[i]);
+    tensor.out = allocates ? nullptr : frame.results.buffers[i]->data;
     tensor.position = i;
   }
-  run(call, [&](int i) { return tensor_of(*frame.operands.buffers[count + 2 + i]); });
+  if (request.kind == Kind::Alltoall) {
+    const Tensor splits = further(0);
+    request.splits.resize(splits.bytes() / sizeof(std::int64_t));
+    std::memcpy(request.splits.data(), splits.in, splits.bytes());
+  }
+  run(call, further);
+  for (std::int64_t i = 0; allocates && i < count; ++i) {
+    const Rows& rows = request.results.at(i);
+    if (rows.bytes != tensor_of(*frame.results.buffers[i]).bytes()) {
+      throw Error("this program was compiled for another number of ranks; compile it again.");
+    }
+    std::copy_n(rows.data.get(), rows.bytes, frame.results.buffers[i]->data);
+  }
 }
 
 XlaError* handle(Frame* frame) {

@@ -1,13 +1,12 @@
 """Fits the backend to the cores that a rank has, and prepares Keras."""
 
 import importlib
-import os
 import sys
 from typing import Any
 
 from distopt.keras import hooks
+from distopt.traced.jax_threads import fit_jax_to_cores
 from distopt.traced.keras_library import backend_of, is_one_of_several, library_in_use
-from distopt.world.lifecycle import current_place
 
 
 def init(comm: Any = None, process_sets: Any = None) -> None:
@@ -17,8 +16,7 @@ def init(comm: Any = None, process_sets: Any = None) -> None:
     has_adapter = backend in ("tensorflow", "torch")
     adapter = importlib.import_module(f"distopt.{backend}" if has_adapter else "distopt")
     adapter.init(comm, process_sets)
-    if not has_adapter and "NPROC" not in os.environ and (place := current_place()).size > 1:
-        # JAX reads this at its first operation, and would start a thread for every core.
-        os.environ.setdefault("PJRT_NPROC", str(max(1, int(place.cores))))
+    if not has_adapter:
+        fit_jax_to_cores()
     if is_one_of_several():  # a model may be loaded and trained before any optimizer is wrapped
         hooks.install_where_imported()

@@ -1,1 +1,1 @@
-"""What the adapters that trace graphs, TensorFlow and Keras, share. It loads no framework."""
+"""What the adapters that trace graphs, TensorFlow, JAX and Keras, share. It loads no framework."""

@@ -1,4 +1,4 @@
-"""The replica's check in Keras and TensorFlow, whose steps may be graphs that Python never sees.
+"""The replica's check for steps that may be graphs, which Python never sees.
 
 A `Probe` goes with a gradients' exchange. At every update the core hashes a few of its variables,
 and the fingerprint rides in the exchange's sums. Only if those differ, or once in `SLICES`
@@ -79,6 +79,7 @@ class Check:
         self.number, self.access = next(_numbers), access
         self.ranks = ActiveRanks(process_set, "the replica's check")
         self.remedy = f"To go on, {remedy}. If it is meant to differ, list it in local=."
+        self.causes = _VARIABLE_CAUSES
         self.looks = 0
         self.repairs = Repairs()
         self.traced: list[Probe] = []  # graphs name them by number
@@ -154,11 +155,15 @@ class Probe:
         counts = (len(self.operands()), len(self.hashed), self.gradients)
         return np.frombuffer(_HEADER.pack(*who, *counts, self.abstains, self.is_compiled), np.uint8)
 
-    def begin(self, sent: Sequence[Any]) -> list[float]:
-        """For an exchange that Python makes, returns the sums. `run_checked` does this in C++."""
+    def begin(self, sent: Sequence[Any], watched: Sequence[Any]) -> list[float]:
+        """For an exchange that Python makes, returns the sums. `run_checked` does this in C++.
+
+        A probe that `is_compiled` reads the values of its operands from `watched`.
+        """
         access = self.check.access
+        hashed = watched[: len(self.hashed)] if self.is_compiled else map(access.peek, self.hashed)
         fingerprint = _core.fingerprint(
-            [self.settings, list(map(access.peek, self.hashed))],
+            [self.settings, list(hashed)],
             convert=lambda tensor, *_: _bytes_of(access.to_array(tensor)),
         )
         sums = _core.sums_for_check(self.check.number, fingerprint, self.abstains)
@@ -166,9 +171,11 @@ class Probe:
             self.check.sample(lambda: list(map(access.to_array, sent[: self.gradients])))
         return sums
 
-    def end(self, sums: Sequence[float], ranks: int) -> None:
-        if _core.check_needs_look(sums, ranks):
-            self.look([])
+    def end(self, sums: Sequence[float], ranks: int, watched: Sequence[Any]) -> bool:
+        if not _core.check_needs_look(sums, ranks):
+            return False
+        arrays = map(self.check.access.to_array, watched)
+        return self.look([(_bytes_of(each), each.dtype.name, each.shape) for each in arrays])
 
     def look(self, views: Sequence[View]) -> bool:
         """All active ranks call this. Returns whether compiled code must repair the replica."""
@@ -236,7 +243,7 @@ class Probe:
         self.check.repairs.updates = _core.check_updates(self.check.number)
         if differences := compare(ranks, compared, self.check.repairs):
             key: Any = differences[0].key
-            causes = _SETTING_CAUSES if key[0] == _SETTING else _VARIABLE_CAUSES
+            causes = _SETTING_CAUSES if key[0] == _SETTING else self.check.causes
             raise mismatch(differences, causes, self.check.remedy)
 
 

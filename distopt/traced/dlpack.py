@@ -21,7 +21,11 @@ def carries(call: GraphCall, framework: str, is_on_gpu: bool) -> bool:
 
 
 def run(
-    call: GraphCall, originals: Sequence[Any], lent: Sequence[Any], take: Callable[[Any], Any]
+    call: GraphCall,
+    originals: Sequence[Any],
+    lent: Sequence[Any],
+    take: Callable[[Any], Any],
+    watched: Sequence[Any] = (),
 ) -> list[Any]:
     """`lent` has the originals as `torch.from_dlpack` takes them, and `take` gets each result."""
     import torch
@@ -30,7 +34,7 @@ def run(
     from distopt.torch.tensors import requests
 
     tensors = list(map(from_dlpack, lent))
-    results = call.run(requests, tensors, originals=originals)
+    results = call.run(requests, tensors, originals=originals, watched=watched)
     # The lenders know nothing of PyTorch's streams, and may use their memory again at once.
     for gpu in {tensor.device for tensor in tensors if tensor.is_cuda}:
         torch.cuda.current_stream(gpu).synchronize()

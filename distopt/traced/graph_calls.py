@@ -79,16 +79,20 @@ class GraphCall:
         tensors: list[T],
         in_place: bool = False,
         originals: Sequence[Any] = (),
+        watched: Sequence[Any] = (),
     ) -> list[T]:
         """Runs an allreduce or a broadcast at once, on tensors that hold their values.
 
-        If those are borrowed from another framework, the probe reads its `originals`.
+        If those are borrowed from another framework, the probe reads its `originals`. One that is
+        compiled is given the values of its operands, as `watched`.
         """
         if self.kind == _FAILURE:
             raise DistoptError(self.context)
+        has_verdict = bool(self.probe and self.probe.is_compiled)
+        tensors, verdict = (tensors[:-1], list[Any](tensors[-1:])) if has_verdict else (tensors, [])
         count = len(tensors) - self.counts_active - (self.weighted_tensors is not None)
         sent, answers = tensors[:count], list[Any](tensors[count:])
-        sums = self.probe.begin(originals or sent) if self.probe else None
+        sums = self.probe.begin(originals or sent, watched) if self.probe else None
         weight = None if self.weighted_tensors is None else float(answers[0])
         results, request = self._send(requests, sent, in_place, sums, weight)
         if weight is not None and request.declined:
@@ -99,11 +103,11 @@ class GraphCall:
             results, request = self._send(
                 requests, scaled + sent[self.weighted_tensors :], in_place, sums
             )
-        if self.probe:
-            self.probe.end(request.sums, self.size - request.joined)
+        if self.probe and self.probe.end(request.sums, self.size - request.joined, watched):
+            verdict[0] = verdict[0] + 1
         if self.counts_active:
             answers[-1] = answers[-1] + (self.size - request.joined)
-        return results + answers
+        return results + answers + verdict
 
     def _send(
         self,

@@ -7,11 +7,18 @@ from distopt.base.errors import PeerLostError
 from distopt.world import lifecycle, registry
 
 _start_hooks: list[Callable[[], None]] = []
+_leave_hooks: list[Callable[[], None]] = []
 
 
 def on_start(hook: Callable[[], None]) -> Callable[[], None]:
     """Has `hook` called before each generation trains. Traced graphs hold the old ranks."""
     _start_hooks.append(hook)
+    return hook
+
+
+def on_leave(hook: Callable[[], None]) -> Callable[[], None]:
+    """Has `hook` called between two generations, when every collective fails at once."""
+    _leave_hooks.append(hook)
     return hook
 
 
@@ -45,6 +52,8 @@ def leave() -> None:
     for group in groups:
         group.close()
     lifecycle.enter_generation(None)
+    for hook in _leave_hooks:
+        hook()
 
 
 def join_next(is_stopping: Callable[[], bool]) -> None:

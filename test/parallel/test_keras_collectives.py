@@ -34,9 +34,9 @@ def test_jax_sends_every_dtype_in_one_group(compiled):
     assert np.array_equal(copies[-2], values > 1) and copies[-1].shape == (0, 2)
 
 
-@pytest.mark.parametrize("in_steps", [False, True])
+@pytest.mark.parametrize("has_other_effect", [False, True])
 @pytest.mark.ranks(2, env=JAX)
-def test_jax_keeps_program_order_through_branches_and_loops(in_steps):
+def test_jax_keeps_program_order_through_branches_and_loops(has_other_effect):
     import jax
 
     from distopt.keras.collectives import jax as backend
@@ -55,14 +55,16 @@ def test_jax_keeps_program_order_through_branches_and_loops(in_steps):
     def step(ones):
         slow = ones @ ones @ ones / 200**2
         inputs = [(slow if i % 2 == distopt.rank() else ones) * i for i in range(len(places))]
-        call = backend.as_one_step if in_steps else lambda place, x: place(x)
-        return [call(place, x)[0, 0] for place, x in zip(places, inputs, strict=True)]
+        if has_other_effect:
+            jax.debug.callback(lambda: None)
+        return [place(x)[0, 0] for place, x in zip(places, inputs, strict=True)]
 
     ones = np.ones((200, 200), "f")
-    with mock.patch.object(backend._tracing, "has_shown_effect", False):
-        assert bool(jax.make_jaxpr(step)(ones).effects) != in_steps
-        for _ in range(10):
-            np.testing.assert_allclose(step(ones), 2 * np.arange(len(places)), 1e-6)
+    # A program that takes a token is launched from Python, which is slow.
+    signature = step.lower(ones).as_text().partition("@main")[2].splitlines()[0]
+    assert ("stablehlo.token" in signature) == has_other_effect
+    for _ in range(10):
+        np.testing.assert_allclose(step(ones), 2 * np.arange(len(places)), 1e-6)
 
 
 @pytest.mark.ranks(2, env=JAX)

@@ -300,9 +300,6 @@ def test_slots_in_dicts_stay_with_their_local_variables(family):
 def test_large_gradients_reuse_the_donated_state(family):
     import jax
 
-    from distopt.keras.collectives import jax as backend
-
-    backend._tracing.has_shown_effect = False  # as in a process that has run no other test
     kit, (x, y) = kit_of(family), noise(0, shapes=[(6, 512), (6, 512)])
     model, expected = (
         kit.seeded(kit.keras.Sequential([kit.keras.Input((512,)), kit.layers.Dense(512)]))
@@ -345,7 +342,7 @@ def test_shutdown_waits_for_the_steps_that_jax_has_queued(family):
     from distopt.keras.collectives import jax as backend
 
     total = lambda x: backend.allreduce([x @ x / 300], "gradients", dist.Average)[0]  # noqa: E731
-    step = jax.jit(lambda x: backend.as_one_step(total, x))
+    step = jax.jit(total)
     x = jax.numpy.ones((300, 300))
     for _ in range(10):
         x = step(x)

@@ -163,14 +163,11 @@ class _Optimizer(Distributed):
                     f"{name} must have {len(variables)} entries, not {len(values)}. {remedy}."
                 )
 
-        def run(*values: Any) -> tuple[list[Tensor], ...]:
-            mapping = list(replica.lent or ())
-            mapping += [pair for each in groups.values() for pair in zip(*each, strict=True)]
-            with keras.StatelessScope(mapping) as scope:
-                action()
-            return tuple(list(map(scope.get_current_value, group)) for group, _ in groups.values())
-
-        return _FRAMEWORK.as_one_step(run, weights, state, others)
+        mapping = list(replica.lent or ())
+        mapping += [pair for each in groups.values() for pair in zip(*each, strict=True)]
+        with keras.StatelessScope(mapping) as scope:
+            action()
+        return tuple(list(map(scope.get_current_value, group)) for group, _ in groups.values())
 
 
 class _LossScaleOptimizer(_Optimizer):

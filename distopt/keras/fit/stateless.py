@@ -13,7 +13,7 @@ Step = Callable[[Any, Any], tuple[Any, Any]]
 def showing_model(pipelines: Sequence[Pipeline], model: Any, train_step: Step) -> Step:
     """`train_step`, with those variables checked, and with moving statistics averaged."""
 
-    def run(state: Any, data: Any) -> tuple[Any, Any]:
+    def step(state: Any, data: Any) -> tuple[Any, Any]:
         groups = (
             *(model.trainable_variables, model.non_trainable_variables),
             *(model.optimizer.variables if model.optimizer else [], model.metrics_variables),
@@ -47,9 +47,5 @@ def showing_model(pipelines: Sequence[Pipeline], model: Any, train_step: Step) -
             for replica in replicas:
                 replica.end_lent_step()
         return logs, (*(list(map(scope.get_current_value, g)) for g in groups[:3]), *state[3:])
-
-    def step(state: Any, data: Any) -> tuple[Any, Any]:
-        results: tuple[Any, Any] = pipelines[0].framework.as_one_step(run, state, data)
-        return results
 
     return step

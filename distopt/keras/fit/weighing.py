@@ -138,16 +138,11 @@ def around_step(framework: Framework, original: Any) -> Callable[..., Any]:
     def train_step(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not any(isinstance(part, Distributed) for part in _parts(self.optimizer)):
             return original(self, *args, **kwargs)
-        if framework.is_functional:
-            return framework.as_one_step(lambda *_: weighed_step(self, args, kwargs), args, kwargs)
-        return weighed_step(self, args, kwargs)
-
-    def weighed_step(model: Any, args: Any, kwargs: Any) -> Any:
-        restore = begin(model, kwargs["data"] if "data" in kwargs else args[-1])
+        restore = begin(self, kwargs["data"] if "data" in kwargs else args[-1])
         try:
-            return original(model, *args, **kwargs)
+            return original(self, *args, **kwargs)
         finally:
-            end(model, restore)
+            end(self, restore)
 
     @framework.untraced
     def begin(model: Any, data: Any) -> Callable[[], None] | None:

@@ -179,10 +179,6 @@ class Framework(ABC):
         if truth:
             raise DistoptError(message)
 
-    def as_one_step(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Calls a function that is pure, apart from its collectives, where the framework cares."""
-        return function(*arguments)
-
     def moment(self, weights: Sequence[Variable], gradients: Sequence[Tensor]) -> Moment:
         return Moment.AFTER_BACKWARD
 

@@ -1,7 +1,6 @@
 """An update in JAX, where variables change only inside a `keras.StatelessScope` once traced."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax.numpy as jnp
 import keras
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
+from distopt.jax import programs
 from distopt.keras.collectives import jax as collectives
 from distopt.keras.frameworks.base import (
     Action,
@@ -21,8 +21,6 @@ from distopt.keras.frameworks.base import (
     nothing,
 )
 
-_BUFFERED_ELEMENTS = 1 << 18
-
 
 class Jax(Framework):
     collectives = collectives
@@ -31,8 +29,9 @@ class Jax(Framework):
     any = staticmethod(jnp.any)
     stack = staticmethod(jnp.stack)
     where = staticmethod(jnp.where)  # type: ignore[assignment]
-    is_tracing = staticmethod(collectives.is_tracing)
-    forget_failure = staticmethod(collectives.forget_failure)
+    is_tracing = staticmethod(programs.is_tracing)
+    needs_buffer = staticmethod(programs.is_worth_a_buffer)
+    forget_failure = staticmethod(programs.forget_failure)
 
     def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:
         return keras.Variable(jnp.full(shape, fill, dtype), dtype=dtype, trainable=False, name=name)
@@ -89,25 +88,14 @@ class Jax(Framework):
             variable.assign(result)
 
     def fail_if(self, truth: Truth, message: str) -> None:
-        fail_now = functools.partial(super().fail_if, message=message)
-        if not self.is_traced(truth):
-            fail_now(truth)
-        elif collectives.can_compile():  # a callback would slow down every launch
+        if self.is_traced(truth):
             jax.lax.cond(truth, lambda: collectives.fail(message), nothing)
         else:
-            jax.lax.cond(truth, lambda: jax.debug.callback(fail_now, True), nothing)
-
-    def as_one_step(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return collectives.as_one_step(function, *arguments)
+            super().fail_if(truth, message)
 
     def moment(self, weights: Sequence[Variable], gradients: Sequence[Tensor]) -> Moment:
         is_traced = any(map(self.is_traced, [*gradients, *map(self.read, weights)]))
         return Moment.UNKNOWN if is_traced else Moment.AFTER_BACKWARD
-
-    def needs_buffer(self, variable: Variable) -> bool:
-        """The exchange needs all gradients at once. XLA would map their memory anew in each step,
-        and pay a page fault for every 4 KiB."""
-        return collectives.can_compile() and math.prod(variable.shape) >= _BUFFERED_ELEMENTS
 
     def holds_value(self, variable: Variable) -> bool:
         """`fit` takes the values out while it runs, and a compiled step may have consumed them."""
