@@ -6,6 +6,7 @@ from distopt.collectives.asynchronous import Asynchronous as _Asynchronous
 from distopt.collectives.compression import Compression
 from distopt.common import *  # noqa: F403
 from distopt.torch import elastic
+from distopt.torch.accelerate_guard import watch_for_accelerate as _watch_for_accelerate
 from distopt.torch.autograd import Differentiable as _Differentiable
 from distopt.torch.batch_norm import SyncBatchNorm
 from distopt.torch.compiling import untraced as _untraced
@@ -19,6 +20,8 @@ from distopt.torch.startup import init  # noqa: F401
 from distopt.torch.state import broadcast_parameters
 from distopt.torch.tensors import requests as _requests
 from distopt.training.pickles import publish as _publish
+
+_watch_for_accelerate()
 
 _blocking = _Differentiable(_requests)
 _asynchronous = _Asynchronous(_requests)

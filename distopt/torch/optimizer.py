@@ -17,6 +17,7 @@ from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Adasum, Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.torch import joining
+from distopt.torch.accelerate_guard import refuse_prepared
 from distopt.torch.adasum import AdasumUpdate, check_combinable
 from distopt.torch.compiling import untraced
 from distopt.torch.gradients.exchange import Exchange
@@ -137,6 +138,8 @@ class DistributedOptimizer(Optimizer):
             groups,
             num_groups,
         )
+        if not options.rule.is_alone:
+            refuse_prepared(optimizer)
         if options.rule.op is Adasum:
             check_combinable(optimizer)
         if shard:

@@ -21,6 +21,7 @@ WITH_TORCH = (
     "distopt.ray",
     "distopt.torch",
     "distopt.torch.elastic",
+    "distopt.torch.huggingface",
     "distopt.torch.lightning",
 )
 WITH_KERAS = (

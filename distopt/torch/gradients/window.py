@@ -180,6 +180,13 @@ class Window:
         self._snapshot = self._guard()
         return False
 
+    def rescale(self, factor: float) -> None:
+        """Multiplies the plain passes so far, for a window that turns out to be short."""
+        if self.state is State.LOCAL and not self.weighting:
+            self.before_pass()
+            _scale([*self.parameters.exchanged, *self.parameters.local], factor)
+            self._snapshot = self._guard()
+
     def fail_pass(self) -> None:
         self.fault = _CUT_SHORT
         self._snapshot = self._guard()

@@ -29,8 +29,9 @@ from torch import Tensor
 from torchmetrics import Metric
 
 import distopt.torch as dist
+from distopt.base.attributes import replaced
 from distopt.torch.lightning import collectives
-from distopt.torch.lightning.metrics import names_of_metrics, replaced
+from distopt.torch.lightning.metrics import names_of_metrics
 
 Explainer = Callable[[], contextlib.AbstractContextManager[None]]
 

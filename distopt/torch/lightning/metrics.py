@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
 
 import distopt.torch as dist
+from distopt.base.attributes import replaced
 
 
 @contextlib.contextmanager
@@ -112,13 +113,3 @@ def _gather(name: str, tensor: Tensor, group: Any = None) -> list[Tensor]:
     gathered = [part.to(tensor.device) for part in dist.allgather_object(own, name)]
     gathered[dist.rank()] = tensor  # keeps its graph
     return gathered
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name, None)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)

@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 import distopt.torch as dist
+from distopt.base.attributes import replaced
 from distopt.collectives.calls import require_same
 from distopt.torch.lightning import collectives, metrics
 from distopt.torch.lightning.environment import Environment, fit_devices
@@ -137,7 +138,7 @@ class DistoptStrategy(ParallelStrategy):
     def setup_environment(self) -> None:
         super().setup_environment()
         reset_seed()
-        self._during_run.enter_context(metrics.replaced(self, "_is_running", True))
+        self._during_run.enter_context(replaced(self, "_is_running", True))
         if self.world_size > 1:
             self._during_run.enter_context(metrics.metrics_over_all_ranks(self._module))
             trainer = self._module.trainer

@@ -1,0 +1,189 @@
+"""Divides a loader's batches among the ranks, so that each sample counts once.
+
+In a *round*, each rank gets one batch. accelerate fills an epoch's last round with repeated
+samples. Here its batches stay short, and a rank that has none runs a *filler* that does not count.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from accelerate.data_loader import (
+    BatchSamplerShard,
+    DataLoaderShard,
+    IterableDatasetShard,
+    SeedableRandomSampler,
+)
+from accelerate.utils import slice_tensors
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+
+import distopt.torch as dist
+from distopt.base.attributes import replaced
+
+
+class Share(NamedTuple):
+    """The sizes of a round's batches, where a full one has 1."""
+
+    own: float = 1.0
+    mean: float = 1.0  # over the ranks
+    samples: int = 0  # of all ranks, unless the round is full
+
+
+FULL = Share()
+
+
+def share_of(loader: Any) -> Share:
+    """That of the batch which a prepared loader has just given."""
+    if loader is None or not loader.end_of_dataloader:
+        return FULL
+    for holder in (loader.dataset, loader.sampler, loader.batch_sampler):
+        # A loader that skips its first batches has one more sampler around the dealer.
+        for each in (holder, getattr(holder, "batch_sampler", None)):
+            if isinstance(each, _Dealer):
+                return each.latest
+    return FULL
+
+
+def count_samples(batch: Any) -> int:
+    """The rows of its first tensor. A batch without one is a list of samples, or counts as one."""
+    tensors = (each for each in _leaves(batch) if getattr(each, "shape", ()))
+    return len(next(tensors, batch if isinstance(batch, list | tuple) else [batch]))
+
+
+def _leaves(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, Mapping | list | tuple):
+        for each in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from _leaves(each)
+    else:
+        yield batch
+
+
+class _Dealer:
+    """accelerate's shards of a sampler and of a stream both have these attributes."""
+
+    batch_size: int | None
+    drop_last: bool
+    num_processes: int
+    process_index: int
+    split_batches: bool
+    even_batches = True
+    latest = FULL  # the loader reads ahead, so this is of use only once it has ended
+
+    def _rounds(self, batches: Iterable[Any], cut: Callable[[Any, slice], Any]) -> Iterator[Any]:
+        if self.split_batches:
+            size = self._full_size
+            for batch in batches:
+                starts = range(0, count_samples(batch), size)
+                yield [cut(batch, slice(start, start + size)) for start in starts]
+            return
+        remaining = iter(batches)
+        while some := list(itertools.islice(remaining, self.num_processes)):
+            if len(some) == self.num_processes or not self.drop_last:
+                yield some
+
+    def _deal(self, rounds: Iterable[list[Any]]) -> Iterator[Any]:
+        rank, ranks = self.process_index, self.num_processes
+        for batches in rounds:
+            samples = list(map(count_samples, batches))
+            sizes = [each / (self._full_size or each or 1) for each in samples]
+            is_dealt = rank < len(batches)
+            share = Share(sizes[rank] if is_dealt else 0.0, sum(sizes) / ranks, sum(samples))
+            self.latest = FULL if share.mean == 1 else share
+            if is_dealt or self.even_batches:
+                yield batches[rank if is_dealt else 0]
+
+    @property
+    def _full_size(self) -> int:
+        """0 if batches have no fixed size."""
+        return (self.batch_size or 0) // (self.num_processes if self.split_batches else 1)
+
+
+class _Indices(_Dealer, BatchSamplerShard):  # type: ignore[misc]
+    def __iter__(self) -> Iterator[Any]:
+        return self._deal(self._rounds(self.batch_sampler, lambda batch, part: batch[part]))
+
+    def set_epoch(self, epoch: int) -> None:
+        for each in (self.batch_sampler, self.sampler):
+            if hasattr(each, "set_epoch"):
+                each.set_epoch(epoch)
+
+    @property
+    def sampler(self) -> Any:
+        return getattr(self.batch_sampler, "sampler", None)
+
+    @sampler.setter
+    def sampler(self, sampler: Any) -> None:
+        self.batch_sampler.sampler = sampler
+
+
+class _Stream(_Dealer, IterableDatasetShard):  # type: ignore[misc]
+    """Deals whole batches, which may differ in shape, after the loader's workers have made them."""
+
+    def __init__(self, loader: DataLoader[Any], config: Any) -> None:
+        splits = config.split_batches and loader.batch_size is not None
+        place = dist.size(), dist.rank()
+        super().__init__(loader.dataset, loader.batch_size, loader.drop_last, *place, splits)
+        self._loader = loader
+        self._is_sent = config.dispatch_batches is not False and dist.size() > 1
+
+    def __iter__(self) -> Iterator[Any]:
+        rounds = self._rounds(self._loader, slice_tensors)
+        return self._deal(_from_first_rank(rounds) if self._is_sent else rounds)
+
+    def __len__(self) -> int:
+        whole, rest = divmod(len(self._loader), 1 if self.split_batches else self.num_processes)
+        return whole + bool(rest and not self.drop_last)
+
+
+def _from_first_rank(rounds: Iterator[list[Any]]) -> Iterator[list[Any]]:
+    name = "the next batches of a stream"
+    while batches := dist.broadcast_object(None if dist.rank() else next(rounds, None), 0, name):
+        yield batches
+
+
+class Loader(DataLoaderShard):  # type: ignore[misc]
+    unused = 0  # the batches that it has given since the last backward pass
+    share = FULL  # of the latest, also when the epoch is over
+
+    def __iter__(self) -> Iterator[Any]:
+        self.unused = 0
+        for batch in super().__iter__():
+            self.unused, self.share = self.unused + 1, share_of(self)
+            if self.end_of_dataloader:
+                self.remainder = self.share.samples
+            yield batch
+
+
+def divide(
+    loader: DataLoader[Any], config: Any, prepare: Callable[[DataLoader[Any]], Any]
+) -> Loader:
+    """`prepare` is accelerate's own, which sees to devices and to one order on all ranks."""
+    if isinstance(loader.batch_sampler, dist.BatchSampler):
+        raise ValueError(
+            "distopt's BatchSampler has divided this loader among the ranks, and prepare() would "
+            "divide it again. Give the loader a batch_size instead, or do not prepare it."
+        )
+    key = "sampler" if isinstance(loader.sampler, BatchSampler) else "batch_sampler"
+    is_stream = isinstance(loader.dataset, IterableDataset) or getattr(loader, key) is None
+    with replaced(config, "dispatch_batches", False):
+        prepared = prepare(loader)
+    if is_stream:
+        stream = _Stream(loader, config)
+        base = type(prepared.base_dataloader)
+        prepared.base_dataloader = base(stream, batch_size=None, collate_fn=_as_it_is)
+    else:
+        batches = getattr(prepared, key)
+        batches = batches.batch_sampler if isinstance(batches, BatchSamplerShard) else batches
+        splits = config.split_batches and dist.size() > 1
+        indices = _Indices(batches, dist.size(), dist.rank(), splits, config.even_batches)
+        if isinstance(sampler := indices.sampler, SeedableRandomSampler):
+            # By default it is torch's, which a script may set for each rank.
+            sampler.initial_seed = dist.broadcast_object(sampler.initial_seed, 0, "a loader's seed")
+        vars(prepared.base_dataloader)[key] = indices  # a DataLoader refuses the assignment
+    divided: Loader = object.__new__(Loader)
+    divided.__dict__.update(vars(prepared))
+    return divided
+
+
+def _as_it_is(batch: Any) -> Any:
+    return batch
