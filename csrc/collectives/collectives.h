@@ -14,6 +14,17 @@ namespace distopt {
 // A few numbers that are summed over the ranks while they agree, and so cost no round of their own.
 using Sums = std::array<double, 4>;
 
+// All that a round's header adds up over the ranks.
+struct Totals {
+  Sums sums{};
+  double blocked = 0;  // the seconds for which the request before held up the program
+
+  void add(const Totals& other) {
+    for (std::size_t i = 0; i < sums.size(); ++i) sums[i] += other.sums[i];
+    blocked += other.blocked;
+  }
+};
+
 // Reductions. `dtype` is what travels, so for a stream that rounds it is the wire's.
 
 void allreduce(Transport& transport, const Stream& stream, DType dtype, const Reduction& reduction);

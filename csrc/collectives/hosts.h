@@ -24,12 +24,12 @@ void allgather(Hierarchy& hierarchy, std::span<const Stream> streams);
 bool fits_packet(const Hierarchy& hierarchy, const Stream& stream, DType dtype,
                  const Reduction& reduction);
 
-// If all ranks pass one `fingerprint`, returns the total of their `sums`, and keeps the reduction
+// If all ranks pass one `fingerprint`, returns the sum of their `own`, and keeps the reduction
 // of their streams for read_packet(). A stream must fit, and may be empty. No tensor is written,
 // and the reduction's divisor and postscale need not be known yet.
-std::optional<Sums> reduce_packets(Hierarchy& hierarchy, std::uint64_t fingerprint,
-                                   const Sums& sums, const Stream& stream, DType dtype,
-                                   const Reduction& reduction);
+std::optional<Totals> reduce_packets(Hierarchy& hierarchy, std::uint64_t fingerprint,
+                                     const Totals& own, const Stream& stream, DType dtype,
+                                     const Reduction& reduction);
 
 void read_packet(Hierarchy& hierarchy, const Stream& stream, DType dtype,
                  const Reduction& reduction);

@@ -16,7 +16,7 @@ struct Header {
   std::uint64_t fingerprint;
   std::uint64_t bytes;  // of the values that follow
   std::uint64_t alike;
-  Sums sums;
+  Totals totals;
 };
 constexpr std::size_t kHeaderBytes = kCacheLine;
 static_assert(sizeof(Header) <= kHeaderBytes);
@@ -41,7 +41,7 @@ void merge(Inbox packets, std::byte* to, DType dtype, const Reduction& reduction
   for (const std::byte* packet : packets.subspan(1)) {
     const Header next = header_of(packet);
     total.alike &= next.alike && next.fingerprint == total.fingerprint && next.bytes == total.bytes;
-    for (std::size_t i = 0; i < total.sums.size(); ++i) total.sums[i] += next.sums[i];
+    total.totals.add(next.totals);
     sources.push_back(packet + kHeaderBytes);
   }
   if (!total.alike) total.bytes = 0;
@@ -94,16 +94,16 @@ bool fits_packet(const Hierarchy& hierarchy, const Stream& stream, DType dtype,
          reduces_by_host(in_packet(dtype), reduction);
 }
 
-std::optional<Sums> reduce_packets(Hierarchy& hierarchy, std::uint64_t fingerprint,
-                                   const Sums& sums, const Stream& stream, DType dtype,
-                                   const Reduction& reduction) {
+std::optional<Totals> reduce_packets(Hierarchy& hierarchy, std::uint64_t fingerprint,
+                                     const Totals& own, const Stream& stream, DType dtype,
+                                     const Reduction& reduction) {
   Transport& local = *hierarchy.local;
   const bool leads = local.rank == 0;
   std::byte* packet = hierarchy.packet.data();
 
   std::byte* outbox = local.outbox();
   const std::size_t count = count_of(stream, dtype);
-  const Header header{fingerprint, count * size_of(in_packet(dtype)), true, sums};
+  const Header header{fingerprint, count * size_of(in_packet(dtype)), true, own};
   std::memcpy(outbox, &header, sizeof header);
   if (is_16_bit_float(dtype)) {
     stream.read(0, stream.bytes(), packet);
@@ -128,7 +128,7 @@ std::optional<Sums> reduce_packets(Hierarchy& hierarchy, std::uint64_t fingerpri
   local.release();
 
   const Header total = header_of(packet);
-  return total.alike ? std::optional(total.sums) : std::nullopt;
+  return total.alike ? std::optional(total.totals) : std::nullopt;
 }
 
 void read_packet(Hierarchy& hierarchy, const Stream& stream, DType dtype,

@@ -30,7 +30,7 @@ Summary read_headers(Inbox inbox, std::vector<Header>& headers) {
       summary.verdict = std::max(summary.verdict, Verdict::DetailsDiffer);
     }
     summary.tentative &= header.tentative;
-    for (std::size_t i = 0; i < header.sums.size(); ++i) summary.sums[i] += header.sums[i];
+    summary.totals.add(header.totals());
   }
   if (!first) summary.verdict = Verdict::AllJoined;
   return summary;

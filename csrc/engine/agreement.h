@@ -31,10 +31,13 @@ struct Header {
   bool records = false;      // rank 0 of the job writes a timeline
   bool has_events = false;   // for that timeline
   std::uint32_t queued = 0;  // how many requests the rank has
-  std::uint64_t fresh = 0;   // how many of them are new since the last negotiation
+  std::uint32_t fresh = 0;   // how many of them are new since the last negotiation
+  float blocked = 0;         // as in Totals
   std::uint64_t key = 0;
   std::uint64_t signature = 0;
   Sums sums{};
+
+  Totals totals() const { return {sums, blocked}; }
 
   // If all headers are plain and have one signature, the request runs and nothing else is needed.
   bool is_plain() const { return presence == Presence::Active && !records && !has_events; }
@@ -46,7 +49,7 @@ enum class Verdict { Agreed, DetailsDiffer, RequestsDiffer, AllJoined, SomeoneLe
 // What the headers say together.
 struct Summary {
   Verdict verdict = Verdict::Agreed;
-  Sums sums{};
+  Totals totals;
   int joined = 0;
   bool tentative = true;
   bool records = false;

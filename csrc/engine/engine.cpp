@@ -154,9 +154,10 @@ void Engine::enqueue(std::shared_ptr<Request> request) {
                 " was called while this rank is in join(). Have all threads finish their "
                 "collectives before one calls join().");
   }
-  if (!request->follows_up) {
-    many_requesters_ |= requester_ != std::thread::id{} && requester_ != self;
+  if (!request->follows_up && requester_ != self) {
+    many_requesters_ |= requester_ != std::thread::id{};
     requester_ = self;
+    requester_work_ = WorkMeter();
   }
   request->submitted = Clock::now();
   if (request->joins) {
@@ -169,7 +170,8 @@ void Engine::enqueue(std::shared_ptr<Request> request) {
 void Engine::await(Lock& lock, Request& request, Clock::time_point now,
                    const Interrupt& interrupt) {
   if (!request.done) {
-    waits_.push_back({&request, now, std::this_thread::get_id()});
+    Wait& wait = waits_.emplace_back(Wait{&request, now, std::this_thread::get_id(), {}});
+    if (wait.thread != requester_) wait.requester.emplace(requester_work_).reset();
     if (driver_ != std::thread::id{}) work_arrived_.notify_one();  // it may be dozing
     drive_until(lock, [&] { return request.done; }, interrupt);
   }

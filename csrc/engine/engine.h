@@ -17,7 +17,9 @@
 #include "engine/join.h"
 #include "engine/process_state.h"
 #include "engine/queue.h"
+#include "engine/straggling.h"
 #include "engine/watchdog.h"
+#include "engine/work_meter.h"
 
 namespace distopt {
 
@@ -83,6 +85,7 @@ class Engine {
     Request* request;
     Clock::time_point since;
     std::thread::id thread;
+    std::optional<WorkMeter> requester;  // if that is another thread, which may compute meanwhile
   };
 
   // The rank, over all engines of its process.
@@ -105,6 +108,7 @@ class Engine {
   bool has_news() const;
   bool blocked() const;
   const Request* awaited() const;
+  Clock::duration time_blocked(const Request& request, Clock::time_point now) const;
   void check_not_abandoned() const;
   void complete(Request& request, std::exception_ptr error);
   void end_with(std::function<std::exception_ptr(const Request&)> error_for);
@@ -116,6 +120,7 @@ class Engine {
   void begin_transfer(const Summary& summary);
   std::exception_ptr run_unusual(const Summary& summary);
   void end_transfer(const Summary& summary, std::exception_ptr error);
+  void check_own_pace(const Summary& summary);
   void serve_probes();
   void wait_for_news();
   void reorder();
@@ -149,6 +154,8 @@ class Engine {
   std::optional<Clock::time_point> agreed_;      // set if the round goes into the timeline
   std::vector<std::shared_ptr<Request>> stuck_;  // while a deadlock is being reported
   Clock::time_point last_check_;
+  Straggling straggling_{limits_.warning};
+  Clock::duration blocked_{};  // by the latest request
   std::uint64_t rounds_ = 0, turns_ = 0, join_round_ = 0;
   int in_join_ = 0;  // at the last negotiation
   bool transferring_ = false;
@@ -170,6 +177,7 @@ class Engine {
   Chain obstacles_;  // to the request that was made at `traced_`
   Clock::time_point traced_;
   std::thread::id driver_, requester_;
+  WorkMeter requester_work_;
   bool many_requesters_ = false;
   bool leaving_ = false;
   std::optional<Failure> abandoned_;

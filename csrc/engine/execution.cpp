@@ -67,8 +67,8 @@ void Execution::offer_early(std::byte* place, std::size_t room) {
   if (sent_early_) stream.read(0, stream.bytes(), place);
 }
 
-std::optional<Sums> reduce_headers(Transport& transport, std::uint64_t fingerprint,
-                                   const Sums& sums, Execution* execution) {
+std::optional<Totals> reduce_headers(Transport& transport, std::uint64_t fingerprint,
+                                     const Totals& own, Execution* execution) {
   Hierarchy& hierarchy = *transport.hierarchy;
   const Stream nothing;
   const Stream* early = &nothing;
@@ -79,7 +79,7 @@ std::optional<Sums> reduce_headers(Transport& transport, std::uint64_t fingerpri
     if (hosts::fits_packet(hierarchy, stream, method.dtype, method.reduction)) early = &stream;
   }
   const auto total =
-      hosts::reduce_packets(hierarchy, fingerprint, sums, *early, method.dtype, method.reduction);
+      hosts::reduce_packets(hierarchy, fingerprint, own, *early, method.dtype, method.reduction);
   if (!total || !fingerprint) return std::nullopt;
   if (early->bytes()) execution->is_in_packet_ = true;
   return total;

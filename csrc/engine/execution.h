@@ -27,7 +27,7 @@ class Execution {
   void run();
 
  private:
-  friend std::optional<Sums> reduce_headers(Transport&, std::uint64_t, const Sums&, Execution*);
+  friend std::optional<Totals> reduce_headers(Transport&, std::uint64_t, const Totals&, Execution*);
 
   // What the ranks do to the elements of a stream as they travel.
   struct Method {
@@ -56,10 +56,10 @@ class Execution {
 
 // The header on a transport that has a hierarchy. It is reduced, not gathered, so its size does
 // not grow with the ranks. If all pass the same `fingerprint`, and it is not 0, this returns the
-// total of their `sums`, and the request can run(). A small allreduce has then sent its data
+// sum of their `own`, and the request can run(). A small allreduce has then sent its data
 // already. Otherwise it returns nothing on all ranks. `execution` is null on a rank that has no
 // request.
-std::optional<Sums> reduce_headers(Transport& transport, std::uint64_t fingerprint,
-                                   const Sums& sums, Execution* execution);
+std::optional<Totals> reduce_headers(Transport& transport, std::uint64_t fingerprint,
+                                     const Totals& own, Execution* execution);
 
 }  // namespace distopt

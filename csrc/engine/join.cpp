@@ -189,7 +189,7 @@ std::string run_with_joined_ranks(Transport& transport, Request* request,
   piece.wire = plan.wire;
   piece.weighted = plan.weighted;
   piece.over_active = plan.over_active;
-  piece.sums = summary.sums;
+  piece.sums = summary.totals.sums;
   piece.joined = summary.joined;
   if (plan.kind == Kind::Allreduce) reduce_in_pieces(transport, piece, portions, streams);
   if (plan.kind == Kind::Allgather) {

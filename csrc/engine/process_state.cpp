@@ -67,7 +67,7 @@ void Engine::break_down(const std::exception& cause) {
     Lock lock(mutex_);
     if (const Request* request = awaited()) {
       const Clock::time_point now = Clock::now();
-      const Phases phases{waiting_since(*request), now, now};
+      const Phases phases{waiting_since(*request), now, now, time_blocked(*request, now)};
       timeline.record(*request, group_.process_set, Outcome::Unfinished, phases);
     }
     lock.unlock();

@@ -1,6 +1,7 @@
 // The engines of one process: that of the whole job, and one for each process set that it is in.
 #pragma once
 
+#include <atomic>
 #include <mutex>
 #include <thread>
 #include <vector>
@@ -15,6 +16,8 @@ class ProcessState {
  public:
   Timeline timeline;
   const std::thread::id first_thread = std::this_thread::get_id();  // it has called init()
+  std::atomic<Clock::rep> blocked = 0;                              // in all groups so far
+  std::atomic<bool> is_named_as_slow = false;
 
   void add(Engine& engine) {
     const std::lock_guard lock(mutex_);

@@ -1,4 +1,6 @@
 // What the engine's driver does. agreement.h describes a round.
+#include <cstdio>
+
 #include "engine/engine.h"
 #include "engine/execution.h"
 #include "errors.h"
@@ -20,8 +22,8 @@ void Engine::run_round() {
   if (transport_->hierarchy) {
     const std::uint64_t fingerprint = own.is_plain() ? own.signature | 1 : 0;
     Execution* const early = execution ? &*execution : nullptr;
-    if (const auto sums = reduce_headers(*transport_, fingerprint, own.sums, early)) {
-      const Summary summary{.sums = *sums};
+    if (const auto totals = reduce_headers(*transport_, fingerprint, own.totals(), early)) {
+      const Summary summary{.totals = *totals};
       begin_transfer(summary);
       execution->run();
       return end_transfer(summary, nullptr);
@@ -60,7 +62,8 @@ Header Engine::next_header() {
   // Only the driver removes requests, so this one stays alive.
   current_ = queue_.next();
   own.queued = static_cast<std::uint32_t>(queue_.size());
-  own.fresh = queue_.fresh();
+  own.fresh = static_cast<std::uint32_t>(queue_.fresh());
+  own.blocked = static_cast<float>(Seconds(blocked_).count());
   if (current_) {
     own.tentative = current_->tentative;
     own.key = current_->key;
@@ -82,7 +85,7 @@ void Engine::begin_transfer(const Summary& summary) {
   agreed_.reset();
   if (group_.ranks[0] == 0 ? summary.records : timeline.is_on()) agreed_ = Clock::now();
   if (current_) {
-    current_->sums = summary.sums;
+    current_->sums = summary.totals.sums;
     current_->joined = summary.joined;
     const bool is_external = !current_->tensors.empty() && current_->tensors[0].external;
     if (is_external && summary.verdict == Verdict::Agreed && !summary.joined) {
@@ -118,21 +121,50 @@ void Engine::end_transfer(const Summary& summary, std::exception_ptr error) {
                       : request.declined ? Outcome::Declined
                                          : Outcome::Done;
     if (!current_ && !ends_join) outcome = Outcome::WhileJoined;
+    Lock lock(mutex_);
+    const Clock::duration blocked = time_blocked(request, now);
+    lock.unlock();
     process_->timeline.record(request, group_.process_set, outcome,
-                              {waiting_since(request), *agreed_, now});
+                              {waiting_since(request), *agreed_, now, blocked});
   }
   if (summary.records || summary.has_events) {
     process_->timeline.hand_over(*transport_, group_);
     now = Clock::now();
   }
   transferring_ = false;
+  if (current_) check_own_pace(summary);
 
   const Lock lock(mutex_);
+  // A rank in join() has run out of work, and loses nothing.
+  blocked_ = join_ || !current_ ? Clock::duration{} : time_blocked(*current_, now);
+  process_->blocked.fetch_add(blocked_.count(), std::memory_order_relaxed);
+  for (Wait& wait : waits_) {
+    if (wait.requester) wait.requester->reset();
+  }
   last_completion_ = now;
   ++matches_;
   if (ends_join) complete(*std::exchange(join_, nullptr), nullptr);
   if (current_) complete(*current_, std::move(error));
   queue_.pop(std::exchange(current_, nullptr));
+}
+
+// The headers tell of the request before, so this looks at the time until that one ended.
+void Engine::check_own_pace(const Summary& summary) {
+  const int others = size() - summary.joined - 1;
+  if (!others || !limits_.print_warnings || !matches_) return;
+  const auto loss = straggling_.observe({
+      .end = last_completion_,
+      .key = current_->key,
+      .others_blocked = (Seconds(summary.totals.blocked) - blocked_) / others,
+      .own_total = Clock::duration(process_->blocked.load(std::memory_order_relaxed)),
+  });
+  if (!loss || process_->is_named_as_slow.exchange(true)) return;
+  std::fprintf(stderr,
+               "distopt: %s is slow: the other ranks%s have lost %.0f%% of the last %s waiting for "
+               "it. Look at its data loading and its host, or record a timeline for `distopt "
+               "report`.\n",
+               group_.list_with_hosts({rank()}).c_str(), group_.where().c_str(),
+               100 * (loss->lost / loss->of), in_seconds(loss->of).c_str());
 }
 
 void Engine::reorder() {
@@ -256,6 +288,17 @@ const Request* Engine::awaited() const {
 // Rounds that only negotiate are no progress.
 Clock::time_point Engine::waiting_since(const Request& request) const {
   return std::max(request.submitted, last_completion_);
+}
+
+// A thread that waits for any request is held up by those that run before it.
+Clock::duration Engine::time_blocked(const Request& request, Clock::time_point now) const {
+  if (waits_.empty()) return {};
+  const Wait& wait = waits_.front();
+  Clock::duration time = now - std::max(wait.since, waiting_since(request));
+  // The thread that completes a future waits at once, and the program only when it needs the
+  // result.
+  if (wait.requester) time -= wait.requester->worked();
+  return std::max(time, Clock::duration{});
 }
 
 void Engine::on_long_wait(Clock::time_point start) {

@@ -44,12 +44,12 @@ std::string in_capitals(std::string text) {
 
 // A batch is the number of events that found no room, and then events, each followed by its name.
 struct Timeline::Event {
-  std::int64_t submitted, waiting, agreed, done;
+  std::int64_t submitted, waiting, agreed, done, blocked;
   std::uint64_t bytes;
   std::int32_t process_set;
   std::uint16_t name_bytes;
   Kind kind;
-  bool joins;
+  bool joins, is_external;
   Outcome outcome;
 };
 
@@ -89,11 +89,13 @@ void Timeline::record(const Request& request, int process_set, Outcome outcome,
   event.waiting = wall_time(phases.waiting);
   event.agreed = wall_time(phases.agreed);
   event.done = wall_time(phases.done);
+  event.blocked = std::chrono::nanoseconds(phases.blocked).count();
   for (const Tensor& tensor : request.tensors) event.bytes += bytes_anywhere(tensor);
   event.process_set = process_set;
   event.name_bytes = static_cast<std::uint16_t>(name.size());
   event.kind = request.kind;
   event.joins = request.joins;
+  event.is_external = !request.tensors.empty() && request.tensors[0].external;
   event.outcome = outcome;
 
   const std::lock_guard lock(mutex_);
@@ -196,7 +198,9 @@ std::string Timeline::format(Output& output, int rank, const Event& event,
   const std::string details =
       "\"args\":{\"tensor\":" + json_text(name.empty() ? kind : (kind + '.').append(name)) +
       ",\"bytes\":" + std::to_string(event.bytes) +
-      ",\"queued_us\":" + microseconds(event.waiting - event.submitted) + ",\"outcome\":\"" +
+      ",\"queued_us\":" + microseconds(event.waiting - event.submitted) +
+      ",\"blocked_us\":" + microseconds(event.blocked) +
+      (event.is_external ? ",\"external\":true" : "") + ",\"outcome\":\"" +
       outcomes[static_cast<int>(event.outcome)] + "\"}";
   // Viewers drop what lies before time zero, as an event from a host with a slow clock may.
   const auto since_origin = [&](std::int64_t time) {

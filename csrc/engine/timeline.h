@@ -22,6 +22,7 @@ enum class Outcome : std::uint8_t { Done, Declined, Failed, WhileJoined, Unfinis
 
 struct Phases {
   Clock::time_point waiting, agreed, done;
+  Clock::duration blocked;  // the last part of that, in which the program waited
 };
 
 // One for each process. Any thread may call it.

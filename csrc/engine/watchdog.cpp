@@ -12,13 +12,13 @@ Clock::duration ticks(Seconds seconds) {
   return std::chrono::duration_cast<Clock::duration>(seconds);
 }
 
+}  // namespace
+
 std::string in_seconds(Seconds time) {
   char text[32];
   std::snprintf(text, sizeof text, time.count() < 10 ? "%.1f s" : "%.0f s", time.count());
   return text;
 }
-
-}  // namespace
 
 Failure Failure::of(const std::exception& error, bool announced) {
   Cause cause = Fault;

@@ -19,6 +19,8 @@ namespace distopt {
 
 using Seconds = std::chrono::duration<double>;
 
+std::string in_seconds(Seconds time);
+
 struct Limits {
   Seconds warning{60};
   std::optional<Seconds> timeout;  // a hard deadline, whether or not the missing ranks answer

@@ -16,11 +16,10 @@ import numpy as np
 import distopt
 from distopt import _core
 from distopt.base.errors import DistoptError
+from distopt.base.wording import abridged, counted
 from distopt.cli import installed
 from distopt.cli.findings import (
     Finding,
-    abridged,
-    counted,
     format_findings,
     from_error,
     problem,

@@ -1,7 +1,7 @@
 """The lines of the doctor's report."""
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -30,14 +30,6 @@ def from_error(topic: str, error: Exception) -> Finding:
     """distopt's errors give the cause in one sentence, and then the remedy."""
     cause, _, remedy = str(error).partition(". ")
     return problem(topic, cause, remedy or "Mend this, and run the doctor again.")
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
-
-
-def abridged(names: Sequence[str], most: int = 8) -> str:
-    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 
 
 def format_findings(findings: Iterable[Finding]) -> str:

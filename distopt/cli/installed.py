@@ -11,7 +11,8 @@ from importlib import metadata
 
 import distopt
 from distopt.base.errors import DistoptError
-from distopt.cli.findings import Finding, counted, problem, warning
+from distopt.base.wording import counted
+from distopt.cli.findings import Finding, problem, warning
 from distopt.cli.library import load_library
 
 PROBE_SECONDS = 90

@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 import distopt
-from distopt.cli import doctor
+from distopt.cli import doctor, report
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -13,5 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     summary = "check the installation, alone or under a launcher; the status is 1 for a problem"
     commands = parser.add_subparsers(required=True, dest="command")
     commands.add_parser("doctor", help=summary, description=summary)
-    parser.parse_args(arguments)
-    return doctor.main()
+    summary = "say where the time in a timeline went: compute, exchange, and waiting for which rank"
+    report.add_arguments(commands.add_parser("report", help=summary, description=summary))
+    options = parser.parse_args(arguments)
+    return report.main(options) if options.command == "report" else doctor.main()

@@ -9,8 +9,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from distopt.base.errors import DistoptError
+from distopt.base.wording import abridged
 from distopt.cli import hosts
-from distopt.cli.findings import abridged
 from distopt.cli.flags import START_TIMEOUT_SECONDS, parse
 from distopt.cli.installed import show_build
 from distopt.cli.library import Library, Mpirun, find_mpirun, load_library

@@ -1,0 +1,1 @@
+"""`distopt report`: where the time in a timeline went."""
