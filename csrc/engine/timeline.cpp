@@ -35,6 +35,16 @@ std::uint64_t bytes_anywhere(const Tensor& tensor) {
   return bytes;
 }
 
+// The groups of torch.distributed have negative numbers, which a trace's threads cannot have.
+std::int64_t row_of(std::int64_t process_set) {
+  return process_set < 0 ? (1 << 30) - 1 - process_set : process_set;
+}
+
+std::string label_of(int process_set) {
+  if (process_set < 0) return "a group of torch.distributed";
+  return process_set ? "process set " + std::to_string(process_set) : "all ranks";
+}
+
 std::string in_capitals(std::string text) {
   for (char& letter : text) letter = static_cast<char>(std::toupper(letter));
   return text;
@@ -177,7 +187,7 @@ std::string Timeline::format(Output& output, int rank, const Event& event,
                              std::string_view name) const {
   std::string text;
   const std::string row =
-      ",\"pid\":" + std::to_string(rank) + ",\"tid\":" + std::to_string(event.process_set);
+      ",\"pid\":" + std::to_string(rank) + ",\"tid\":" + std::to_string(row_of(event.process_set));
   const auto add = [&](const std::string& title, const std::string& fields) {
     text += ",\n{\"name\":\"" + title + '"' + row + ',' + fields + '}';
   };
@@ -189,8 +199,7 @@ std::string Timeline::format(Output& output, int rank, const Event& event,
     add("process_sort_index", R"("ph":"M","args":{"sort_index":)" + std::to_string(rank) + '}');
   }
   if (output.rows.emplace(rank, event.process_set).second) {
-    add_label("thread_name",
-              event.process_set ? "process set " + std::to_string(event.process_set) : "all ranks");
+    add_label("thread_name", label_of(event.process_set));
   }
 
   constexpr const char* outcomes[] = {"done", "declined", "failed", "stood in", "unfinished"};

@@ -104,7 +104,28 @@ def with_lightning(_, is_alone):
     return [result.detach().numpy() for result in results]
 
 
+def with_optax(_, is_alone):
+    import jax
+    import optax
+
+    import distopt.jax as dist
+
+    optimizer = optax.adam(0.1) if is_alone else dist.DistributedOptimizer(optax.adam(0.1))
+
+    @jax.jit
+    def step(params, state, x, y):
+        gradients = jax.grad(lambda params: ((x @ params[0] + params[1] - y) ** 2).mean())(params)
+        updates, state = optimizer.update(gradients, state, params)
+        return optax.apply_updates(params, updates), state
+
+    (x, y, size), params, state = data(is_alone), START, optimizer.init(START)
+    for first in range(0, len(x), size):
+        params, state = step(params, state, x[first : first + size], y[first : first + size])
+    return params
+
+
 TRAINERS = {
+    "optax": with_optax,
     "keras": with_keras,
     "tf_keras": with_keras,
     "torch": with_torch,

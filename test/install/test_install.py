@@ -152,6 +152,14 @@ def test_the_floors_of_torch_lightning_jax_and_keras(wheel, folder):
     assert environment.equals_one_process("keras", KERAS_BACKEND="jax")
 
 
+@pytest.mark.parametrize("is_oldest", [False, True])
+def test_jax_alone_and_without_mpi(wheel, folder, is_oldest):
+    versions = floors("jax", "optax") if is_oldest else map(pinned, ["jax", "optax"])
+    environment = Environment(folder, f"{wheel}[optax]", *versions)
+    assert environment.equals_one_process("optax", DISTOPT_NETWORK="zeromq")
+    assert not environment.has("keras") and not environment.has("torch")
+
+
 def test_the_same_wheel_with_open_mpi_5(wheel, folder, monkeypatch):
     monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT", "1")
     monkeypatch.setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1")

@@ -25,6 +25,8 @@ WITH_TORCH = (
     "distopt.torch.lightning",
 )
 WITH_KERAS = (
+    "distopt.jax",
+    "distopt.jax.elastic",
     "distopt.keras",
     "distopt.keras.callbacks",
     "distopt.keras.elastic",

@@ -30,9 +30,11 @@ DDP = """
 
     torch.distributed.init_process_group("distopt")
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64))
+    alone, _ = torch.distributed.new_subgroups(1)
     for step in range(12):
         time.sleep(0.2 * torch.distributed.get_rank())
         model(torch.randn(8, 64)).sum().backward()
+        torch.distributed.barrier(alone)
 """
 KERAS = """
     import time, keras, numpy as np
