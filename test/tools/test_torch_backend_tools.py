@@ -2,6 +2,7 @@
 
 import copy
 import re
+import sys
 
 import pytest
 import torch
@@ -97,7 +98,7 @@ def test_a_launcher_needs_no_address(jobs):
     torchrun = ["--nproc-per-node=3", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     for launcher in (
         jobs.launcher,
-        module_launcher("distopt.cli.run", "--gloo", "-np", "3", "python"),
+        module_launcher("distopt.cli.run", "--gloo", "-np", "3", sys.executable),
         module_launcher("torch.distributed.run", *torchrun, "--local-addr=127.0.0.1"),
     ):
         outcome = jobs.run(program, 3, launcher=launcher, timeout=120)
