@@ -17,7 +17,7 @@ struct Group {
 
   std::vector<std::string> hosts;
   std::vector<int> ranks;  // ascending
-  int process_set = 0;  // negative for a group that is known only by its ranks
+  int process_set = 0;     // negative for a group that is known only by its ranks
 
   // " in process set 2", or nothing for the whole job.
   std::string where() const;

@@ -174,7 +174,7 @@ class Pipeline:
         if self._is_alone():
             return sent, False
         shared = state._replace(
-            distopt_window=None, distopt_buffers=None, stepped=None, grad_norm=None
+            distopt_window=None, distopt_buffers=(), stepped=None, grad_norm=None
         )
         probe, watched = self._replica.probe(given.params, shared, len(sent) - 2)
         call = graph_calls.reduction(
@@ -263,6 +263,6 @@ def _mean_of(
         value, gradient = collectives.allreduce(shares, name="value_fn", process_set=process_set)
         # Zero, but with that gradient.
         terms = jax.tree.map(lambda g, p, f: jnp.sum(g * (p - f)).real, gradient, params, fixed)
-        return value + sum(jax.tree.leaves(terms)).astype(value.dtype)
+        return value + jnp.asarray(sum(jax.tree.leaves(terms)), value.dtype)
 
     return whole

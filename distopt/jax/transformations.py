@@ -26,7 +26,7 @@ def _adasum(stack: Array, axis: int) -> Array:
     return adasum_of(list(jnp.moveaxis(wide, axis, 0)), jnp.sum, jnp.where).astype(stack.dtype)
 
 
-_NONLINEAR = {Min: jnp.min, Max: jnp.max, Product: jnp.prod, Adasum: _adasum}
+_NONLINEAR: dict[Any, Any] = {Min: jnp.min, Max: jnp.max, Product: jnp.prod, Adasum: _adasum}
 
 
 def _push_forward(

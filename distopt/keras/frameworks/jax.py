@@ -30,7 +30,7 @@ class Jax(Framework):
     stack = staticmethod(jnp.stack)
     where = staticmethod(jnp.where)  # type: ignore[assignment]
     is_tracing = staticmethod(programs.is_tracing)
-    needs_buffer = staticmethod(programs.is_worth_a_buffer)
+    needs_buffer = staticmethod(programs.is_worth_a_buffer)  # type: ignore[assignment]
     forget_failure = staticmethod(programs.forget_failure)
 
     def cell(self, name: str, shape: Sequence[int], dtype: str, fill: float = 0) -> Variable:

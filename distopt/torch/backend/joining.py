@@ -1,5 +1,6 @@
 """`init_process_group` and `new_group`: which ranks of distopt's job a process group is."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -64,8 +65,8 @@ def create(description: Any) -> ProcessGroup:
 def _join(store: Any, rank: int, size: int) -> None:
     found = find_launcher()
     if not lifecycle.is_initialized() and (not found or (found.rank, found.size) != (rank, size)):
-        meeting = {"speaks_mpi": False, "open_store": lambda: TorchStore(store, rank, size)}
-        assign(Launcher("torch.distributed", size, "", rank, **meeting))
+        meet = functools.partial(TorchStore, store, rank, size)
+        assign(Launcher("torch.distributed", size, "", rank, speaks_mpi=False, open_store=meet))
     startup.init()
     _check_place(rank, size)
     if subgroups_of(world := lifecycle.current_world()) is None:

@@ -73,7 +73,7 @@ class ProcessGroup(dist.ProcessGroup):
         )
         return self._start(what, call, outputs)
 
-    def reduce_scatter_single_coalesced(  # type: ignore[override]
+    def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         op, factor = _op_of(opts)
@@ -106,7 +106,7 @@ class ProcessGroup(dist.ProcessGroup):
         call = requests.broadcast(_data(tensors), True, root, self._name, self._members)
         return self._start("broadcast", call, tensors)
 
-    def all_gather_single_coalesced(  # type: ignore[override]
+    def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         self._check_parts(outputs, inputs)
@@ -131,7 +131,7 @@ class ProcessGroup(dist.ProcessGroup):
         every = [part for parts in outputs for part in parts]
         return self._start(f"all_gather of the sizes {sizes}", call, every, deliver)
 
-    def allgather_coalesced(  # type: ignore[override]
+    def allgather_coalesced(
         self, by_rank: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
         return self.allgather(list(map(list, zip(*by_rank, strict=True))), inputs)
@@ -148,10 +148,10 @@ class ProcessGroup(dist.ProcessGroup):
         sent = inputs[0] if inputs else self._only(None, own)
         return self._exchange(f"scatter from rank {self._ranks[root]}", self._only(root, own), sent)
 
-    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:  # type: ignore[override]
+    def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._exchange("all_to_all", outputs, inputs)
 
-    def all_to_all_single(  # type: ignore[override]
+    def all_to_all_single(
         self, output: Tensor, whole: Tensor, from_each: Any, to_each: Any, opts: Any = None
     ) -> Work:
         parts = output.detach().split(
@@ -166,14 +166,14 @@ class ProcessGroup(dist.ProcessGroup):
         call = requests.alltoall(whole, sizes, self._name, self._members)
         return self._start(what, call, received, lambda r: self._distribute(received, *r[0]))
 
-    def barrier(self, opts: Any = None) -> Work:  # type: ignore[override]
+    def barrier(self, opts: Any = None) -> Work:
         """As on Gloo, the earlier collectives have ended when it has."""
         engine, request = (
             group_of(self._members).engine,
             _core.Request(BARRIER, [], None, self._name),
         )
         earlier = list(self._collectives)
-        call = Call(engine, BARRIER, self._name, request, lambda: [w.finish() for w in earlier])
+        call = Call(engine, BARRIER, self._name, request, lambda: list(map(Work.finish, earlier)))
         return self._start("barrier", call, [])
 
     # Between two ranks, where a message is a broadcast in their pair
@@ -290,16 +290,16 @@ class ProcessGroup(dist.ProcessGroup):
         self._completer.close()
 
     # Their names before torch 2.13.
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single
-    allgather_into_tensor_coalesced = all_gather_single_coalesced
-    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
-    alltoall_base = all_to_all_single
+    _allgather_base = all_gather_single  # type: ignore[assignment]
+    _reduce_scatter_base = reduce_scatter_single  # type: ignore[assignment]
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
+    alltoall_base = all_to_all_single  # type: ignore[assignment]
 
 
 def _op_of(opts: Any) -> tuple[str, float]:
     """Its name, and the factor of each rank's values."""
-    op = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
+    op: Any = getattr(opts, "reduceOp", dist.ReduceOp.SUM if opts is None else opts)
     name: str = getattr(op, "op", op).name
     return name, float(op.__getstate__()[1]) if name == "PREMUL_SUM" else 1.0
 

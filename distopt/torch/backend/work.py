@@ -132,7 +132,7 @@ class Work(dist.Work):
     def get_future(self) -> Future[list[Tensor]]:
         if self._future:
             return self._future
-        done: Future[list[Tensor]] = Future(devices=list(self._gpus))
+        done: Future[Any] = Future(devices=list(self._gpus))
 
         def complete() -> None:
             self.finish()
