@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import report
-from benchmarks.rows import LINK_BITS_PER_SECOND, Row
+from benchmarks.rows import LINK, Row
 
 _TESTS = str(Path(__file__).parents[1] / "test")
 sys.path.insert(0, _TESTS)
@@ -45,13 +45,12 @@ def _count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def _run(suite: str, source: ast.Module, launcher: Launcher) -> list[Row]:
+def _run(suite: str, source: ast.Module, launcher: Launcher, speed: float | None) -> list[Row]:
     size = _constant(source, "RANKS", 2)
     if size == "one for each GPU":
         size = max(2, _count_gpus())
     with tempfile.NamedTemporaryFile("r") as output, contextlib.ExitStack() as cleanup:
         if ranks := _constant(source, "HOSTS", None):
-            speed = LINK_BITS_PER_SECOND if _constant(source, "IS_LIMITED", True) else None
             hosts = cleanup.enter_context(Hosts(len(ranks), speed))
             launcher, size = hosts.launcher(launcher, ranks), sum(ranks)
         # With `-m mpi4py`, an exception on one rank ends all.
@@ -61,6 +60,7 @@ def _run(suite: str, source: ast.Module, launcher: Launcher) -> list[Row]:
             **launcher.environment,
             "PYTHONPATH": os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _TESTS])),
             "OMP_NUM_THREADS": "1",
+            LINK: str(speed),
             **_constant(source, "ENVIRONMENT", {}),
         }
         subprocess.run([*launcher.command, "-n", str(size), *program], env=environment, check=True)
@@ -88,7 +88,8 @@ def main() -> None:
             continue
         if _constant(source, "GPUS", False) and not args.suites:
             continue
-        rows = _run(suite, source, LAUNCHERS[args.mpi])
+        speeds = _constant(source, "LINKS", (1e9,))
+        rows = [row for each in speeds for row in _run(suite, source, LAUNCHERS[args.mpi], each)]
         print(f"\n{title}\n\n{report.table(rows)}", flush=True)
         place = suite if args.mpi == "mpich" else f"{suite}_{args.mpi}"
         # The page shows another MPI only where it carries data or is the peer.

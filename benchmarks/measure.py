@@ -100,6 +100,11 @@ class Timings:
     def best(self, peer: str) -> list[float]:
         return self._times[peer]
 
+    def add_limit(self, computation: str, on_link: float) -> str:
+        """Adds the peer "the limit", which is the longer of the two. Returns it as text."""
+        limits = self._times["the limit"] = [max(t, on_link) for t in self._times[computation]]
+        return f"limit {format_seconds(statistics.median(limits))}"
+
     def compare(
         self, case: str, peer: str, target: float | None = None, ours: str = "distopt"
     ) -> Row:

@@ -1,8 +1,9 @@
 """One line of a benchmark's table."""
 
+import os
 from dataclasses import dataclass
 
-LINK_BITS_PER_SECOND = 1e9  # between the hosts of a suite that sets HOSTS
+LINK = "BENCHMARKS_LINK"  # a variable: which of a suite's LINKS this job has, in bits a second
 
 
 @dataclass
@@ -16,6 +17,15 @@ class Row:
     ratio: float | None = None
     quartiles: tuple[float, float] | None = None
     target: float | None = None
+
+
+def seconds_on_link(nbytes: float) -> float:
+    return 8 * nbytes / float(os.environ[LINK])
+
+
+def link_speed() -> str:
+    megabits = float(os.environ[LINK]) / 1e6
+    return f"{megabits:g} Mbit/s" if megabits < 1000 else f"{megabits / 1000:g} Gbit/s"
 
 
 def format_seconds(seconds: float) -> str:

@@ -25,6 +25,7 @@ class Request:
     yields: bool
     over_active: bool
     wire: str | None
+    quantised: bool
     joins: bool
     def __init__(
         self,
@@ -176,6 +177,10 @@ class Engine:
         """Breaks it as the loss of a rank does, and tells nobody."""
     @property
     def has_lost_a_rank(self) -> bool: ...
+    @property
+    def is_sender(self) -> bool:
+        """Whether a quantised allreduce uses this rank's residuals."""
+
     def wait_until_closed(self) -> None: ...
     @property
     def closed(self) -> bool: ...
@@ -305,6 +310,34 @@ def adam_update(
     have gaps (None). A parameter whose gradient is None needs no state, and only its copy and
     average are written. The state has its parameter's dtype. Autograd is not told of the change.
     """
+
+# PowerSGD. All are row-major float32 matrices. `left` has a column for each of the matrix's rows,
+# `right` one for each of its columns, and both have a row for each rank of the approximation.
+
+_Matrix = NDArray[Any]
+
+def project(
+    matrix: _Matrix,
+    left: _Matrix,
+    right: _Matrix,
+    gradient: _Matrix,
+    factor: float,
+    residual: _Matrix,
+    /,
+) -> None:
+    """matrix = factor * gradient + residual, which may be the matrix; left = right @ matrix.T"""
+
+def project_back(matrix: _Matrix, left: _Matrix, right: _Matrix, /) -> None:
+    """right = left @ matrix"""
+
+def expand(matrix: _Matrix, left: _Matrix, right: _Matrix, /) -> None:
+    """matrix = left.T @ right"""
+
+def deflate(matrix: _Matrix, left: _Matrix, right: _Matrix, /) -> None:
+    """matrix -= left.T @ right"""
+
+def orthonormalise(rows: _Matrix, /) -> None:
+    """In order. A row that depends on those before it becomes zero."""
 
 # What TensorFlow and XLA call.
 

@@ -17,6 +17,7 @@ from distopt.training.batches.evaluation import WeightedMean, evaluation_split
 from distopt.training.batches.plan import BatchPlan, plan_batches
 from distopt.training.batches.sampler import BatchSampler
 from distopt.training.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, Gradients
+from distopt.training.diloco import DiLoCo
 from distopt.training.loss_scale import LossScale
 from distopt.world.capabilities import (
     ccl_built,
@@ -58,6 +59,7 @@ __all__ = [
     "ClipNorm",
     "ClipValue",
     "Compressor",
+    "DiLoCo",
     "DistoptError",
     "Gradients",
     "HorovodInternalError",

@@ -12,7 +12,7 @@ from mpi4py import MPI
 import distopt
 from benchmarks.measure import Contender, interleave
 from benchmarks.process_group import process_group
-from benchmarks.rows import LINK_BITS_PER_SECOND, Row, format_seconds
+from benchmarks.rows import Row, format_seconds, seconds_on_link
 from hosts.namespaces import bytes_sent
 
 HOSTS = (2, 2)
@@ -47,7 +47,7 @@ def run() -> Iterator[Row]:
         timings = interleave(contenders, 0, _ROUNDS)
         sent = {name: _times_the_tensor(call) for name, call in calls.items()}
 
-    on_link, own = 8 * _BYTES / LINK_BITS_PER_SECOND, statistics.median(timings.best("distopt"))
+    on_link, own = seconds_on_link(_BYTES), statistics.median(timings.best("distopt"))
     times = map(format_seconds, (own, on_link))
     yield Row("time", "the tensor once, at link speed", *times, on_link / own, target=0.85)
     for peer in ("MPI", "Gloo"):

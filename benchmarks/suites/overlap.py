@@ -2,78 +2,47 @@
 
 import functools
 import os
-import timeit
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from unittest import mock
 
-import torch
-from mpi4py import MPI
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
 import distopt.torch as dist
 from benchmarks import torch_models as models
-from benchmarks.measure import Contender, interleave, pin
+from benchmarks.measure import Contender, interleave
 from benchmarks.process_group import process_group
-from benchmarks.rows import LINK_BITS_PER_SECOND, Row
+from benchmarks.rows import Row, seconds_on_link
+from benchmarks.suites._links import Build, balanced_batch, bytes_of, ddp_variants, stack, wrapped
 
 HOSTS = (1, 1)
 # glibc keeps freed memory, or page faults would fall on whichever contender has its turn.
 ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "1073741824", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 _SHAPES = ((8, 512), (16, 384))  # layers and width
 _SECONDS = 20
-_DDP_BUCKET_MB = (1, 25)
-
-Build = Callable[[], nn.Module]
-
-
-def _model(layers: int, width: int) -> nn.Module:
-    torch.manual_seed(0)
-    pairs = [(nn.Linear(width, width), nn.LayerNorm(width)) for _ in range(layers)]
-    return nn.Sequential(*(module for pair in pairs for module in pair))
-
-
-def _balanced_batch(model: nn.Module, width: int) -> Tensor:
-    """One for which a step without any exchange takes as long as the gradients need on the link."""
-    pin(True)
-    rows = 256
-    transfer = 8 * sum(param.nbytes for param in model.parameters()) / LINK_BITS_PER_SECOND
-    for _ in range(3):
-        step = models.unwrapped_step(model, torch.randn(rows, width))
-        seconds = MPI.COMM_WORLD.allreduce(min(timeit.repeat(step, number=1, repeat=4)), MPI.MAX)
-        rows = max(1, round(rows * transfer / seconds))
-    torch.manual_seed(MPI.COMM_WORLD.rank)
-    return torch.randn(rows, width)
-
-
-def _wrapped(model: nn.Module, inputs: Tensor, overlap: str) -> models.Step:
-    with mock.patch.dict(os.environ, DISTOPT_OVERLAP=overlap):
-        optimizer = dist.DistributedOptimizer(models.fused_adamw(model))
-    return models.plain_step(model, optimizer, inputs)
 
 
 def _contenders(build: Build, inputs: Tensor) -> dict[str, Contender]:
-    contenders = {
-        "distopt": Contender(_wrapped(build(), inputs, "auto")),
-        "no overlap": Contender(_wrapped(build(), inputs, "off")),
+    with mock.patch.dict(os.environ, DISTOPT_OVERLAP="off"):
+        in_turn = wrapped(build(), inputs)
+    return {
+        "distopt": Contender(wrapped(build(), inputs)),
+        "sharded": Contender(wrapped(build(), inputs, shard=True)),
+        "no overlap": Contender(in_turn),
         "no exchange": Contender(models.unwrapped_step(build(), inputs)),
+        **ddp_variants("DDP", build, inputs),
     }
-    for size in _DDP_BUCKET_MB:
-        ddp = DistributedDataParallel(build(), gradient_as_bucket_view=True, bucket_cap_mb=size)
-        step = models.unwrapped_step(ddp, inputs)
-        for pinned in (True, False):
-            contenders[f"DDP: {size}, {pinned}"] = Contender(step, pinned)
-    return contenders
 
 
 def run() -> Iterator[Row]:
     dist.init()
     with process_group():
         for layers, width in _SHAPES:
-            build = functools.partial(_model, layers, width)
-            inputs = _balanced_batch(build(), width)
+            build = functools.partial(stack, layers, width)
+            on_link = seconds_on_link(bytes_of(build()))
+            inputs = balanced_batch(build(), width, on_link)
             timings = interleave(_contenders(build, inputs), _SECONDS)
-            case = f"{layers} layers of width {width}, batch {len(inputs)}"
-            yield timings.compare(case, "DDP", 1.0)
+            case = f"{layers} layers of width {width}, {timings.add_limit('no exchange', on_link)}"
+            yield timings.compare(case, "the limit", 0.85)
+            yield timings.compare(case, "DDP", 1.15)
             yield timings.compare(case, "no overlap", 1.25)
-            yield timings.compare(case, "no exchange")
+            yield timings.compare(f"{case}, sharded", "distopt", 1.0, ours="sharded")

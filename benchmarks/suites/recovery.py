@@ -18,7 +18,7 @@ from benchmarks.rows import Row, format_seconds
 from commands import DISTOPTRUN, Command, wait_until
 
 HOSTS = (1,)  # the peers listen on all addresses
-IS_LIMITED = False
+LINKS = (None,)
 
 _WORKER = str(Path(__file__).with_name("_recovering.py"))
 _TORCHFT = str(Path(sys.prefix, "torchft"))  # with dependencies that TensorFlow cannot have

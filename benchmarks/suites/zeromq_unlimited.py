@@ -6,7 +6,7 @@ from benchmarks.rows import Row
 from benchmarks.suites._networks import compare
 
 HOSTS = (1, 1)
-IS_LIMITED = False
+LINKS = (None,)
 
 
 def run() -> Iterator[Row]:

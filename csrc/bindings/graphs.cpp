@@ -32,6 +32,7 @@ struct CallHeader {
   static constexpr std::int32_t kVersion = 2;    // a SavedModel may hold calls
   static constexpr std::int32_t kFailure = -1;   // a kind that only throws its context
   static constexpr std::int32_t kQuestion = -2;  // a kind that Python answers with an integer
+  static constexpr std::int32_t kRoutine = -3;   // a kind in which Python rewrites the tensors
   static constexpr std::int8_t kCountsActive = 1;
   static constexpr std::int8_t kWeighted = 2;  // `root` then counts the weighted tensors
   std::int32_t version, kind, op, root;
@@ -283,17 +284,33 @@ std::shared_ptr<Engine> run_weighted(const Call& call) {
 }
 
 // For each tensor its bytes, dtype and shape. Python must not keep them.
+template <class Byte = const std::uint8_t>
 nb::list views_of(int count, const Watched& tensor_at) {
-  using Bytes = nb::ndarray<nb::numpy, const std::uint8_t, nb::ndim<1>>;
-  static constexpr std::uint8_t kNothing = 0;
+  using Bytes = nb::ndarray<nb::numpy, Byte, nb::ndim<1>>;
+  static std::byte nothing;
   nb::list views;
   for (int i = 0; i < count; ++i) {
     const Tensor tensor = tensor_at(i);
-    Bytes bytes(tensor.in ? static_cast<const void*>(tensor.in) : &kNothing, {tensor.bytes()});
+    Bytes bytes(tensor.in ? const_cast<std::byte*>(tensor.in) : &nothing, {tensor.bytes()});
     views.append(
         nb::make_tuple(bytes.cast(nb::rv_policy::reference), name_of(tensor.dtype), tensor.shape));
   }
   return views;
+}
+
+void run_routine(const Request& request) {
+  for (const Tensor& tensor : request.tensors) {
+    if (tensor.in != tensor.out && tensor.bytes())
+      copy_bytes(tensor.out, tensor.in, tensor.bytes());
+  }
+  ask_python([&](const nb::module_& calls) {
+    const auto result = [&](int i) {
+      Tensor tensor = request.tensors[i];
+      tensor.in = tensor.out;
+      return tensor;
+    };
+    calls.attr("run_routine")(request.name, views_of<std::uint8_t>(request.tensors.size(), result));
+  });
 }
 
 std::shared_ptr<Engine> run_collective(const Call& call) {
@@ -352,7 +369,7 @@ Call read_call(std::span<const std::byte> bytes) {
   };
   CallHeader header;
   std::memcpy(&header, take(sizeof header), sizeof header);
-  require(header.version == CallHeader::kVersion && header.kind >= CallHeader::kQuestion &&
+  require(header.version == CallHeader::kVersion && header.kind >= CallHeader::kRoutine &&
           header.kind <= int(Kind::Alltoall) && header.op >= 0 &&
           header.op <= int(ReduceOp::Adasum) && header.wire >= 0 &&
           header.wire < std::ssize(kWires));
@@ -362,7 +379,8 @@ Call read_call(std::span<const std::byte> bytes) {
             (header.flags & CallHeader::kCountsActive) != 0,
             header.kind == CallHeader::kQuestion,
             header.is_checked != 0,
-            std::nullopt};
+            std::nullopt,
+            header.kind == CallHeader::kRoutine};
   if (header.flags & CallHeader::kWeighted) call.weighted = std::exchange(header.root, 0);
   Request& request = *call.request;
   request.reduction = {ReduceOp(header.op), header.prescale, header.postscale};
@@ -372,13 +390,14 @@ Call read_call(std::span<const std::byte> bytes) {
   request.name = take_text();
   request.context = take_text();
   if (header.kind == CallHeader::kFailure) throw Error(request.context);
-  if (!call.is_question) request.kind = Kind(header.kind);
+  if (header.kind >= 0) request.kind = Kind(header.kind);
   while (!bytes.empty()) request.labels.push_back(take_text());
   return call;
 }
 
 int run(const Call& call, const Watched& watched) {
   Request& request = *call.request;
+  if (call.is_routine) return run_routine(request), 0;
   if (call.is_question) {
     take_answer(request) = ask_python([&](const nb::module_& calls) {
       return nb::cast<std::int32_t>(calls.attr("answer")(request.name, request.root));

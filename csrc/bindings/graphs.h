@@ -23,6 +23,7 @@ struct Call {
   bool is_question = false;
   bool is_checked = false;  // it carries the replica's check
   std::optional<int> weighted;
+  bool is_routine = false;
 };
 
 // Its request still lacks its tensors.

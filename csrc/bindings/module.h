@@ -20,6 +20,7 @@ void bind_exits(nanobind::module_& module);
 void bind_fingerprints(nanobind::module_& module);
 void bind_gradients(nanobind::module_& module);
 void bind_graphs(nanobind::module_& module);
+void bind_low_rank(nanobind::module_& module);
 void bind_shards(nanobind::module_& module);
 void bind_updates(nanobind::module_& module);
 void bind_wiring(nanobind::module_& module);

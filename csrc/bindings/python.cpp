@@ -215,6 +215,7 @@ void bind_request(nb::module_& module) {
   add_field<&Request::labels>(cls, "labels");
   add_field<&Request::sums>(cls, "sums");
   add_field<&Request::weighted>(cls, "weighted");
+  add_field<&Request::quantised>(cls, "quantised");
   add_field<&Request::tentative>(cls, "tentative");
   add_field<&Request::yields>(cls, "yields");
   add_field<&Request::over_active>(cls, "over_active");
@@ -266,6 +267,7 @@ void bind_engine(nb::module_& module) {
       .def("end_generation", [](PyEngine& self) { self.engine().end_generation(); })
       .def_prop_ro("has_lost_a_rank",
                    [](PyEngine& self) { return self.engine().has_lost_a_rank(); })
+      .def_prop_ro("is_sender", [](PyEngine& self) { return self.engine().is_sender(); })
       .def("leave", [](PyEngine& self) { self.engine().leave(); })
       .def(
           "wait_until_closed",
@@ -311,6 +313,7 @@ NB_MODULE(_core, module) {
   bind_gradients(module);
   bind_graphs(module);
   bind_updates(module);
+  bind_low_rank(module);
   bind_shards(module);
   module.def("instruction_sets", instruction_sets);
   module.def("use_instruction_set", use_instruction_set);

@@ -12,9 +12,15 @@
 //
 // A rank thus sends as much as in a plain allreduce, no partial result is rounded to the tensor's
 // dtype, and the extra memory is a few numbers per tensor and rank.
+//
+// Where each host's ranks are a subtree, that is combined first and rounded, and only one rank of
+// each host takes part in the rest.
 #include "collectives/adasum.h"
 
+#include <bit>
 #include <cmath>
+
+#include "transport/hierarchy.h"
 
 namespace distopt {
 namespace {
@@ -180,12 +186,35 @@ class Adasum {
   std::vector<Products> products_;  // by tensor, then by pair
 };
 
+bool has_a_subtree_on_each_host(const Hierarchy& hierarchy) {
+  const unsigned width = hierarchy.most_ranks;
+  for (unsigned rank = 0; rank < hierarchy.host_of.size(); ++rank) {
+    if (hierarchy.host_of[rank] != int(rank / width)) return false;
+  }
+  return width > 1 && std::has_single_bit(width);
+}
+
 }  // namespace
 
 // The coefficients do not change when all ranks scale alike, so both factors can come last.
 void adasum(Transport& transport, std::span<const AdasumTensor> tensors,
             const Reduction& reduction) {
-  Adasum(transport, tensors).run(reduction.prescale * reduction.postscale);
+  const double factor = reduction.prescale * reduction.postscale;
+  Hierarchy* hierarchy = transport.hierarchy.get();
+  // A host's float16 could overflow where the whole result does not.
+  if (!hierarchy || !has_a_subtree_on_each_host(*hierarchy) ||
+      std::ranges::count(tensors, DType::Float16, &AdasumTensor::dtype)) {
+    return Adasum(transport, tensors).run(factor);
+  }
+  Adasum(*hierarchy->local, tensors).run(1);
+  std::vector<AdasumTensor> of_host(tensors.begin(), tensors.end());
+  Stream results;
+  for (AdasumTensor& tensor : of_host) {
+    tensor.in = tensor.out;
+    results.append(tensor.out, tensor.out, tensor.bytes);
+  }
+  if (hierarchy->local->rank == 0) Adasum(*hierarchy->rail, of_host).run(factor);
+  broadcast(*hierarchy->local, results, 0);
 }
 
 }  // namespace distopt

@@ -7,11 +7,13 @@
 #endif
 
 #include "collectives/collectives.h"
+#include "transport/hierarchy.h"
 
 namespace distopt {
 namespace {
 
 constexpr std::size_t kCacheBytes = 16 << 20;  // more parameters than this do not stay in it
+constexpr std::size_t kRoundBytes = 16 << 20;  // of a rank's part, between hosts
 
 using Tensors = std::vector<const ShardedTensor*>;
 
@@ -100,6 +102,7 @@ class PipelinedUpdate {
   }
 
   void reduce_and_update(const Reduction& reduction) {
+    if (goes_by_host()) return update_by_host(&reduction);
     std::vector<std::byte> reduced(step_ * gradient_bytes_);
     const std::size_t chunks = (longest_ + step_ - 1) / step_;
     for (std::size_t turn = 0; turn < chunks + 2; ++turn) {
@@ -118,6 +121,7 @@ class PipelinedUpdate {
   }
 
   void update() {
+    if (goes_by_host()) return update_by_host(nullptr);
     pipeline(
         transport_, longest_, step_,
         [&](std::size_t at) {
@@ -128,6 +132,31 @@ class PipelinedUpdate {
   }
 
  private:
+  bool goes_by_host() const { return transport_.hierarchy && transport_.hierarchy->most_ranks > 1; }
+
+  // The collectives between hosts send a host's bytes once, where direct steps would for each rank.
+  void update_by_host(const Reduction* reduction) {
+    step_ = std::min(longest_, kRoundBytes / gradient_bytes_);
+    const std::size_t room = reduction ? step_ * gradient_bytes_ : 0;
+    const auto reduced = std::make_unique_for_overwrite<std::byte[]>(room);
+    for (std::size_t at = 0; at < longest_; at += step_) {
+      std::vector<Stream> gradients(transport_.size), parameters(transport_.size);
+      for (int owner = 0; owner < transport_.size; ++owner) {
+        parts_[owner].for_each(at, step_, [&](auto& tensor, Part part, auto, std::size_t offset) {
+          std::byte* values = tensor.whole.parameter.data + part.first * parameter_bytes_;
+          parameters[owner].append(values, values, part.count * parameter_bytes_);
+          if (!reduction) return;
+          gradients[owner].append(tensor.values.data + part.first * gradient_bytes_,
+                                  &reduced[offset * gradient_bytes_], part.count * gradient_bytes_);
+        });
+      }
+      if (reduction) reducescatter(transport_, gradients, gradient_dtype_, *reduction);
+      update(at, reduction ? reduced.get() : nullptr, nullptr);
+      allgather(transport_, parameters);
+      collect(at, {});
+    }
+  }
+
   Sizes sizes_at(std::size_t at, std::size_t element_bytes) {
     for (int owner = 0; owner < transport_.size; ++owner) {
       sizes_[owner] = parts_[owner].count_at(at, step_) * element_bytes;
@@ -182,6 +211,7 @@ class PipelinedUpdate {
     for_each_range(at, [&](auto& tensor, Part part, UpdateRange range, std::size_t offset) {
       if (reduced) range.gradient.data = reduced + offset * gradient_bytes_;
       apply(range, tensor);
+      if (!message) return;
       copy_bytes(message + offset * parameter_bytes_, range.parameter.data,
                  part.count * parameter_bytes_);
     });
@@ -202,6 +232,7 @@ class PipelinedUpdate {
         });
   }
 
+  // Without an inbox, the others' parameters are in place already.
   void collect(std::size_t at, Inbox inbox) {
     for (int owner = 0; owner < transport_.size; ++owner) {
       if (owner == transport_.rank) continue;
@@ -209,9 +240,11 @@ class PipelinedUpdate {
         UpdateRange range = without_state(tensor).slice(part.first, part.count);
         const bool is_read_soon =
             range.copy.data || longest_ * transport_.size * parameter_bytes_ <= kCacheBytes;
-        (is_read_soon ? copy_bytes : copy_past_cache)(range.parameter.data,
-                                                      inbox[owner] + offset * parameter_bytes_,
-                                                      part.count * parameter_bytes_);
+        if (!inbox.empty()) {
+          (is_read_soon ? copy_bytes : copy_past_cache)(range.parameter.data,
+                                                        inbox[owner] + offset * parameter_bytes_,
+                                                        part.count * parameter_bytes_);
+        }
         range.gradient.data = range.average.data = nullptr;
         if (range.copy.data) apply(range, tensor);
       });

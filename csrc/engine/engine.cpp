@@ -6,6 +6,7 @@
 
 #include "engine/wording.h"
 #include "errors.h"
+#include "transport/hierarchy.h"
 
 namespace distopt {
 namespace {
@@ -125,6 +126,10 @@ bool Engine::interrupted() {
   const Lock lock(mutex_);
   if (broken_) return broken_ == Failure::Interruption;
   return abandoned_ && abandoned_->cause == Failure::Interruption;
+}
+
+bool Engine::is_sender() const {
+  return !transport_->hierarchy || transport_->hierarchy->local->rank == 0;
 }
 
 bool Engine::has_lost_a_rank() {

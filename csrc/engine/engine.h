@@ -36,6 +36,7 @@ class Engine {
 
   int rank() const { return transport_->rank; }
   int size() const { return transport_->size; }
+  bool is_sender() const;  // of a quantised allreduce
 
   // Makes a new engine that of a process set in `world`, whose members are these ranks there.
   void belong_to(Engine& world, int process_set, std::vector<int> ranks);

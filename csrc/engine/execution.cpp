@@ -7,6 +7,7 @@
 
 #include "collectives/adasum.h"
 #include "collectives/hosts.h"
+#include "collectives/quantised.h"
 #include "errors.h"
 
 namespace distopt {
@@ -52,7 +53,8 @@ Execution::Execution(Transport& transport, Request& request)
     : transport_(transport), request_(request) {
   if (request.shards) return;  // only its owner updates an element, and as the optimizer would
   subnormals_.emplace();
-  if (request.kind != Kind::Allreduce || request.reduction.op == ReduceOp::Adasum) return;
+  if (request.kind != Kind::Allreduce) return;
+  if (request.reduction.op == ReduceOp::Adasum || request.quantised) return;
   for (const Tensor& tensor : request.tensors) {
     entry_for(allreduced_, tensor.dtype, [&] {
       return empty_stream(tensor.dtype);
@@ -147,6 +149,7 @@ void Execution::run_allreduce() {
     return has_no_items ? void() : run_sharded(transport_, *request_.shards, reduction());
   }
   if (request_.reduction.op == ReduceOp::Adasum) return run_adasum();
+  if (request_.quantised) return run_quantised();
   for (auto& [stored, stream] : allreduced_) {
     const auto [dtype, how] = prepare({&stream, 1}, stored);
     is_in_packet_ ? hosts::read_packet(*transport_.hierarchy, stream, dtype, how)
@@ -160,6 +163,15 @@ void Execution::run_adasum() {
     tensors.push_back({tensor.in, tensor.out, tensor.bytes(), tensor.dtype});
   }
   adasum(transport_, tensors, reduction());
+}
+
+void Execution::run_quantised() {
+  std::vector<QuantisedTensor> tensors;
+  for (const Tensor& tensor : request_.sent()) {
+    const Tensor& residual = request_.tensors[request_.sent().size() + tensors.size()];
+    tensors.push_back({tensor.in, tensor.out, residual.in, residual.out, tensor.bytes()});
+  }
+  quantised_allreduce(transport_, tensors, reduction());
 }
 
 void Execution::run_broadcast() {

@@ -41,6 +41,7 @@ class Execution {
   Reduction reduction() const;
   void run_allreduce();
   void run_adasum();
+  void run_quantised();
   void run_broadcast();
   void run_allgather();
   void run_reducescatter();

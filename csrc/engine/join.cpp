@@ -111,10 +111,10 @@ const char* obstacle_to(const Request& request) {
          "after join().";
 }
 
-// `streams` get the data of an allreduce's portions.
+// `streams` get the data of an allreduce's portions. One that is quantised becomes exact.
 std::vector<Portion> portions_of(const Request& request, std::vector<Stream>& streams) {
   std::vector<Portion> portions;
-  for (const Tensor& tensor : request.tensors) {
+  for (const Tensor& tensor : request.sent()) {
     if (request.kind == Kind::Allgather) {
       portions.push_back({tensor.dtype, tensor.row_bytes()});
       continue;

@@ -16,7 +16,7 @@ std::uint64_t signature_of(const Request& request) {
   hash.add(static_cast<int>(request.reduction.op));
   hash.add_real(request.reduction.prescale);
   hash.add_real(request.reduction.postscale);
-  hash.add(request.weighted | request.over_active << 1);
+  hash.add(request.weighted | request.over_active << 1 | request.quantised << 2);
   hash.add(request.wire ? static_cast<int>(*request.wire) : kDTypeCount);
   hash.add(request.root);
   for (const Tensor& tensor : request.tensors) {
@@ -44,6 +44,18 @@ void check_reduction(const Request& request) {
     check_reducible(tensor.dtype, reduction.op,
                     reduction.prescale != 1 || reduction.postscale != 1);
   }
+}
+
+void check_quantised(const Request& request) {
+  const std::size_t count = request.sent().size();
+  const ReduceOp op = request.reduction.op;
+  bool fits = request.kind == Kind::Allreduce && request.tensors.size() == 2 * count &&
+              (op == ReduceOp::Sum || op == ReduceOp::Average);
+  for (std::size_t i = 0; fits && i < 2 * count; ++i) {
+    const Tensor& tensor = request.tensors[i];
+    fits = tensor.dtype == DType::Float32 && tensor.bytes() == request.tensors[i % count].bytes();
+  }
+  if (!fits) throw std::invalid_argument("int8 adds up float32 tensors, each with its residual");
 }
 
 void check_splits(const Request& request, int size) {
@@ -80,6 +92,7 @@ void Request::prepare(int size) {
     throw Error("op=Adasum is not defined for reducescatter; use allreduce.");
   }
   if (reduces()) check_reduction(*this);
+  if (quantised) check_quantised(*this);
   if (root < 0 || root >= size) {
     throw std::invalid_argument("root_rank must be from 0 to " + std::to_string(size - 1) +
                                 ", not " + std::to_string(root));

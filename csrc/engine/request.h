@@ -61,6 +61,7 @@ struct Request {
   bool weighted = false;      // Average divides by the sum of sums[0], not by the number of ranks
   bool over_active = false;   // Average divides by the number of ranks that are not in join()
   std::optional<DType> wire;  // allreduce: wider floats travel as this 16-bit type
+  bool quantised = false;     // allreduce: int8 travels, and the tensors' second half are residuals
   std::string context;        // anything else, in words that suit an error message
 
   // Makes an allreduce one of a sharded optimizer. `context` must then say which stage it is.
@@ -94,6 +95,7 @@ struct Request {
 
   // The first dimension may differ between ranks.
   bool has_own_rows() const { return kind == Kind::Allgather || kind == Kind::Alltoall; }
+  std::span<const Tensor> sent() const { return {tensors.data(), tensors.size() >> quantised}; }
   bool reduces() const { return kind == Kind::Allreduce || kind == Kind::Reducescatter; }
 };
 

@@ -41,7 +41,7 @@ std::int64_t row_of(std::int64_t process_set) {
 }
 
 std::string label_of(int process_set) {
-  if (process_set < 0) return "a group of torch.distributed";
+  if (process_set < 0) return "some ranks";
   return process_set ? "process set " + std::to_string(process_set) : "all ranks";
 }
 
@@ -100,7 +100,7 @@ void Timeline::record(const Request& request, int process_set, Outcome outcome,
   event.agreed = wall_time(phases.agreed);
   event.done = wall_time(phases.done);
   event.blocked = std::chrono::nanoseconds(phases.blocked).count();
-  for (const Tensor& tensor : request.tensors) event.bytes += bytes_anywhere(tensor);
+  for (const Tensor& tensor : request.sent()) event.bytes += bytes_anywhere(tensor);
   event.process_set = process_set;
   event.name_bytes = static_cast<std::uint16_t>(name.size());
   event.kind = request.kind;

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/dtype.h"
+#include "kernels/lossy.h"
 #include "kernels/updates.h"
 
 namespace distopt {
@@ -59,6 +60,7 @@ struct Kernels {
   Products (*blend_products)(const Blend&, int first, int middle, int last);
   // Stores the blend of [0, last). `out` may be one of the sources.
   void (*blend)(const Blend&, int last, std::byte* out);
+  const LossyKernels* lossy;
 };
 
 // The kernels in use: at first, those of the widest instruction set that this processor has.

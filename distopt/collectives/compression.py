@@ -4,13 +4,16 @@ import importlib
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import numpy as np
 
-from distopt.collectives.arguments import Adasum, ReduceOp
+from distopt.base.checks import check_integer
+from distopt.collectives.arguments import Adasum, Average, ReduceOp
 
 T = TypeVar("T")
+
+_MOST_RANK = 1 << 12
 
 
 class Compressor(Protocol):
@@ -64,18 +67,65 @@ class Cast:
 _ArrayCast = Cast  # as pickles of format 1 call it
 
 
+class Lossy:
+    """Feeds its error back into the next update, for which it needs an optimizer's memory."""
+
+    def compress(self, tensor: Any, context: Any = None) -> NoReturn:
+        raise TypeError(
+            f"{self!r} keeps what it has left out for the next update, so only a "
+            "DistributedOptimizer takes it. Use Compression.bf16 here."
+        )
+
+    decompress = compress
+
+
+@dataclass(frozen=True)
+class Int8(Lossy):
+    def __repr__(self) -> str:
+        return "Compression.int8"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (Compression, "int8")
+
+
+@dataclass(frozen=True)
+class PowerSgd(Lossy):
+    rank: int
+    start: int
+
+    def __repr__(self) -> str:
+        return f"Compression.powersgd(rank={self.rank}, start={self.start})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compression.powersgd, (self.rank, self.start)
+
+
 class Compression:
-    """Sends floating-point tensors in 16 bits, which rounds them. Others are left as they are."""
+    """Sends floating-point tensors in a smaller form. Others are left as they are.
+
+    `fp16` and `bf16` round them to 16 bits. `int8` and `powersgd` are for optimizers, which add
+    what one update has lacked to the next.
+    """
 
     __module__ = "distopt"  # what a pickle names
 
     none: Compressor = NoCompression
     fp16: Compressor = Cast("float16")
     bf16: Compressor = Cast("bfloat16")
+    int8: Compressor = Int8()
+
+    @staticmethod
+    def powersgd(rank: int = 4, start: int = 10) -> Compressor:
+        """Sends each matrix as two factors of that `rank`, after `start` exact updates."""
+        return PowerSgd(
+            check_integer("rank", rank, 1, _MOST_RANK), check_integer("start", start, 0, 2**31 - 1)
+        )
+
+    powersgd.__func__.__module__ = "distopt"  # type: ignore[attr-defined]
 
 
 BUILT_IN: dict[str, Compressor] = {
-    name: getattr(Compression, name) for name in ("none", "fp16", "bf16")
+    name: getattr(Compression, name) for name in ("none", "fp16", "bf16", "int8")
 }
 
 
@@ -83,7 +133,11 @@ def name_of_built_in(compression: Compressor) -> str | None:
     return next((name for name, known in BUILT_IN.items() if known == compression), None)
 
 
-def check_compression(compression: Any) -> Compressor:
+def check_compression(compression: Any, op: ReduceOp = Average) -> Compressor:
+    if isinstance(compression, Lossy) and op is not Average:
+        raise ValueError(f"{compression!r} needs op=Average, not op={op.name}.")
+    if compression is Compression.powersgd:
+        raise TypeError("Call it, as in compression=Compression.powersgd(rank=4).")
     if not (hasattr(compression, "compress") and hasattr(compression, "decompress")):
         raise TypeError(
             "compression must be one of Compression's members, or have compress and decompress "

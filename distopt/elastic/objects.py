@@ -140,6 +140,10 @@ class ObjectState(State):
         if self._order_guard:
             self._order_guard.check(commits)
 
+    def _merge(self) -> None:
+        for leaf in self._leaves():
+            leaf.merge()
+
     def _summary(self) -> int:
         return _core.fingerprint(self._snapshot.tree)
 

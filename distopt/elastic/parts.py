@@ -36,6 +36,9 @@ class Part:
     def settle(self) -> None:
         pass
 
+    def merge(self) -> None:
+        """Makes equal what a lossy method lets differ between ranks. All ranks call this."""
+
     def check(self, is_exact: bool) -> None:
         """Raises unless now is a time to commit. With a `BatchSampler`, a state `is_exact`."""
 

@@ -135,7 +135,9 @@ class _Run:
 
     def _finish(self, result: Result) -> Result:
         self._state._settle()
-        if (due := self._agree("the end of elastic.run")) and due.stop:
+        if due := self._agree("the end of elastic.run"):
+            self._state._merge()
+        if due and due.stop:
             self._stop(self._state._write_last)
         self._state._write_last()
         if self._seat:
@@ -153,7 +155,9 @@ class _Run:
         if due and due.has_write_failed and self._saver:
             self._saver.cancel()
         writes = bool(due and due.checkpoint and not due.is_writing)
-        if commits or writes or (due and (due.change or due.stop)):
+        if is_shared := writes or bool(due and (due.change or due.stop)):
+            state._merge()
+        if commits or is_shared:
             state._commit()
             # A loop that commits at its top must not seem to advance while it crashes.
             is_repeat = self._entered_as is not None and self._entered_as == state._summary()

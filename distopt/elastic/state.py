@@ -75,6 +75,9 @@ class State:
     def _check(self, commits: bool) -> None:
         """Raises if a commit here would not be exact."""
 
+    def _merge(self) -> None:
+        """Before one rank's copy comes to stand for all. All ranks call this."""
+
     def _summary(self) -> int | None:
         """A fingerprint of the last commit's plain values."""
         return None

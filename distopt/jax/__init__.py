@@ -12,6 +12,7 @@ from distopt.jax.collectives import (
     broadcast_parameters,
     reducescatter,
 )
+from distopt.jax.lossy import merge
 from distopt.jax.optimizer import DistributedOptimizer
 from distopt.jax.startup import init  # noqa: F401
 from distopt.jax.state import DistributedState
@@ -27,6 +28,7 @@ __all__ = [
     "broadcast",
     "broadcast_parameters",
     "elastic",
+    "merge",
     "reducescatter",
 ]
 __all__ += _common.__all__  # of which `init` is this adapter's own

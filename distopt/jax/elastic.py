@@ -12,6 +12,7 @@ from distopt.elastic import HostsUpdatedInterrupt, ObjectState, State, export_we
 from distopt.elastic.arrays import KINDS, Form, Kind
 from distopt.elastic.parts import Part
 from distopt.jax import trees, windows
+from distopt.jax.lossy import merge
 from distopt.jax.primitive import Array
 from distopt.jax.trees import Tree
 from distopt.training.batches.plan import BatchPlan
@@ -49,6 +50,10 @@ class JaxState(ObjectState):
             if name not in self._trees and trees.is_nnx_object(value):
                 raise DistoptError(f"{name!r} came after the state was made. Give it to JaxState.")
         return super()._parts() | self._trees
+
+    def _merge(self) -> None:
+        for name, tree in merge({name: getattr(self, name) for name in self._trees}).items():
+            setattr(self, name, tree)
 
     def _settle(self) -> None:
         jax.block_until_ready(list(map(_arrays_in, self._values().values())))

@@ -3,7 +3,10 @@
 from typing import Any
 
 from distopt.base.checks import check_integer
+from distopt.collectives.arguments import Average
+from distopt.collectives.compression import Compressor, NoCompression, check_compression
 from distopt.training.clipping import Clip, check_clip
+from distopt.training.diloco import DiLoCo, check_local_steps
 from distopt.training.loss_scale import LossScale, check_loss_scale
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
@@ -14,6 +17,8 @@ def DistributedOptimizer(
     clip: Clip | None = None,
     loss_scale: LossScale | float | str | None = None,
     *,
+    compression: Compressor = NoCompression,
+    local_steps: DiLoCo | None = None,
     process_set: ProcessSet = global_process_set,
 ) -> Any:
     """Returns an Optax transformation whose updates are those of one process on the whole batch.
@@ -38,6 +43,8 @@ def DistributedOptimizer(
         accumulate: The passes in a window, after which the ranks exchange their gradients.
         clip: Applies to the whole batch's gradient, after unscaling.
         loss_scale: `"dynamic"`, a `LossScale` or a fixed number.
+        compression: How gradients travel, such as `Compression.bf16` or `Compression.int8`.
+        local_steps: A `DiLoCo`, with which hosts exchange no gradients, and their weights seldom.
     """
     import optax
 
@@ -54,6 +61,8 @@ def DistributedOptimizer(
         check_integer("accumulate", accumulate, 1, 2**31 - 1),
         check_clip(clip),
         check_loss_scale(loss_scale),
+        check_compression(compression),
+        check_local_steps(local_steps, compression, Average, process_set),
         process_set,
     )
     return optax.GradientTransformationExtraArgs(pipeline.init, pipeline.update)

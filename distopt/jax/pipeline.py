@@ -14,9 +14,11 @@ import optax
 from distopt.base.errors import DistoptError
 from distopt.base.kinds import ALLREDUCE
 from distopt.collectives.arguments import Average
+from distopt.collectives.compression import Compressor, NoCompression
 from distopt.jax import collectives, programs
 from distopt.jax.branches import Truth, choose, fail_if, is_traced, when
 from distopt.jax.clipping import Gradients
+from distopt.jax.lossy import ErrorFeedback, OuterSteps
 from distopt.jax.primitive import Array, bind
 from distopt.jax.replica import Replica
 from distopt.jax.state import DistributedState, scale_was_read
@@ -24,9 +26,11 @@ from distopt.jax.trees import Tree
 from distopt.jax.windows import Window, weighed, widened
 from distopt.traced import graph_calls
 from distopt.training.clipping import Clip
+from distopt.training.diloco import DiLoCo, OuterLoop
 from distopt.training.loss_scale import ScalePolicy
+from distopt.training.reducers import lossy_reducer_for
 from distopt.world import lifecycle
-from distopt.world.process_sets import ProcessSet
+from distopt.world.process_sets import ProcessSet, group_of, inner_set
 
 _VALID_WEIGHT = "weight must be zero or more, and finite"
 _ONE_PASS = "value_fn would see only the last pass of a window. Make one pass for each update."
@@ -44,9 +48,22 @@ class _Pass(NamedTuple):
 
 class Pipeline:
     def __init__(
-        self, inner: Any, accumulate: int, clip: Clip, policy: ScalePolicy, process_set: ProcessSet
+        self,
+        inner: Any,
+        accumulate: int,
+        clip: Clip,
+        policy: ScalePolicy,
+        compression: Compressor,
+        local_steps: DiLoCo | None,
+        process_set: ProcessSet,
     ) -> None:
         self._inner, self._accumulate, self._clip, self._policy = inner, accumulate, clip, policy
+        self._outer_steps = OuterSteps(OuterLoop(local_steps, compression)) if local_steps else None
+        if local_steps:  # the compression is that of the outer steps
+            process_set, compression = inner_set, NoCompression
+        reducer = lossy_reducer_for(compression, process_set)
+        self._compression = compression
+        self._feedback = ErrorFeedback(reducer) if reducer else None
         self._process_set, self._replica = process_set, Replica(process_set)
 
     def init(self, params: Tree) -> DistributedState:
@@ -54,6 +71,7 @@ class Pipeline:
         has_window = self._accumulate > 1 or lifecycle.seat() is not None
         weights = _trained(params)
         large = () if has_window else filter(programs.is_worth_a_buffer, weights)
+        lossy = self._feedback or self._outer_steps
         return DistributedState(
             self._inner.init(params),
             windows_closed=jnp.zeros((), "int32"),
@@ -61,6 +79,7 @@ class Pipeline:
             grad_norm=jnp.asarray(math.nan, "float32"),
             scale_value=jnp.asarray(self._policy.initial, "float32"),
             scale_streak=jnp.zeros((), "int32"),
+            distopt_memory=lossy.create(self._remembered(params)) if lossy else None,
             distopt_window=Window.create(weights)._asdict() if has_window else None,
             distopt_buffers=tuple(map(jnp.zeros_like, large)),
         )
@@ -110,6 +129,8 @@ class Pipeline:
                 "update needs the params, to check that all ranks train one model. Call "
                 "update(grads, state, params)."
             )
+        if lossy := self._feedback or self._outer_steps:
+            lossy.check(state.distopt_memory, self._remembered(params))
         _check_scalar("flush", flush)
         if "value_fn" in extra_args and self._accumulate > 1:
             raise ValueError(_ONE_PASS)
@@ -119,6 +140,9 @@ class Pipeline:
                 "multiplied by it. Differentiate loss * opt_state.loss_scale."
             )
 
+    def _remembered(self, params: Tree) -> list[Array]:
+        return list(jax.tree.leaves(params)) if self._outer_steps else _trained(params)
+
     def _close(self, given: _Pass, state: DistributedState) -> tuple[Tree, DistributedState]:
         window = Window(**state.distopt_window) if state.distopt_window else None
         policy = self._policy
@@ -127,14 +151,21 @@ class Pipeline:
             sent = [*window.sums, window.value, window.weight]
         else:
             sent = [*own, jnp.asarray(given.extra_args.get("value", 0), float), given.weight]
-        (*totals, value, weight), needs_repair = self._exchange(sent, given, state)
+        if self._compression is NoCompression or self._is_alone():
+            (*totals, value, weight), needs_repair = self._exchange(sent, given, state)
+            totals = [total / weight for total in totals] if window else totals
+        else:  # which would round the weight
+            (value, weight), needs_repair = self._exchange(sent[-2:], given, state)
+            share = (1 if window else given.weight) / weight
+            totals, state = self._compressed(
+                [weighed(each, share) for each in sent[:-2]], state, weight
+            )
 
         if state.distopt_buffers and programs.is_tracing() and not self._is_alone():
             state = state._replace(distopt_buffers=_filled(state.distopt_buffers, totals))
 
         is_valid = weight > 0 if window or given.may_be_empty else True
-        if window:
-            totals, value = [total / weight for total in totals], value / weight
+        value = value / weight if window else value
         if policy.skips_overflows:
             totals = [total.astype(widened(total)) / state.scale_value for total in totals]
         gradients = [total.astype(each.dtype) for total, each in zip(totals, own, strict=True)]
@@ -156,6 +187,12 @@ class Pipeline:
         )
         repair = lambda both: self._replica.repair(given.params, *both)  # noqa: E731
         updates, inner = when(needs_repair, repair, (updates, inner))
+        if self._outer_steps and state.distopt_memory:
+            items = jnp.where(goes_ahead, weight, 0)
+            held, updates = self._outer_steps.follow(
+                state.distopt_memory, given.params, updates, items
+            )
+            state = state._replace(distopt_memory=held)
         return updates, state._replace(
             inner_state=inner,
             windows_closed=state.windows_closed + 1,
@@ -174,12 +211,21 @@ class Pipeline:
         if self._is_alone():
             return sent, False
         shared = state._replace(
-            distopt_window=None, distopt_buffers=(), stepped=None, grad_norm=None
+            distopt_memory=None,
+            distopt_window=None,
+            distopt_buffers=(),
+            stepped=None,
+            grad_norm=None,
         )
+        words = collectives.describe(given.gradients)
+        if self._compression is not NoCompression:
+            words = {"context": f"{words.get('context', 'one leaf')}, compressed"}
+        if self._outer_steps and not lifecycle.is_newcomer():
+            group_of(inner_set)  # which must not connect within a program
         probe, watched = self._replica.probe(given.params, shared, len(sent) - 2)
         call = graph_calls.reduction(
             *(ALLREDUCE, "gradients", Average),
-            **collectives.describe(given.gradients),
+            **words,
             process_set=self._process_set,
             over_active=True,
             probe=probe,
@@ -189,6 +235,19 @@ class Pipeline:
             sent = [*sent[:-1], sent[-1].astype("float32")]
         *means, verdict = bind(call, [*sent, jnp.zeros((), "int32")], watched)
         return means, self._replica.can_repair() and verdict > 0
+
+    def _compressed(
+        self, shares: list[Array], state: DistributedState, weight: Array
+    ) -> tuple[list[Array], DistributedState]:
+        """The ranks' means."""
+        if self._feedback and state.distopt_memory:
+            held, means = self._feedback.reduce(
+                state.distopt_memory, shares, state.scale_value, weight > 0
+            )
+            return means, state._replace(distopt_memory=held)
+        where = {"process_set": self._process_set, "over_active": True}
+        call = graph_calls.reduction(ALLREDUCE, "compressed gradients", Average, **where)
+        return call.compressed(self._compression, shares, bind), state
 
     def _is_alone(self) -> bool:
         """A step that an elastic job has compiled ahead of time must serve any number of ranks."""

@@ -10,7 +10,7 @@ scale_was_read = threading.Event()
 
 
 class DistributedState(NamedTuple):
-    """A `DistributedOptimizer`'s. All is the same on every rank, but the last two fields."""
+    """A `DistributedOptimizer`'s. All is the same on every rank, but the last three fields."""
 
     inner_state: Any
     windows_closed: Array
@@ -18,6 +18,7 @@ class DistributedState(NamedTuple):
     grad_norm: Array  # NaN until a clip has measured it
     scale_value: Array
     scale_streak: Array
+    distopt_memory: dict[str, Array] | None  # a lossy method's
     distopt_window: dict[str, Any] | None
     distopt_buffers: tuple[Array, ...]  # for large gradients; they are written and never read
 

@@ -65,13 +65,13 @@ def load_model(
         for name, optimizer in places_of(model):
             if name in entries or not any(key.startswith(f"{name}/") for key in entries):
                 _restore(model, optimizer, entries.get(name), settings, objects)
-        has_window = any(entry.get("passes") for entry in entries.values())
+        has_more = any(each.get("passes") or each.get("has_memory") for each in entries.values())
     except (KeyError, IndexError, TypeError, AttributeError) as error:
         raise DistoptError(
             f"distopt's settings in {os.fspath(filepath)!r} are damaged ({error!r}). Load the "
             "file with Keras's load_model, and wrap model.optimizer yourself."
         ) from error
-    if has_window and (pipelines := pipelines_of(model)):
+    if has_more and (pipelines := pipelines_of(model)):
         _load_windows(model, Path(filepath))
         for pipeline in pipelines if "loss_scale" in settings else ():
             if pipeline.own_scaler and pipeline.scaler:
@@ -82,7 +82,10 @@ def load_model(
 def _load_windows(model: Any, path: Path) -> None:
     """Keras has read the file into plain optimizers, which passed over them."""
     if (path / "keras_metadata.pb").exists():
-        logger.warning("a SavedModel does not hold the open window. Flush before saving one.")
+        logger.warning(
+            "a SavedModel does not hold the open window, nor a lossy method's memory. Save a "
+            ".keras file instead."
+        )
     elif path.is_file() and not zipfile.is_zipfile(path):
         hdf5.load_window(os.fspath(path), model.optimizer)
     elif path.is_dir():

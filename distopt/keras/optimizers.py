@@ -10,6 +10,7 @@ from distopt.keras.wrapping import distribute
 from distopt.traced.arguments import check_attached, check_groups, check_layers, check_local
 from distopt.traced.keras_models import is_layer
 from distopt.training.clipping import Clip
+from distopt.training.diloco import DiLoCo
 from distopt.training.loss_scale import LossScale
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member
 
@@ -36,6 +37,7 @@ def DistributedOptimizer(
     broadcast: bool = True,
     attach: Any = None,
     local: Any = None,
+    local_steps: DiLoCo | None = None,
 ) -> Any:
     """Makes a Keras optimizer data-parallel, and returns it. This never communicates.
 
@@ -49,7 +51,7 @@ def DistributedOptimizer(
         name: Tells optimizers apart in error messages. A model in its place is attached.
         device_dense, device_sparse, num_groups, groups: Accepted for Horovod's sake. Gradients
             always travel as one group.
-        compression: How dense gradients travel, such as `Compression.fp16`.
+        compression: How dense gradients travel, such as `Compression.fp16` or `Compression.int8`.
         sparse_as_dense: Makes `IndexedSlices` dense, rather than gathering their rows.
         gradient_predivide_factor: With `Average`, divides before the sum and multiplies after it.
         op: `Average` or `Sum` of the ranks' gradients, or `Adasum` of their own updates.
@@ -64,6 +66,7 @@ def DistributedOptimizer(
         attach: Models, layers and variables that must be equal on all ranks too. `fit` adds its
             model by itself.
         local: Layers, variables or their names, of which each rank has and trains its own.
+        local_steps: A `DiLoCo`, with which hosts exchange no gradients, and their weights seldom.
     """
     is_member(process_set)
     check_groups(num_groups, groups)
@@ -82,6 +85,7 @@ def DistributedOptimizer(
         accumulate=accumulate,
         broadcast=broadcast,
         process_set=process_set,
+        local_steps=local_steps,
         **unchecked,
     )
     if loss_scale is not None and isinstance(optimizer, family_of(optimizer).scaling_class):

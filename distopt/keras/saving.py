@@ -4,9 +4,10 @@ A saved model holds a plain optimizer, and beside the model's own entries this r
 
     "distopt": {"format": 1, "optimizers": {<attribute of the model>: {
         "settings": {...}, "loss_scale": [scale, streak] or null, "local_weights": [indices],
-        "passes": <in the open window; it may be missing>}}}
+        "passes": <in the open window>, "has_memory": <of a lossy method>}}}
 
-The window itself lies with the optimizer's variables: see `update/resuming.py`.
+The last two may be missing. The window and the memory themselves lie with the optimizer's
+variables: see `update/resuming.py`.
 """
 
 import sys
@@ -79,5 +80,6 @@ def _record(model: Any) -> dict[str, Any]:
                 "loss_scale": scaler and [float(read(scaler.scale)), int(read(scaler.streak))],
                 "local_weights": [i for i, w in weights if pipeline.variables.is_local(w)],
                 "passes": pipeline.window.passes(),
+                "has_memory": bool(pipeline.memory.arrays),
             }
     return {KEY: {"format": FORMAT, "optimizers": entries}} if entries else {}

@@ -20,13 +20,17 @@ from distopt.collectives.arguments import (
 )
 from distopt.collectives.compression import (
     BUILT_IN,
+    Compression,
     Compressor,
+    Lossy,
     NoCompression,
+    PowerSgd,
     check_compression,
     name_of_built_in,
 )
 from distopt.traced import graph_calls
 from distopt.training.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, NoClip, check_clip
+from distopt.training.diloco import DiLoCo, check_local_steps
 from distopt.training.loss_scale import (
     DynamicScale,
     FixedScale,
@@ -35,10 +39,11 @@ from distopt.training.loss_scale import (
     ScalePolicy,
     check_loss_scale,
 )
-from distopt.world.process_sets import ProcessSet, global_process_set, is_member
+from distopt.world.process_sets import ProcessSet, global_process_set, inner_set, is_member
 
 # Passes are counted in float32 when they are exchanged.
 _MOST_PASSES = 2**24
+_DESCRIBED = (str, int, float, Lossy, DiLoCo)
 _SCALES = (NoScale, FixedScale, DynamicScale, LossScale)
 _RULES = {kind.__name__: kind for kind in (NoClip, ClipNorm, ClipValue, ClipAdaptive, *_SCALES)}
 
@@ -60,14 +65,15 @@ class Settings:
     loss_scale: ScalePolicy = dataclasses.field(default_factory=NoScale)
     broadcast: bool = True
     process_set: ProcessSet = global_process_set
+    local_steps: DiLoCo | None = None
 
     def __post_init__(self) -> None:
-        if self.process_set is not global_process_set:
+        if self.process_set not in (global_process_set, inner_set):
             is_member(self.process_set)
         op = check_op(self.op)
         checked: dict[str, Any] = {
             "name": check_name(self.name),
-            "compression": check_compression(self.compression),
+            "compression": check_compression(self.compression, op),
             "gradient_predivide_factor": check_predivide(self.gradient_predivide_factor, op),
             "op": op,
             "clip": check_clip(self.clip),
@@ -82,6 +88,7 @@ class Settings:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
 
+        check_local_steps(self.local_steps, self.compression, op, self.process_set)
         if self.op not in (Average, Sum, Adasum):
             raise ValueError(f"op must be Average, Sum or Adasum for Keras, not {self.op.name}.")
         if self.accumulate > 1 and self.backward_passes_per_step > 1:
@@ -90,13 +97,21 @@ class Settings:
                 "the large batch."
             )
 
+    def inner(self) -> "Settings":
+        """For the gradients. Under DiLoCo, the ranks and compression are those of outer steps."""
+        if not self.local_steps:
+            return self
+        return dataclasses.replace(
+            self, process_set=inner_set, compression=NoCompression, local_steps=None
+        )
+
     def describe(self) -> str:
         """What ranks must agree on, in words for an error message."""
         default, words = Settings(), []
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if value != getattr(default, field.name) and field.name != "process_set":
-                is_plain = isinstance(value, str | int | float) or type(value) in _RULES.values()
+                is_plain = isinstance(value, _DESCRIBED) or type(value) in _RULES.values()
                 words.append(f"{field.name}={repr(value) if is_plain else type(value).__name__}")
         return ", ".join(words) or "default settings"
 
@@ -104,14 +119,21 @@ class Settings:
         """In public terms, for pickles. A new field therefore needs a default."""
         arguments = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         clip = None if self.clip == NoClip() else self.clip
+        if not self.local_steps:  # so that the first release can load it
+            del arguments["local_steps"]
         return arguments | {"clip": clip, "loss_scale": self.loss_scale.as_argument()}
 
     def to_json(self) -> dict[str, Any]:
         stored = self.as_arguments()
         if members := graph_calls.members_of(stored.pop("process_set")):
             stored["process_set"] = members
+        if self.local_steps:
+            stored["local_steps"] = dataclasses.asdict(self.local_steps)
+        compression = self.compression
         return stored | {
-            "compression": name_of_built_in(self.compression),
+            "compression": {"powersgd": dataclasses.asdict(compression)}
+            if isinstance(compression, PowerSgd)
+            else name_of_built_in(compression),
             "op": self.op.name,
             "clip": _store_rule(self.clip),
             "loss_scale": _store_rule(self.loss_scale),
@@ -128,12 +150,9 @@ class Settings:
         if "process_set" in arguments:
             arguments["process_set"] = graph_calls.set_of(arguments["process_set"])
         if "compression" in arguments:
-            if arguments["compression"] is None:
-                raise DistoptError(
-                    "The model was saved with a compressor of your own. Pass compression= to "
-                    "load_model."
-                )
-            arguments["compression"] = BUILT_IN[arguments["compression"]]
+            arguments["compression"] = _restore_compression(arguments["compression"])
+        if "local_steps" in arguments:
+            arguments["local_steps"] = DiLoCo(**arguments["local_steps"])
         for name in {"clip", "loss_scale"} & set(arguments):
             arguments[name] = _restore_rule(name, arguments[name], custom_objects)
         return Settings(**arguments, **given)
@@ -143,6 +162,16 @@ def _check_flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
+
+
+def _restore_compression(stored: Any) -> Compressor:
+    if stored is None:
+        raise DistoptError(
+            "The model was saved with a compressor of your own. Pass compression= to load_model."
+        )
+    return (
+        BUILT_IN[stored] if isinstance(stored, str) else Compression.powersgd(**stored["powersgd"])
+    )
 
 
 def _store_rule(rule: Any) -> dict[str, Any]:

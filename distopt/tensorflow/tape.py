@@ -10,7 +10,7 @@ from tensorflow.python.eager.record import could_possibly_record
 
 from distopt.base.kinds import ALLREDUCE
 from distopt.collectives.arguments import Average, ReduceOp, check_op, check_predivide
-from distopt.collectives.compression import Compressor, NoCompression, check_compression
+from distopt.collectives.compression import Compressor, Lossy, NoCompression, check_compression
 from distopt.tensorflow import gradients, native, replica, slices
 from distopt.tensorflow.collectives import check_devices
 from distopt.tensorflow.reduced import remember
@@ -89,6 +89,8 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         ranks = {"process_set": process_set, "over_active": True, "counts_active": True}
         self._call = graph_calls.reduction(ALLREDUCE, _NAME, op, 1 / factor, factor, **ranks)
         self._compression = check_compression(compression)
+        if isinstance(compression, Lossy):
+            compression.compress(None)  # which explains
         self._sparse_as_dense = sparse_as_dense
         self._scales_local = scale_local_gradients
         self._local: dict[int, Any] = {}

@@ -18,7 +18,8 @@ class GradScalerGuard:
     def restart(self) -> None:
         self.is_about_to_step = self._is_stepping = self._is_stale = False
 
-    def before_step(self) -> None:
+    def before_step(self) -> bool:
+        """Returns whether a scaler has called it."""
         self._is_stepping, self.is_about_to_step = self.is_about_to_step, False
         self.has_seen_one |= self._is_stepping
         if self._is_stale:
@@ -27,6 +28,7 @@ class GradScalerGuard:
                 "have unscaled these gradients. No parameter was changed. To go on after such an "
                 "error, first call optimizer.attach(scaler)."
             )
+        return self._is_stepping
 
     def after_mismatch(self, attached: Iterable[object]) -> None:
         self._is_stale = self._is_stepping

@@ -60,6 +60,9 @@ class _Optimizer(Learner):
         return pipeline.window.updates, pipeline.exchange.count - self._exchanges_at_join
 
     def before_join(self) -> None:
+        if (optimizer := self.owner()) is not None and optimizer._distopt.options.local_steps:
+            optimizer.merge()  # which raises unless all have made the same number of updates
+        del optimizer
         if not self._is_sharded or self.process_set.size() == 1:
             return
         gc.collect()  # an optimizer that the script has dropped does not count

@@ -16,13 +16,15 @@ from torch.optim import Optimizer
 from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Adasum, Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
-from distopt.torch import joining
+from distopt.torch import joining, unscale
 from distopt.torch.accelerate_guard import refuse_prepared
 from distopt.torch.adasum import AdasumUpdate, check_combinable
 from distopt.torch.compiling import untraced
+from distopt.torch.diloco import DiLoCoUpdate, check_outer_steps
 from distopt.torch.gradients.exchange import Exchange
 from distopt.torch.gradients.weighting import check_loss, check_weight
 from distopt.torch.gradients.window import State
+from distopt.torch.host_arrays import save_memory, saved_memory
 from distopt.torch.optimizer_tensors import (
     compute_params_of,
     inner_optimizers,
@@ -43,15 +45,18 @@ from distopt.torch.replica.check import ReplicaCheck
 from distopt.torch.replica.local import Local
 from distopt.torch.sharding.safety import check_shardable
 from distopt.torch.sharding.update import ShardedUpdate
-from distopt.torch.unscale import KEY
 from distopt.torch.update import StepCall, Update
+from distopt.training import memory
 from distopt.training.clipping import Clip, NoClip
+from distopt.training.diloco import DiLoCo, OuterLoop
 from distopt.training.loss_scale import LossScale
 from distopt.world.generations import left_to_the_state
 from distopt.world.lifecycle import is_newcomer
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member, registered
 
 T = TypeVar("T")
+
+_OWN_KEYS = (unscale.KEY, memory.KEY)
 
 
 class _Readable(Generic[T]):
@@ -79,7 +84,7 @@ class DistributedOptimizer(Optimizer):
         optimizer: Any `torch.optim.Optimizer`, or a wrapper of one.
         named_parameters: The model, whose frozen layers and buffers are then kept equal too. Its
             `named_parameters()` cover the parameters only.
-        compression: How gradients travel, such as `Compression.bf16`.
+        compression: How gradients travel, such as `Compression.bf16` or `Compression.int8`.
         backward_passes_per_step: The passes that are summed on each rank before one exchange.
         op: How the ranks' gradients are combined. `Adasum` combines their updates instead.
         gradient_predivide_factor: With `Average`, divides before the sum and multiplies after it.
@@ -95,6 +100,7 @@ class DistributedOptimizer(Optimizer):
             later. All ranks must then wrap at the same point.
         attach: What else is to be equal on all ranks, as for the method `attach`.
         local: The modules, tensors or names that may differ between ranks.
+        local_steps: A `DiLoCo`, with which hosts exchange no gradients, and their weights seldom.
     """
 
     _distopt: Pipeline
@@ -118,6 +124,7 @@ class DistributedOptimizer(Optimizer):
         broadcast: bool = True,
         attach: Any = (),
         local: Iterable[Module | Tensor | str] = (),
+        local_steps: DiLoCo | None = None,
     ) -> DistributedOptimizer:
         if not is_optimizer(optimizer):
             raise TypeError(f"optimizer must be a torch optimizer, not {type(optimizer).__name__}.")
@@ -137,16 +144,19 @@ class DistributedOptimizer(Optimizer):
             process_set,
             groups,
             num_groups,
+            local_steps,
         )
         if not options.rule.is_alone:
             refuse_prepared(optimizer)
         if options.rule.op is Adasum:
             check_combinable(optimizer)
+        if options.local_steps:
+            check_outer_steps(optimizer)
         if shard:
             check_shardable(optimizer, is_vouched=shard == BY_TENSOR)
         model = check_model(named_parameters)
         names = check_names(model, optimizer)
-        replica = ReplicaCheck(optimizer, model, names, Local(local), options.rule)
+        replica = ReplicaCheck(optimizer, model, names, Local(local), options.inner_rule)
         parts = replica.parts
         parts.attached = parts.to_attach(attach)
         parts.check_local(may_be_held=not shard)
@@ -235,6 +245,18 @@ class DistributedOptimizer(Optimizer):
             first_rank = rule.process_set.ranks[0]
             self._distopt.replica.sync(first_rank if root_rank is None else root_rank)
 
+    @untraced
+    def merge(self) -> None:
+        """Makes the ranks equal, where a lossy method lets them differ. All ranks call this.
+
+        Afterwards any one rank's model and `state_dict()` stand for all, so call it before you
+        evaluate or save. Ranks take the mean of their residuals and, with `local_steps`, of their
+        weights and buffers, and the optimizer state of rank 0. Otherwise it does nothing.
+        """
+        rule, update = self._distopt.options.rule, self._distopt.update
+        if update.memory.kinds and not rule.is_alone:
+            update.merge(self, memory.merge_memory(update.memory.arrays, rule.process_set))
+
     def synchronize(self) -> None:
         """Exchanges the gradients now, if that has not happened yet.
 
@@ -294,12 +316,12 @@ class DistributedOptimizer(Optimizer):
         self._distopt.parameters.refresh()
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimizer's own, with one more entry if there is a loss scale.
+        """The optimizer's own, with an entry each for a loss scale and a lossy method's memory.
 
         With `shard=True` all ranks call this, and each gets the whole state.
         """
         with self._distopt.update.whole_state(self):
-            return {**super().state_dict(), **self._distopt.unscale.save(self._distopt.window)}
+            return {**super().state_dict(), **_own_entries(self._distopt)}
 
     def gather_averages(self) -> None:
         """With `shard=True`, makes `FusedAdamSWA`'s averages whole. All ranks call it."""
@@ -312,9 +334,11 @@ class DistributedOptimizer(Optimizer):
         """
         pipeline = self._distopt
         load_scale = pipeline.unscale.prepare_load(state_dict, pipeline.window)
+        arrays = saved_memory(state_dict)
         pipeline.update.check_load(self, state_dict)
         with _undone_on_error(self):
-            super().load_state_dict({key: value for key, value in state_dict.items() if key != KEY})
+            super().load_state_dict({k: v for k, v in state_dict.items() if k not in _OWN_KEYS})
+        pipeline.update.memory.load(arrays)
         pipeline.update.after_load()
         pipeline.replica.reset()
         load_scale()
@@ -338,7 +362,7 @@ class DistributedOptimizer(Optimizer):
             ],
             "arguments": self._distopt.options.as_arguments(),
             "names": [(names[id(tensor)], tensor) for tensor in held if id(tensor) in names],
-            **self._distopt.unscale.save(self._distopt.window),
+            **_own_entries(self._distopt),
         }
         return DistributedOptimizer._restore, (
             self._distopt.update.plain_class,
@@ -376,10 +400,15 @@ def restore(
     plain.__setstate__(state)
     names = {id(tensor): name for name, tensor in extras["names"]}
     options, local = check_options(**extras["arguments"]), Local(extras.get("local"))
-    replica = ReplicaCheck(plain, None, names, local, options.rule)
+    replica = ReplicaCheck(plain, None, names, local, options.inner_rule)
     optimizer = _convert(plain, options, replica, is_copy=True)
     optimizer._distopt.unscale.prepare_load(extras, optimizer._distopt.window)()
+    optimizer._distopt.update.memory.load(saved_memory(extras))
     return optimizer
+
+
+def _own_entries(pipeline: Pipeline) -> dict[str, Any]:
+    return pipeline.unscale.save(pipeline.window) | save_memory(pipeline.update.memory)
 
 
 def _convert(
@@ -390,6 +419,9 @@ def _convert(
         make_update = functools.partial(ShardedUpdate, optimizer, replica)
     elif options.rule.is_member and options.rule.op is Adasum:
         make_update = functools.partial(AdasumUpdate, optimizer)
+    elif options.local_steps:
+        loop = OuterLoop(options.local_steps, options.rule.compression)
+        make_update = functools.partial(DiLoCoUpdate, optimizer, replica, loop)
     distributed_class = _distributed_class(optimizer.__class__)
     optimizer._distopt = Pipeline(optimizer, options, replica, make_update, is_copy)
     optimizer.__class__ = distributed_class

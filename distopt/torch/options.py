@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,15 +10,16 @@ from torch.optim import Optimizer
 
 from distopt.base.checks import check_integer
 from distopt.collectives.arguments import Adasum, Average, check_op, check_predivide
-from distopt.collectives.compression import check_compression
+from distopt.collectives.compression import Lossy, NoCompression, check_compression
 from distopt.torch.gradients.buckets import Grouping
 from distopt.torch.gradients.rule import Rule
 from distopt.torch.optimizer_tensors import compute_params_of, params_of
 from distopt.torch.replica.check import Model
 from distopt.torch.replica.modules import uncompiled
 from distopt.training.clipping import Clip, NoClip, check_clip
+from distopt.training.diloco import DiLoCo, check_local_steps
 from distopt.training.loss_scale import ScalePolicy, check_loss_scale
-from distopt.world.process_sets import ProcessSet, global_process_set, is_member
+from distopt.world.process_sets import ProcessSet, global_process_set, inner_set, is_member
 
 _MOST_GROUPS = 1 << 31
 BY_TENSOR = "by_tensor"  # as `shard`, vouches that the optimizer updates each tensor by itself
@@ -33,6 +34,14 @@ class Options:
     broadcast: bool
     shard: bool
     grouping: Grouping
+    local_steps: DiLoCo | None
+
+    @property
+    def inner_rule(self) -> Rule:
+        """For the gradients. Under DiLoCo, `rule` has the ranks and compression of outer steps."""
+        if not self.local_steps:
+            return self.rule
+        return replace(self.rule, process_set=inner_set, compression=NoCompression)
 
     def describe_update(self) -> str:
         """Ranks that differ in these would drift apart. A user's clip is known by its name."""
@@ -40,6 +49,7 @@ class Options:
         clip = repr(self.clip) if is_built_in else type(self.clip).__name__
         scale = f", {self.loss_scale}" if self.loss_scale.skips_overflows else ""
         scale += ", sharded" if self.shard else ""
+        scale += f", {self.rule.compression!r}" if isinstance(self.rule.compression, Lossy) else ""
         return scale if self.clip == NoClip() else f", {clip}{scale}"
 
     def as_arguments(self) -> dict[str, Any]:
@@ -56,6 +66,7 @@ class Options:
             "shard": self.shard,
             "process_set": self.rule.process_set,
             "groups": self.grouping.lists or self.grouping.count,
+            "local_steps": self.local_steps,
         }
 
 
@@ -72,6 +83,7 @@ def check_options(
     process_set: ProcessSet = global_process_set,
     groups: Any = None,
     num_groups: Any = 0,
+    local_steps: Any = None,
 ) -> Options:
     is_included = process_set is global_process_set or is_member(process_set)
     op = check_op(op)
@@ -83,10 +95,18 @@ def check_options(
         raise ValueError(f"shard must be True, False or {BY_TENSOR!r}, not {shard!r}.")
     if shard and op is Adasum:
         raise ValueError("With op=Adasum every rank needs a whole state of its own: drop shard.")
-    compressor, as_dense = check_compression(compression), bool(sparse_as_dense)
+    compressor, as_dense = check_compression(compression, op), bool(sparse_as_dense)
+    outer = check_local_steps(local_steps, compressor, op, process_set)
+    if shard and (outer or isinstance(compressor, Lossy)):
+        raise ValueError(
+            f"With {'local_steps' if outer else repr(compressor)} every rank keeps arrays as large "
+            "as the model, and shard=True would send whole weights in every step. Drop one of them."
+        )
     rule = Rule(op, predivide, compressor, as_dense, process_set, is_included)
     passes, grouping = check_passes(backward_passes_per_step), _check_groups(num_groups, groups)
-    return Options(rule, passes, check_clip(clip), policy, bool(broadcast), bool(shard), grouping)
+    return Options(
+        rule, passes, check_clip(clip), policy, bool(broadcast), bool(shard), grouping, outer
+    )
 
 
 def check_passes(passes: Any) -> int:

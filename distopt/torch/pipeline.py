@@ -1,7 +1,8 @@
 """The way of a gradient: window, exchange, check, unscale, clip, update.
 
 A plain pass reaches the exchange by `_end_plain_pass`, and `step` goes on from there in `_prepare`.
-Overlap and sparse gradients vary the exchange, and sharding and Adasum the update.
+Overlap, lossy reducers and sparse gradients vary the exchange; sharding, Adasum and DiLoCo the
+update.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from distopt.torch.grad_scaler import GradScalerGuard
 from distopt.torch.gradients.allreduce import reduce_loss
 from distopt.torch.gradients.exchange import Demand, Exchange, Outcome
 from distopt.torch.gradients.hooks import Hooks
+from distopt.torch.gradients.lossy import ErrorFeedback
 from distopt.torch.gradients.overlap import Overlap
 from distopt.torch.gradients.parameters import Parameters
 from distopt.torch.gradients.schedule import run_exchanges
@@ -32,9 +34,10 @@ from distopt.torch.gradients.window import Window
 from distopt.torch.options import Options
 from distopt.torch.replica.check import ReplicaCheck
 from distopt.torch.unscale import Unscale
-from distopt.torch.update import StepCall, Update
+from distopt.torch.update import Skipped, StepCall, Update
 from distopt.training.clipping import NoClip
 from distopt.training.numbering import Number
+from distopt.training.reducers import lossy_reducer_for
 from distopt.world.lifecycle import is_initialized
 
 
@@ -42,13 +45,6 @@ class _WeightedPass(NamedTuple):
     weighting: Weighting
     weight: float
     reached: list[Pipeline]
-
-
-class _Skipped(Exception):
-    """Leaves the optimizer's own `step`, also from within its closure."""
-
-    def __init__(self, loss: Any) -> None:
-        self.loss = loss
 
 
 _NO_DEMAND, _NO_OUTCOME = Demand(), Outcome()
@@ -67,16 +63,23 @@ class Pipeline:
         make_update: Callable[[Exchange], Update],
         is_copy: bool,
     ) -> None:
-        rule = dataclasses.replace(options.rule, is_local=options.rule.op is Adasum)
+        rule = dataclasses.replace(options.inner_rule, is_local=options.rule.op is Adasum)
         parts, hooks = replica.parts, Hooks(self, _end_plain_pass)
-        overlap = Overlap(rule, options.grouping, is_possible=not options.shard)
+        overlap = Overlap(rule, options.grouping, is_sharded=options.shard)
         self.on_gradient = overlap.on_gradient
         self.options, self.replica = options, replica
         self.parameters = Parameters(optimizer, parts.names, rule, parts.find_local_parameters)
         self.window = Window(self.parameters, hooks, options.passes_per_step)
         replica.number = number = Number(rule.process_set)
+        reducer = lossy_reducer_for(rule.compression, rule.process_set)
+        feedback = ErrorFeedback(reducer, self.window, parts.attached_objects) if reducer else None
         self.exchange = Exchange(
-            self.window, overlap, number, options.describe_update(), replica.after_exchange
+            self.window,
+            overlap,
+            feedback,
+            number,
+            options.describe_update(),
+            replica.after_exchange,
         )
         self.unscale = Unscale(options.loss_scale)
         self.update = make_update(self.exchange)
@@ -181,7 +184,7 @@ class Pipeline:
         self._begin_step()
         try:
             result = self.update.step(call, functools.partial(self._evaluate, call))
-        except _Skipped as skipped:
+        except Skipped as skipped:
             return skipped.loss
         except MismatchError:
             self.grad_scaler.after_mismatch(self.replica.parts.attached_objects())
@@ -238,7 +241,7 @@ class Pipeline:
             sources = (each.unscale for each in reversed(list(_live)) if each._made(overflowed))
             self.unscale.after_overflow(overflowed, next(sources, None))
         if self._evaluations == 1:
-            raise _Skipped(loss)
+            raise Skipped(loss)
         raise DistoptError(
             f"Call {self._evaluations} of the closure overflowed or had no weight, and the "
             "optimizer may have moved the parameters already, so the step cannot be skipped. "
@@ -251,7 +254,8 @@ class Pipeline:
 
     @untraced
     def _begin_step(self) -> None:
-        self.grad_scaler.before_step()
+        if self.grad_scaler.before_step():
+            self.update.check_grad_scaler()
         self.stepped, self.grad_norm, self._evaluations = False, None, 0
 
     @untraced
@@ -272,7 +276,7 @@ class Pipeline:
 
     def _end_window(self) -> None:
         self.window.end_update()
-        self.exchange.end_update()
+        self.exchange.end_update(self.stepped)
 
 
 def _end_plain_pass(touched: list[Pipeline]) -> None:

@@ -1,4 +1,4 @@
-"""The last stage: the optimizer's own step. Sharding and Adasum replace it by subclasses."""
+"""The last stage: the optimizer's own step. Sharding, Adasum and DiLoCo have subclasses."""
 
 import contextlib
 import inspect
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from distopt.torch import update_factor
 from distopt.torch.clipping import PartlyLocalGradients, WholeGradients
 from distopt.torch.gradients.exchange import Demand, Exchange, Outcome
+from distopt.training.memory import Memory
 
 Evaluate = Callable[[], Any]
 
@@ -22,6 +23,13 @@ class StepCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
+class Skipped(Exception):
+    """Leaves the optimizer's own `step`, also from within its closure."""
+
+    def __init__(self, loss: Any) -> None:
+        self.loss = loss
+
+
 class Update:
     """The pipeline calls `step`, and from within its `evaluate` the next four, in their order."""
 
@@ -31,6 +39,7 @@ class Update:
         patch = vars(optimizer).pop("step", None)  # which would hide the new class's
         self.patched_step = patch if is_patched else None
         self._exchange, self._window = exchange, exchange.window
+        self.memory = exchange.feedback.reducer.memory if exchange.feedback else Memory()
 
     def step(self, call: StepCall, evaluate: Evaluate) -> Any:
         if callable(call.closure):
@@ -64,6 +73,14 @@ class Update:
     ) -> contextlib.AbstractContextManager[None]:
         """The optimizer's step goes inside."""
         return update_factor.factor_applied(optimizer, self.plain_class, gradients)
+
+    def check_grad_scaler(self) -> None:
+        """Before a step that a `GradScaler` has called."""
+        if self._exchange.feedback and not self._window.rule.is_alone:
+            self._exchange.feedback.check_grad_scaler()
+
+    def merge(self, optimizer: Any, weight: float) -> None:
+        """Makes equal what is not yet, once the memory is. This rank's weights count so much."""
 
     # The state, which only a sharded optimizer does not have whole.
 

@@ -184,7 +184,7 @@ class Probe:
 
         def read(variable: Variable) -> Table:
             if self.is_compiled:
-                return _array_of(given[id(variable)])
+                return array_of(given[id(variable)])
             return access.to_array(access.peek(variable))
 
         items = self.items()
@@ -272,7 +272,7 @@ def _probe_of(number: int) -> Probe:
     return probe
 
 
-def _array_of(view: View) -> Table:
+def array_of(view: View) -> Table:
     data, dtype, shape = view
     return data.view(dtype).reshape(shape)
 

@@ -25,6 +25,7 @@ from distopt.collectives.compression import (
 )
 from distopt.collectives.requests import Requests
 from distopt.traced.checks import Probe, look, sample  # noqa: F401  (the core calls both)
+from distopt.traced.routines import Routine, routine_named, run_routine  # noqa: F401  (and that)
 from distopt.training.active import ActiveRanks
 from distopt.world import lifecycle, process_sets, queries
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, is_member, root_in
@@ -33,7 +34,8 @@ T = TypeVar("T")
 
 XLA_TARGET = "distopt_exchange"
 _WEIGHTS = "batch sizes"  # as in csrc/bindings/graphs.cpp
-_FAILURE, _QUESTION = -1, -2  # kinds of CallHeader in csrc/bindings/graphs.cpp
+_FAILURE, _QUESTION, _ROUTINE = -1, -2, -3  # kinds of CallHeader in csrc/bindings/graphs.cpp
+_INNER = "inner"
 # What "included" answers in place of 0 or 1.
 PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET = -1, -2
 # For the question "error". TensorFlow would turn what a Python op raises into an UnknownError.
@@ -88,6 +90,10 @@ class GraphCall:
         """
         if self.kind == _FAILURE:
             raise DistoptError(self.context)
+        if self.kind == _ROUTINE:
+            copies: list[Any] = [np.array(each, order="C") for each in tensors]
+            routine_named(self.name).rewrite(copies)
+            return copies
         has_verdict = bool(self.probe and self.probe.is_compiled)
         tensors, verdict = (tensors[:-1], list[Any](tensors[-1:])) if has_verdict else (tensors, [])
         count = len(tensors) - self.counts_active - (self.weighted_tensors is not None)
@@ -209,6 +215,11 @@ def question(name: str, process_set_id: int = 0) -> GraphCall:
     return GraphCall(_QUESTION, name, root=process_set_id)
 
 
+def routine(python: Routine) -> GraphCall:
+    """No collective of its own, but lets Python rewrite the tensors as it runs."""
+    return GraphCall(_ROUTINE, python.name)
+
+
 def answer(name: str, process_set_id: int) -> int:
     if name == "error":
         if unraised:
@@ -242,12 +253,16 @@ def members_of(process_set: ProcessSet) -> str:
     """Names a set in a graph or a file. Its id would not do, since ids are used again."""
     if process_set is global_process_set:
         return ""
+    if process_set is process_sets.inner_set:
+        return _INNER
     if not isinstance(process_set, ProcessSet) or process_set.ranks is None:
         is_member(process_set)  # which explains. A set that has been removed keeps its ranks.
     return ",".join(map(str, process_set.ranks))
 
 
 def set_of(members: str) -> ProcessSet:
+    if members == _INNER:
+        return process_sets.inner_set
     return process_sets.with_ranks(map(int, members.split(","))) if members else global_process_set
 
 

@@ -6,7 +6,18 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from distopt.collectives.arguments import ReduceOp
-from distopt.collectives.compression import Compressor, NoCompression, run_compressed, wire_of
+from distopt.collectives.compression import (
+    Compressor,
+    Int8,
+    Lossy,
+    NoCompression,
+    PowerSgd,
+    run_compressed,
+    wire_of,
+)
+from distopt.training.lossy import Int8Reducer, LossyReducer
+from distopt.training.power_sgd import PowerSgdReducer
+from distopt.world.process_sets import ProcessSet
 
 T = TypeVar("T")
 Allreduce = Callable[[dict[int, T]], dict[int, T]]
@@ -60,5 +71,13 @@ class Compressed(Reducer):
 
 
 def reducer_for(compression: Compressor, op: ReduceOp) -> Reducer:
+    """With a lossy compression, it is the one for what that does not take."""
     wire = wire_of(compression, op)
-    return Mean(wire) if wire or compression is NoCompression else Compressed(compression)
+    is_plain = wire or compression is NoCompression or isinstance(compression, Lossy)
+    return Mean(wire) if is_plain else Compressed(compression)
+
+
+def lossy_reducer_for(compression: Compressor, process_set: ProcessSet) -> LossyReducer | None:
+    if isinstance(compression, PowerSgd):
+        return PowerSgdReducer(process_set, compression)
+    return Int8Reducer(process_set) if isinstance(compression, Int8) else None

@@ -32,6 +32,7 @@ class Group:
     bootstrap: Bootstrap | None  # None for a group of one
     settings: Settings
     own_rank: int  # in the whole job
+    neighbours: tuple[int, ...] = (0,)  # the group's ranks on this host
     backends: list[Backend] = field(default_factory=list)
 
     @staticmethod
@@ -49,8 +50,8 @@ class Group:
             return Group.alone(settings, own_rank)
         bootstrap = members.duplicate(settings)
         with deadlines.alarm("all ranks to connect", settings, bootstrap.aborter()):
-            place, engine, transport = _connect(bootstrap, settings, world)
-        return Group(place, engine, transport, bootstrap, settings, own_rank)
+            place, engine, transport, neighbours = _connect(bootstrap, settings, world)
+        return Group(place, engine, transport, bootstrap, settings, own_rank, neighbours)
 
     @property
     def spans_hosts(self) -> bool:
@@ -74,7 +75,7 @@ class Group:
 
 def _connect(
     bootstrap: Bootstrap, settings: Settings, world: Group | None
-) -> tuple[topology.Place, _core.Engine, str]:
+) -> tuple[topology.Place, _core.Engine, str, tuple[int, ...]]:
     by_rank = bootstrap.allgather({"TRANSPORT": settings.transport, "NETWORK": settings.network})
     for name, first in by_rank[0].items():
         if others := [rank for rank, each in enumerate(by_rank) if each[name] != first]:
@@ -85,6 +86,7 @@ def _connect(
             )
     with bootstrap.on_this_host() as local, contextlib.ExitStack() as until_mapped:
         place, hosts, host_of = topology.discover(bootstrap, local)
+        neighbours = tuple(rank for rank, host in enumerate(host_of) if host == place.host)
         if settings.transport == "mpi":
             host_of, segment = [0] * place.size, NO_SEGMENT  # every rank talks to every other
         else:
@@ -95,7 +97,7 @@ def _connect(
         limits = deadlines.limits_of(settings, bootstrap.allows_threads)
         engine = _core.Engine(wiring, hosts, limits)
     transport = f"shared memory and {library}" if any(host_of) else "shared memory"
-    return place, engine, library if segment == NO_SEGMENT else transport
+    return place, engine, library if segment == NO_SEGMENT else transport, neighbours
 
 
 def _network_of(bootstrap: Bootstrap, settings: Settings) -> tuple[_core.Network, str]:

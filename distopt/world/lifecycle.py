@@ -107,7 +107,7 @@ def enter_generation(world: Group | None) -> None:
     """Without a world, this process is between two, or has yet to be taken in."""
     global _world, _place
     assert _seat
-    registry.end(list(membership.added))
+    registry.end_all()
     _world, _place = world, _seat.place
     workers.hand_down(_place, is_launched=True)
     if world and world.bootstrap:
@@ -232,7 +232,7 @@ def shutdown() -> None:
         for group in groups:
             group.flush()
     finally:
-        registry.end(list(membership.added))
+        registry.end_all()
         _world = _place = _given_comm = None
         exits.leave(groups)
 

@@ -10,7 +10,7 @@ from distopt.world import lifecycle, membership, registry
 from distopt.world.group import Group
 from distopt.world.lifecycle import current_place, current_world
 from distopt.world.membership import ProcessSet as ProcessSet
-from distopt.world.membership import registration_of
+from distopt.world.membership import Registration, registration_of
 
 
 class _AllRanks(ProcessSet):
@@ -46,7 +46,26 @@ class _AllRanks(ProcessSet):
         return "global_process_set"
 
 
+class _InnerRanks(ProcessSet):
+    """The ranks that make DiLoCo's inner steps together. Like `_AllRanks`, it follows the job."""
+
+    def __init__(self) -> None:
+        self._comm = None
+
+    @property
+    def _registration(self) -> Registration:  # type: ignore[override]
+        rank = current_place().rank
+        if lifecycle.is_newcomer() or lifecycle.is_worker():
+            return Registration(-1, (rank,), 0, ())
+        return registry.inner_registration(current_world())
+
+    @property
+    def ranks(self) -> Any:
+        return list(self._registration.ranks)
+
+
 global_process_set: ProcessSet = _AllRanks()
+inner_set: ProcessSet = _InnerRanks()
 
 
 def add_process_set(process_set: ProcessSet | Iterable[int]) -> ProcessSet:
@@ -102,6 +121,8 @@ def is_member(process_set: ProcessSet) -> bool:
 def group_of(process_set: ProcessSet) -> Group:
     if process_set is global_process_set:
         return current_world()
+    if process_set is inner_set:
+        return registry.inner_group(current_world())
     if not is_member(process_set):
         raise ValueError(
             f"Rank {current_place().rank} is not in {process_set}, so it cannot take part in that "

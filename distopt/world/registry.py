@@ -7,17 +7,21 @@ wrong set is an error on every rank.
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
 from distopt.base.errors import MismatchError
 from distopt.world import exits, membership, objects
+from distopt.world.bootstrap import Bootstrap
 from distopt.world.group import Group
 from distopt.world.membership import ProcessSet, Registration
 from distopt.world.mpi.communicator import ranks_of
 
 Ranks = tuple[int, ...]
 Report = tuple[bool, list[int]]  # whether it is a communicator, and its ranks
+
+_inner: list[Registration] = []  # of the present world, once it has been asked for
 
 
 def check_sets(process_sets: Any) -> list[ProcessSet]:
@@ -146,13 +150,51 @@ def _connect(registration: Registration | None, world: Group) -> None:
             registration.group = group
 
 
+def unlisted(ranks: Ranks, world: Group, purpose: str = "") -> Registration:
+    """Of a group that only its own ranks know. Its number is no process set's."""
+    number = -1 - zlib.crc32(f"{ranks}{purpose}".encode()) // 4
+    return Registration(number, ranks, ranks.index(world.place.rank), ())
+
+
+def connect_unlisted(registration: Registration, everyone: Bootstrap, world: Group) -> Group:
+    """All of its ranks call this."""
+    with everyone.subset(list(registration.ranks), world.settings, "the group") as members:
+        group = Group.connect(members, world.settings, world)
+    group.engine.belong_to(world.engine, registration.number, registration.ranks)
+    registration.group = group
+    return group
+
+
+def inner_registration(world: Group) -> Registration:
+    """This rank's host or, in a job on one host, this rank alone."""
+    if not _inner:
+        ranks = world.neighbours if world.spans_hosts else (world.place.rank,)
+        _inner.append(unlisted(ranks, world, "inner steps"))
+    return _inner[0]
+
+
+def inner_group(world: Group) -> Group:
+    """It is connected when its ranks first need it."""
+    registration = inner_registration(world)
+    if registration.group is None and world.bootstrap and len(registration.ranks) > 1:
+        with exits.connecting():
+            return connect_unlisted(registration, world.bootstrap, world)
+    registration.group = registration.group or Group.alone(world.settings, world.own_rank)
+    return registration.group
+
+
 def _registrations() -> list[Registration]:
     return list(filter(None, map(membership.registration_of, membership.added.values())))
 
 
 def groups() -> list[Group]:
-    """Those of the added sets that this rank is in."""
-    return [each.group for each in _registrations() if each.group]
+    """Those of the sets that this rank is in."""
+    return [each.group for each in (*_registrations(), *_inner) if each.group]
+
+
+def end_all() -> None:
+    end(list(membership.added))
+    _inner.clear()
 
 
 def end(numbers: Sequence[int]) -> list[Group]:

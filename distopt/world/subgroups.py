@@ -7,7 +7,6 @@ calls the other, whose listening thread then connects.
 import contextlib
 import threading
 import time
-import zlib
 from collections import defaultdict
 
 from distopt import _core
@@ -15,7 +14,8 @@ from distopt.base.errors import DistoptError
 from distopt.base.kinds import BARRIER
 from distopt.world import deadlines, exits, membership
 from distopt.world.group import Group
-from distopt.world.membership import ProcessSet, Registration
+from distopt.world.membership import ProcessSet
+from distopt.world.registry import connect_unlisted, unlisted
 from distopt.world.settings import GRACE_SECONDS
 
 Ranks = tuple[int, ...]
@@ -79,14 +79,11 @@ class Subgroups:
         if ranks in self._sets:
             return
         assert self._everyone  # a job of one has no group but its own
-        world = self._world
-        with self._everyone.subset(list(ranks), world.settings, "the group") as members:
-            group = Group.connect(members, world.settings, world)
-        number = -1 - zlib.crc32(repr(ranks).encode()) // 4  # no process set's
-        group.engine.belong_to(world.engine, number, ranks)
+        registration = unlisted(ranks, self._world)
+        group = connect_unlisted(registration, self._everyone, self._world)
         self._groups.append(group)
         made = ProcessSet(ranks)
-        membership.bind(made, Registration(number, ranks, ranks.index(self._rank), (), group))
+        membership.bind(made, registration)
         self._sets[ranks] = made
 
     def _call(self, peer: int) -> None:

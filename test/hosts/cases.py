@@ -206,6 +206,18 @@ def many_named_requests(count):
         assert distopt.synchronize(handle).tolist() == [size * i + sum(range(size))] * (1 + i % 9)
 
 
+def least_sent(collective, *arguments, **options):
+    """This host's bytes in several tries, since MPI connects on first use and TCP may resend."""
+    tries = []
+    for _ in range(3):
+        before = bytes_sent()
+        distopt.barrier()
+        collective(*arguments, **options)
+        distopt.barrier()
+        tries.append(bytes_sent() - before)
+    return min(tries)
+
+
 def links_carry_the_least_possible():
     size, hosts = (
         distopt.size(),
@@ -214,48 +226,18 @@ def links_carry_the_least_possible():
     tensor = np.ones(1 << 20, np.float32)
     own_share, others = distopt.local_size() / size, (hosts - 1) / hosts
 
-    def sent(collective, *arguments, **options):
-        """The least of several tries, since MPI connects on first use and TCP may resend."""
-        tries = []
-        for _ in range(3):
-            before = bytes_sent()
-            distopt.barrier()
-            collective(*arguments, **options)
-            distopt.barrier()
-            tries.append((bytes_sent() - before) / tensor.nbytes)
-        return min(tries)
+    def sent(*call, **options):
+        return least_sent(*call, **options) / tensor.nbytes
 
     assert 1 <= sent(distopt.allreduce, tensor) / (2 * others) <= 1.1
     assert 1 <= sent(distopt.allreduce, tensor, compression=Compression.bf16) / others <= 1.1
     assert 1 <= sent(distopt.reducescatter, tensor) / (1 - own_share - 1e-5) <= 1.1
     assert sent(distopt.broadcast, tensor, size - 1) <= 1.1
+    if distopt.is_homogeneous():
+        assert sent(distopt.allreduce, tensor, op=Adasum) / (2 * others) <= 1.1
     gathered = sent(distopt.allgather, tensor)
     leaders = gathered if distopt.local_rank() == 0 else 0
     assert 1 <= sum(current_world().bootstrap.allgather(leaders)) / (size * (hosts - 1)) <= 1.1
-
-
-def sharded_optimizers_equal_one_process():
-    """In one pass, in two, and by owners."""
-    import torch
-
-    from sharded import adamw, assert_equal_states, rmsprop
-    from twins import Twins
-
-    def loss_of(params, rank):
-        return sum((param * (rank + 1)).sin().sum() for param in params)
-
-    for make, clip in ((adamw, None), (adamw, distopt.ClipNorm(0.5)), (rmsprop, None)):
-        torch.manual_seed(0)
-        params = (torch.randn(count, dtype=torch.float64) for count in (150_001, 1, 37))
-        twins = Twins(torch.nn.ParameterList(params), make, clip=clip, shard=True)
-        for _ in range(2):
-            twins.zero_grad()
-            twins.backward(loss_of)
-            if clip:
-                torch.nn.utils.clip_grad_norm_(twins.reference.parameters(), 0.5)
-            twins.step()
-        twins.check()
-        assert_equal_states(twins)
 
 
 def fill_shared_memory_of(rank):

@@ -22,6 +22,7 @@ def run_on_hosts(jobs):
 def test_results_and_traffic_in_every_layout(run_on_hosts):
     program = """
         from hosts.cases import *
+        from hosts.training_cases import *
 
         in_each_layout(
             every_dtype_and_op,
@@ -34,8 +35,14 @@ def test_results_and_traffic_in_every_layout(run_on_hosts):
             disagreements,
             a_rank_joins,
             links_carry_the_least_possible,
+            int8_rounds_once_for_each_host,
         )
-        in_each_layout(sharded_optimizers_equal_one_process, layouts={"three ranks": [0, 3, 1]})
+        in_each_layout(
+            sharded_optimizers_equal_one_process,
+            sharded_steps_send_what_plain_ones_do,
+            hosts_are_the_workers_of_diloco,
+            layouts={"three ranks": [0, 3, 1]},
+        )
     """
     assert run_on_hosts(program, (3, 2, 2)).count("passed with") == 5
 

@@ -1,5 +1,6 @@
 #include "kernels/isa/blend.h"
 #include "kernels/isa/isa.h"
+#include "kernels/isa/lossy.h"
 
 #define DISTOPT_QUOTE(text) #text
 #define DISTOPT_NAME_OF(macro) DISTOPT_QUOTE(macro)
@@ -13,6 +14,7 @@ extern const Kernels table{.instruction_set = DISTOPT_NAME_OF(DISTOPT_ISA),
                            .adam = adam,
                            .sgd = sgd,
                            .blend_products = blend_products,
-                           .blend = blend};
+                           .blend = blend,
+                           .lossy = &lossy};
 
 }  // namespace distopt::DISTOPT_ISA

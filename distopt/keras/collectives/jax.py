@@ -10,9 +10,10 @@ from distopt.collectives.arguments import Sum
 from distopt.jax.primitive import bind, fail
 from distopt.jax.programs import can_compile
 from distopt.traced import graph_calls
+from distopt.traced.routines import Routine
 from distopt.world.process_sets import ProcessSet, global_process_set
 
-__all__ = ["allreduce", "broadcast", "can_compile", "fail", "sum_over_ranks"]
+__all__ = ["allreduce", "broadcast", "can_compile", "fail", "run_routine", "sum_over_ranks"]
 
 
 def allreduce(tensors: Sequence[jax.Array], *how: Any, **details: Any) -> list[jax.Array]:
@@ -23,6 +24,10 @@ def allreduce(tensors: Sequence[jax.Array], *how: Any, **details: Any) -> list[j
 
 def broadcast(tensors: Sequence[jax.Array], *how: Any, **details: Any) -> list[jax.Array]:
     return bind(graph_calls.broadcast(*how, **details), tensors)
+
+
+def run_routine(routine: Routine, tensors: Sequence[jax.Array]) -> list[jax.Array]:
+    return bind(graph_calls.routine(routine), tensors)
 
 
 def sum_over_ranks(

@@ -10,9 +10,10 @@ from distopt.collectives.arguments import Sum
 from distopt.tensorflow import gradients, native
 from distopt.tensorflow.xla import can_compile
 from distopt.traced import graph_calls
+from distopt.traced.routines import Routine
 from distopt.world.process_sets import ProcessSet, global_process_set
 
-__all__ = ["allreduce", "broadcast", "can_compile", "fail", "sum_over_ranks"]
+__all__ = ["allreduce", "broadcast", "can_compile", "fail", "run_routine", "sum_over_ranks"]
 
 
 @native.entry_point
@@ -25,6 +26,11 @@ def allreduce(tensors: Sequence[tf.Tensor], *how: Any, **details: Any) -> list[t
 def broadcast(tensors: Sequence[tf.Tensor], *how: Any, **details: Any) -> list[tf.Tensor]:
     call = graph_calls.broadcast(*how, **details)
     return native.exchange(call, native.dense(tensors))
+
+
+@native.entry_point
+def run_routine(routine: Routine, tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    return native.exchange(graph_calls.routine(routine), native.dense(tensors))
 
 
 @native.entry_point

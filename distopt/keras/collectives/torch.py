@@ -11,6 +11,7 @@ from distopt.base.kinds import ALLREDUCE
 from distopt.collectives.arguments import Sum
 from distopt.torch.tensors import requests
 from distopt.traced import graph_calls
+from distopt.traced.routines import Routine
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 
@@ -29,6 +30,13 @@ def allreduce(tensors: Sequence[Tensor], *how: Any, **details: Any) -> list[Tens
 def broadcast(tensors: Sequence[Tensor], *how: Any, **details: Any) -> list[Tensor]:
     call = graph_calls.broadcast(*how, **details)
     return call.run(requests, list(tensors))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def run_routine(routine: Routine, tensors: Sequence[Tensor]) -> list[Tensor]:
+    copies = [each.to("cpu", copy=True).contiguous() for each in tensors]
+    routine.rewrite([each.numpy() for each in copies])
+    return [copy.to(each.device) for copy, each in zip(copies, tensors, strict=True)]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

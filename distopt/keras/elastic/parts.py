@@ -12,6 +12,7 @@ from distopt.keras.update.pipeline import Pipeline
 from distopt.traced import adapted, keras_models
 from distopt.traced.keras_library import backend_of, library_of
 from distopt.traced.variable_parts import Variables
+from distopt.training import memory
 from distopt.training.batches.plan import BatchPlan
 from distopt.world import lifecycle
 from distopt.world.process_sets import global_process_set
@@ -103,13 +104,19 @@ class OptimizerPart(_KerasVariables):
 
     def read(self) -> Any:
         settings = list(map(keras_models.plain_attributes, self._parts))
-        return {"variables": super().read(), "settings": settings}
+        tree = {"variables": super().read(), "settings": settings}
+        if self.pipeline and (arrays := self.pipeline.memory.arrays):
+            tree[memory.KEY] = {"format": memory.FORMAT, "arrays": dict(arrays)}
+        return tree
 
     def write(self, tree: Any) -> None:
+        saved = tree.get(memory.KEY)
+        arrays = memory.check_saved(saved["format"], saved["arrays"]) if saved else {}
         super().write(tree["variables"])
         for part, settings in zip(self._parts, tree["settings"], strict=True):
             vars(part).update(settings)
         if self.pipeline:
+            self.pipeline.memory.load(arrays)
             self.pipeline.window.clear(keeps_count=True)
             if self.pipeline.scaler:
                 self.pipeline.scaler.update_mirrors()
@@ -135,6 +142,10 @@ class OptimizerPart(_KerasVariables):
 
     def settle(self) -> None:
         self.progress()
+
+    def merge(self) -> None:
+        if self.pipeline:
+            self.pipeline.replica.merge()
 
     def check(self, is_exact: bool) -> None:
         if is_exact and self.pipeline and self.pipeline.window.passes():

@@ -57,6 +57,15 @@ class Distributed:
         if ranks.size() > 1:
             self._distopt.replica.broadcast(ranks.first() if root_rank is None else root_rank)
 
+    def merge(self) -> None:
+        """Makes the ranks equal, where a lossy method lets them differ. All call it, eagerly.
+
+        Afterwards any one rank's model and optimizer stand for all, so call it before you evaluate
+        or save; `fit` does. Ranks take the mean of their residuals and, with `local_steps`, of
+        their weights and statistics, and the optimizer state of rank 0. Otherwise it does nothing.
+        """
+        self._distopt.replica.merge()
+
     @Reading
     def stepped(self) -> bool:
         """Whether the last pass, or `flush()`, updated the weights."""

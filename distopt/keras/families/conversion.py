@@ -77,10 +77,11 @@ def _check(family: Family, outermost: Any, settings: Settings) -> None:
         _check_scaling(family, outermost)
     elif getattr(optimizer, "_is_wrapped_by_loss_scale_optimizer", False):
         raise ValueError("optimizer is inside a LossScaleOptimizer; wrap that one instead.")
-    if settings.op is Adasum and any(getattr(part, "use_ema", False) for part in family.parts()):
+    combines = "op=Adasum" if settings.op is Adasum else settings.local_steps and "local_steps"
+    if combines and any(getattr(part, "use_ema", False) for part in family.parts()):
         raise ValueError(
-            "With op=Adasum, use_ema would average each rank's own update rather than the combined "
-            "one. Remove use_ema, or use op=Average."
+            f"With {combines}, use_ema would average each rank's own update rather than the "
+            "combined one. Remove one of them."
         )
     if settings.loss_scale.skips_overflows and getattr(optimizer, "loss_scale_factor", None):
         raise ValueError("optimizer has a loss_scale_factor. Remove that, or loss_scale=.")

@@ -95,7 +95,7 @@ class Fit:
         if self._broadcasting and any(plan.stops_on_nan for plan in plans.values()):
             chosen.append(_Stopping(self._broadcasting[0], ranks))
         periods = [period for plan in plans.values() for period in plan.periods]
-        if periods and any(pipeline.window.length > 1 for pipeline in self.pipelines):
+        if periods and any(p.window.length > 1 or p.memory.kinds for p in self.pipelines):
             chosen.insert(0, _Saving(self, periods))
         return [*([] if self._joins else [_First(self)]), *in_order(chosen), _Last(self)]
 
@@ -152,9 +152,10 @@ class Fit:
                 _warned.add(self.model)
                 logger.warning(_RATES_DIFFER, rank())
 
-    def share_windows(self) -> None:
-        """So that the file of any one rank holds all ranks' passes since the last update."""
+    def merge(self) -> None:
+        """So that any one rank's file holds all ranks' open windows and lossy methods' state."""
         for pipeline in self.pipelines:
+            pipeline.replica.merge()
             pipeline.resuming.share_window()
 
     def end(self) -> None:
@@ -230,7 +231,7 @@ class _First(Callback):
         fit, was_training, self._is_training = self._fit, self._is_training, False
         if was_training and fit.ranks and fit.is_whole:
             uneven.end_batches(self.model, fit.pipelines, fit.ranks)
-            fit.share_windows()
+            fit.merge()
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         self.on_test_begin()
@@ -261,7 +262,7 @@ class _Saving(Callback):
         is_due = any(seen == 0 for _, seen in self._periods)
         # Reading the model takes JAX's values back into the variables.
         if is_due and self._fit.is_even and self._fit.is_whole and self.model is not None:
-            self._fit.share_windows()
+            self._fit.merge()
 
 
 class _Stopping(Callback):

@@ -68,7 +68,7 @@ def around_batch(original: Any) -> Callable[..., Any]:
 
 def _enter(model: Any, undo: contextlib.ExitStack) -> list[Pipeline]:
     pipelines = pipelines_of(model)
-    sets = {pipeline.ranks.process_set for pipeline in pipelines}
+    sets = {pipeline.inner.process_set for pipeline in pipelines}
     if len(sets) == 1 or (not sets and is_keras_own(type(model).train_step)):
         undo.enter_context(synchronized.over(next(iter(sets), None)))
     if any(pipeline.ranks.size() > 1 for pipeline in pipelines):

@@ -19,12 +19,21 @@ from distopt.world.process_sets import group_of, registered
 
 def check_steps(model: Any, pipelines: list[Pipeline], steps: list[int | None]) -> None:
     """At the start, where Keras knows each rank's number of batches."""
-    if len(set(steps) - {None}) > 1 and not _can_hand_in(model, pipelines):
+    if len(set(steps) - {None}) < 2:
+        return
+    if any(pipeline.outer_steps for pipeline in pipelines):
+        raise DistoptError(
+            f"With local_steps all ranks need the same number of batches, but they have {steps}. "
+            "Give all the same steps_per_epoch."
+        )
+    if not _can_hand_in(model, pipelines):
         raise DistoptError(_NO_WAY_IN)
 
 
 def end_batches(model: Any, pipelines: list[Pipeline], ranks: ActiveRanks) -> None:
     """Returns once all ranks have made their last pass of the epoch, and are alike again."""
+    if any(pipeline.outer_steps for pipeline in pipelines):
+        return  # the merge that follows raises unless all ran out together
     members = set(ranks.process_set.ranks)
     sets = [s for s in registered().values() if s.included() and members.issuperset(s.ranks)]
     has_windows = any(pipeline.window.length > 1 for pipeline in pipelines)

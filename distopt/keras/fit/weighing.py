@@ -109,7 +109,7 @@ class _Batch:
         """Each count over the ranks' mean, exactly 1 if all are equal; and those means."""
         framework = self._framework
         own = framework.stack([*counts, framework.tensor(1, "float32")])
-        sums = self._pipeline.ranks.allreduce(own, "batch sizes", Sum)
+        sums = self._pipeline.inner.allreduce(own, "batch sizes", Sum)
         means = sums / sums[-1]  # over the ranks that are not in join()
         shares = framework.where(sums > 0, own / means, 1.0)
         return [shares[i] for i in range(len(counts))], means

@@ -96,6 +96,12 @@ class Framework(ABC):
             for part, each in zip(parts, like, strict=True)
         ]
 
+    def vector(self, numbers: Sequence[Any]) -> Tensor:
+        """In float32, of Python's numbers and bools or of scalar tensors."""
+        if all(isinstance(number, int | float) for number in numbers):
+            return self.tensor(np.array(numbers, np.float32), "float32")
+        return self.stack([self.tensor(number, "float32") for number in numbers])
+
     def dtype(self, value: Any) -> str:
         return str(getattr(value.dtype, "name", value.dtype)).removeprefix("torch.")
 
@@ -137,9 +143,9 @@ class Framework(ABC):
         """Whether a gradient may be taken of what runs now."""
         return True
 
-    def repeat_while(self, flag: Variable, action: Action, state: Sequence[Variable]) -> None:
-        """For an action that seldom runs, clears the flag, and changes nothing outside `state`."""
-        while self.read(flag):
+    def seldom(self, truth: Truth, action: Action, state: Sequence[Variable]) -> None:
+        """`cond` for an action that seldom runs, and costs next to nothing when it does not."""
+        if truth:
             action()
 
     def forget_failure(self) -> None:  # noqa: B027

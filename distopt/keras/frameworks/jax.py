@@ -10,6 +10,7 @@ import keras
 from keras.src.backend.common.stateless_scope import get_stateless_scope
 
 from distopt.jax import programs
+from distopt.jax.branches import when
 from distopt.keras.collectives import jax as collectives
 from distopt.keras.frameworks.base import (
     Action,
@@ -79,12 +80,11 @@ class Jax(Framework):
         for variable, result in zip(variables, results, strict=True):
             variable.assign(result)
 
-    def repeat_while(self, flag: Variable, action: Action, state: Sequence[Variable]) -> None:
-        """XLA leaves a loop's state in place, where it would copy that of a branch not taken."""
-        variables = [flag, *state]
-        body = functools.partial(_after, action, variables)
-        results = jax.lax.while_loop(lambda values: values[0], body, [v.value for v in variables])
-        for variable, result in zip(variables, results, strict=True):
+    def seldom(self, truth: Truth, action: Action, state: Sequence[Variable]) -> None:
+        if not self.is_traced(truth):
+            return super().seldom(truth, action, state)
+        results = when(truth, functools.partial(_after, action, state), [v.value for v in state])
+        for variable, result in zip(state, results, strict=True):
             variable.assign(result)
 
     def fail_if(self, truth: Truth, message: str) -> None:

@@ -100,8 +100,8 @@ class TensorFlow(Framework):
     def is_tracing(self) -> bool:
         return not tf.executing_eagerly()
 
-    def repeat_while(self, flag: Variable, action: Action, state: Sequence[Variable]) -> None:
-        repeat_while(lambda: self.read(flag), action)
+    def seldom(self, truth: Truth, action: Action, state: Sequence[Variable]) -> None:
+        repeat_while(lambda: truth, action)
 
     def weigh(self, tensors: Sequence[Tensor], weight: Tensor) -> list[Tensor]:
         weighed = []

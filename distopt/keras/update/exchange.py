@@ -9,11 +9,9 @@ import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from distopt.base.kinds import ALLREDUCE
 from distopt.collectives.arguments import Adasum, Average, Max, Sum
-from distopt.collectives.compression import NoCompression
+from distopt.collectives.compression import Lossy, NoCompression
 from distopt.collectives.objects import broadcast_object
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, negated
 from distopt.keras.settings import Settings
@@ -55,6 +53,7 @@ class Exchange:
         self._ranks, self._framework = ranks, ranks.framework
         self._settings = settings
         self._purpose, self._reducer = purpose, reducer_for(settings.compression, settings.op)
+        self._is_lossy = isinstance(settings.compression, Lossy)
         self._has_agreed = settings.sparse_as_dense or not self._framework.has_sparse_gradients
         self._labels: dict[int, str] = {}  # by the variable's id
         self.sparse_positions: frozenset[int] = frozenset()
@@ -68,6 +67,13 @@ class Exchange:
                     how = (tuple(variable.shape), framework.dtype(variable))
                     name = f"gradient_{gradient.position}"
                     self.buffers[gradient.position] = framework.cell(name, *how)
+
+    def fill_buffers(self, gradients: Sequence[Gradient]) -> None:
+        for gradient in gradients:
+            buffer, values = self.buffers.get(gradient.position), gradient.values
+            is_traced = buffer is not None and self._framework.is_traced(values)
+            if buffer is not None and is_traced and values.dtype == buffer.dtype:
+                buffer.assign(values)
 
     def conform(self, gradients: Sequence[Gradient]) -> None:
         """Makes each gradient sparse on every rank, or on none."""
@@ -101,7 +107,8 @@ class Exchange:
         """Returns the ranks' mean `weight`, and whether all local variables' gradients are finite.
 
         The ranks must agree on `note`, and on whether there is a weight. Weighted sums and their
-        weight may come back divided by one number.
+        weight may come back divided by one number. With a lossy compression, dense gradients are
+        only weighed.
         """
         framework, settings = self._framework, self._settings
         local = [gradient for gradient in gradients if gradient.is_local]
@@ -109,15 +116,15 @@ class Exchange:
         if self._ranks.size() == 1:
             return weight, finite
         shared = [gradient for gradient in gradients if not gradient.is_local]
-        dense = [gradient for gradient in shared if gradient.rows is None]
+        dense = [gradient for gradient in shared if gradient.rows is None and not self._is_lossy]
         slices = [gradient for gradient in shared if gradient.rows is not None]
-        extras = {"which gradients exist": self._flags([g.exists for g in shared])}
+        extras = {"which gradients exist": framework.vector([g.exists for g in shared])}
         if local and checks_overflow:
             extras["overflows"] = 1 - framework.tensor(finite, "float32")
         items = None  # by which the core weighs the dense gradients
         if weight is None:
             pass
-        elif weighing is Weighing.MEAN and self._reducer.is_plain:
+        elif weighing is Weighing.MEAN and self._reducer.is_plain and not self._is_lossy:
             items = weight
         elif settings.compression is NoCompression:
             extras["weight"] = weight
@@ -153,7 +160,7 @@ class Exchange:
 
     def average(self, statistics: Mean | None, rider: Rider | None = None) -> None:
         """For what cannot travel with the gradients."""
-        if statistics or rider:
+        if (statistics or rider) and self._ranks.size() > 1:
             results = self._framework.collectives.allreduce(
                 [*([statistics.sent] if statistics else ()), *self._answer_for(rider)],
                 *("the replica" if rider else LABEL, Average),
@@ -193,19 +200,13 @@ class Exchange:
     def _send_ahead(
         self, gradients: Sequence[Gradient], weight: Tensor, weighing: Weighing
     ) -> Tensor:
-        """Sixteen bits would round a weight, and may not hold weighted sums."""
+        """A compression would round a weight, and may not hold weighted sums."""
         total, ranks = self._total(weight)
         if weighing is Weighing.SUM:
             return total / ranks
         factor = ranks / self._framework.where(total > 0, total, 1.0)
         weigh(self._framework, gradients, factor * weight if weighing is Weighing.MEAN else factor)
         return self._framework.tensor(total > 0, "float32")
-
-    def _flags(self, truths: list[Truth]) -> Tensor:
-        framework = self._framework
-        if all(isinstance(truth, bool) for truth in truths):
-            return framework.tensor(np.array(truths, np.float32), "float32")
-        return framework.stack([framework.tensor(truth, "float32") for truth in truths])
 
     def _reduce(
         self,
@@ -257,9 +258,7 @@ class Exchange:
         results = self._reducer.reduce(dict(enumerate(g.values for g in dense)), allreduce)
         for gradient, result in zip(dense, results.values(), strict=True):
             gradient.values = result
-            buffer = self.buffers.get(gradient.position)
-            if buffer is not None and framework.is_traced(result) and result.dtype == buffer.dtype:
-                buffer.assign(result)
+        self.fill_buffers(dense)
         if statistics and not wire:
             statistics.assign(others[LABEL])
         else:

@@ -60,3 +60,5 @@ class Joining(Learner):
         if state.window.length > 1 and all(map(framework.holds_value, state.all_variables())):
             flush = framework.untraced(self._flush)
             framework.cond(state.window.has_passes(), flush, nothing, state.all_variables)
+        if state.outer_steps:
+            self._replica.merge()  # which raises unless all have made the same number of updates

@@ -23,6 +23,7 @@ from distopt.keras.update.state import State
 from distopt.traced.arguments import Local
 from distopt.traced.graph_calls import label_of
 from distopt.training.clipping import NoClip
+from distopt.world.process_sets import group_of
 
 # The plain optimizer's own update, from gradients (or None) and their variables.
 Update = Callable[[list[Any], list[Variable]], object]
@@ -158,6 +159,7 @@ class Pipeline(State):
             self.exchange.conform(given)
             weight = self.batch_weight if self.window.length == 1 else None
             self.exchange.run(given, weight, Weighing.MEAN)
+            self._reduce_lossily(given, True, self.family.scale_to_undo(self.scaler))
             self.batch_weight = self.batch_weight if weight is None else None
         by_position = {gradient.position: gradient for gradient in given}
         return [self._native(by_position[p]) for p in self.variables.positions_of(variables)]
@@ -165,13 +167,13 @@ class Pipeline(State):
     def _begin_training(self) -> None:
         if self.ranks.size() > 1:
             self.joining.number()
+            group_of(self.inner.process_set)  # which must not connect within a graph
             if not (self.has_passes and self.replica.has_met):
                 self.replica.agree_on_models()
         self.has_passes = True
 
     def _end_pass(self) -> None:
-        if self.ranks.size() > 1:
-            self.replica.repair()
+        self.replica.repair()
 
     def _check_weight(self, weight: Any) -> Tensor:
         if weight is None:
@@ -234,7 +236,7 @@ class Pipeline(State):
         weight: Tensor,
     ) -> bool:
         """Whether the exchange can be left out. If not, it will not change reduced gradients."""
-        if self.ranks.size() == 1:
+        if self.inner.size() == 1:
             return False
         if self.settings.op is Adasum:
             return True
@@ -277,7 +279,7 @@ class Pipeline(State):
         if scaler and not scaler.policy.skips_overflows:
             scaler = None
         combines_updates = self.settings.op is Adasum and self.ranks.size() > 1
-        rider = self.replica.rider(weight, is_joining) if self.ranks.size() > 1 else None
+        rider = self.replica.rider(weight, is_joining)
         if not (is_reduced or combines_updates):
             how = (self.window.weighing, scaler is not None, note, rider)
             weight, finite = self.exchange.run(gradients, weight, *how)
@@ -289,6 +291,8 @@ class Pipeline(State):
                 divisor = weight if divisor is None else weight * divisor
         if divisor is not None:
             multiply(framework, gradients, 1 / divisor)
+        if not is_reduced:
+            self._reduce_lossily(gradients, both(is_valid, finite))
         if scaler and combines_updates:
             finite = self.exchange.all_finite(gradients)
         elif scaler:
@@ -300,20 +304,32 @@ class Pipeline(State):
         goes_ahead = both(is_valid, finite)
         combined = [g.variable for g in gradients if combines_updates and not g.is_local]
         before = list(map(framework.read, combined))
+        if self.outer_steps:
+            self.outer_steps.before_update()
         framework.cond(
             goes_ahead, lambda: self._clip_and_apply(gradients), skip, self.all_variables
         )
         if combines_updates:
             self.exchange.combine_updates(combined, before)
+        if self.outer_steps:
+            items = framework.tensor(goes_ahead, "float32") * (1.0 if weight is None else weight)
+            self.outer_steps.after_update(items)
         self.stepped.assign(goes_ahead)
         if scaler:
             framework.cond(is_valid, lambda: scaler.advance(finite), nothing, self.all_variables)
+
+    def _reduce_lossily(
+        self, gradients: list[Gradient], counts: Truth, scale: Tensor = None
+    ) -> None:
+        if self.feedback and self.ranks.size() > 1:
+            self.feedback.reduce(gradients, counts, scale)
+            self.exchange.fill_buffers(gradients)
 
     def _clip_and_apply(self, gradients: list[Gradient]) -> None:
         # A branch of a graph must not leave its tensors where the other can see them.
         gradients = [Gradient(*vars(gradient).values()) for gradient in gradients]
         if type(self.settings.clip) is not NoClip:
-            clipped = clipping.Gradients(self.ranks, gradients)
+            clipped = clipping.Gradients(self.inner, gradients)
             self.settings.clip.apply(clipped)
             if clipped.first_norm is not None:
                 self.grad_norm.assign(self.framework.tensor(clipped.first_norm, "float32"))

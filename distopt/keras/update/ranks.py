@@ -4,10 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from distopt.collectives.arguments import Max, ReduceOp
-from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
+from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable, widened
 from distopt.traced.graph_calls import label_of, ranks_together
 from distopt.traced.keras_models import is_own_seed
+from distopt.training import memory
 from distopt.world.process_sets import ProcessSet
 from distopt.world.queries import rank
 
@@ -36,6 +39,17 @@ class Ranks:
             return tensor
         collectives = self.framework.collectives
         return collectives.allreduce([tensor], name, op, process_set=self.process_set)[0]
+
+    def average(self, variables: Sequence[Variable], weight: float) -> None:
+        """Eagerly. This rank's values count so much."""
+        framework = self.framework
+        for group in _groups(variables):
+            dtypes = list(map(framework.dtype, group))
+            values = map(framework.tensor, map(framework.peek, group), map(widened, dtypes))
+            arrays = [np.array(framework.to_array(each), order="C") for each in values]
+            differed = memory.average(arrays, weight, self.process_set)
+            for i in np.flatnonzero(differed):
+                group[i].assign(framework.tensor(arrays[i], dtypes[i]))
 
     def broadcast(
         self,

@@ -18,6 +18,8 @@ from distopt.traced.graph_calls import label_of
 from distopt.traced.keras_library import backend_of
 from distopt.traced.keras_models import Contents, Listing, Models
 from distopt.traced.keras_statistics import Mean
+from distopt.training import memory
+from distopt.training.active import ActiveRanks
 
 _REMEDY = "call optimizer.broadcast_replica() on all ranks"
 
@@ -35,7 +37,8 @@ class Replica:
         self._state, self._framework = state, state.framework
         framework, process_set = state.framework, state.settings.process_set
         self.models = Models(process_set, framework.inner, state.variables.is_local)
-        self.check = Check(process_set, framework, _REMEDY)
+        self._everyone = ActiveRanks(process_set, "the replica")
+        self.check = Check(state.inner.process_set, framework, _REMEDY)
         self.check.on_failure = self._fail
         self.has_met = False
         # Under JAX, the model's non-trainable variables and their values as a step of fit() began.
@@ -63,7 +66,7 @@ class Replica:
 
     def restart(self, model: Any) -> None:
         """For a new generation. `model` is attached, unless one is."""
-        self.check = Check(self._state.settings.process_set, self._framework, _REMEDY)
+        self.check = Check(self._state.inner.process_set, self._framework, _REMEDY)
         self.check.on_failure = self._fail
         self.has_met, self.lent, self.models.observed = False, None, []
         self.attach([] if self.models.has_model() else [model])
@@ -91,7 +94,7 @@ class Replica:
         # JAX may trace on one rank alone, and its step shows no observed variable anyway.
         if not self.has_met and not self._framework.is_functional:
             with self._framework.outside_graph():
-                models.agree(self.check.ranks)
+                models.agree(self._everyone)
                 self._resuming.agree()
                 self._take_in_latecomers()
                 self._separate_noise([*models.attached, *(each for _, each in models.observed)])
@@ -122,11 +125,35 @@ class Replica:
         for model in filter(keras_models.is_layer, models):
             adapted.refresh(model)
 
+    def merge(self) -> None:
+        state, framework = self._state, self._framework
+        if not state.memory.kinds or state.ranks.size() == 1:
+            return
+        if framework.is_tracing():
+            raise DistoptError("merge() cannot be traced. Call it between two steps.")
+        for counter in filter(framework.holds_value, state.family.counters()):
+            framework.to_array(
+                framework.peek(counter)
+            )  # which waits for the steps that JAX has queued
+        weight = memory.merge_memory(state.memory.arrays, state.ranks.process_set)
+        if not state.outer_steps:
+            return
+        contents = self._contents(self._also())
+        others = self.models.comparable(contents.items)
+        weights = self.shared_weights(
+            [*state.variables.all, *(i.variable for i in others), *contents.statistics]
+        )
+        counts = [each for each in weights if "float" not in framework.dtype(each)]
+        state.ranks.average([each for each in weights if "float" in framework.dtype(each)], weight)
+        state.ranks.broadcast(counts + state.shared_state() + state.scales(), "merge")
+        if state.scaler:
+            state.scaler.update_mirrors()
+
     def _take_from(self, root_rank: int, name: str, observed: list[Variable]) -> None:
         """The plain hyper-parameters, and those variables if all ranks have them."""
         state, parts = self._state, self._state.family.parts()
         own = (list(map(keras_models.plain_attributes, parts)), len(observed), self.has_met)
-        by_rank = self.check.ranks.gather_objects(own, name)
+        by_rank = self._everyone.gather_objects(own, name)
         settings, _, self.has_met = by_rank[root_rank]
         for part, values, present in zip(parts, settings, own[0], strict=True):
             for key in present.keys() & values.keys():
@@ -134,6 +161,7 @@ class Replica:
                     setattr(part, key, values[key])
         if observed and {count for _, count, _ in by_rank.values()} == {len(observed)}:
             state.ranks.broadcast(observed, name, root_rank=root_rank)
+        memory.catch_up(state.memory, root_rank, state.ranks.process_set)
         self.changed()
 
     def given(self, with_covered: bool = True) -> Shared:
@@ -163,9 +191,11 @@ class Replica:
     def begin_pass(self) -> None:
         self._state.statistics = [] if self.lent is not None else self._listed().statistics
 
-    def rider(self, weight: Tensor, abstains: bool) -> Rider:
+    def rider(self, weight: Tensor, abstains: bool) -> Rider | None:
         if not self.check.looks:
             keras_models.unstarted().discard(self)
+        if self._state.inner.size() == 1:
+            return None
         statistics = (
             Mean(self._framework, self._state.statistics, weight)
             if self._state.statistics
@@ -212,8 +242,8 @@ class Replica:
 
     def repair(self) -> None:
         """XLA lets the check only read. So after the update, all take the first rank's result."""
-        framework, ranks = self._framework, self._state.ranks
-        if self.lent is not None or not framework.is_compiling():
+        framework, ranks = self._framework, self._state.inner
+        if ranks.size() == 1 or self.lent is not None or not framework.is_compiling():
             return
         variables = self.models.settled(self._listed().items) + self._state.scales()
 
@@ -223,9 +253,10 @@ class Replica:
             )
             for variable, value in zip(variables, values, strict=True):
                 variable.assign(value)
-            self._state.needs_repair.assign(False)
+            flag.assign(False)
 
-        framework.repeat_while(self._state.needs_repair, run, variables)
+        flag = self._state.needs_repair
+        framework.seldom(framework.read(flag), run, [flag, *variables])
 
     def recover(self) -> MismatchError | None:
         """Cleans up after a compiled step that the check has failed, and returns its error."""
@@ -244,7 +275,7 @@ class Replica:
     def _take_in_latecomers(self) -> None:
         """`join()` could give no optimizer state to a rank that had not built its optimizer."""
         state = self._state
-        by_rank = self.check.ranks.gather_objects(state.has_passes, "who has trained")
+        by_rank = self._everyone.gather_objects(state.has_passes, "who has trained")
         trained = [rank for rank, has_passes in by_rank.items() if has_passes]
         if 0 < len(trained) < len(by_rank) == state.ranks.size():
             shared = state.shared_state() + state.scales()

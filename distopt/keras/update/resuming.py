@@ -1,8 +1,9 @@
-"""The open window and the loss scale, which Keras's files do not hold, as bytes that they can.
+"""What Keras's files do not hold of an optimizer, as bytes that they can.
 
 The bytes are a series of `.npy` arrays, of which the first names the others: "format", "loss_scale"
 (the scale and its streak), and for an open window "rank" (its writer, or -1 if it stands for all
-ranks) and the window's own. An `.npz` would make the HDF5 file around it pass for a zip archive.
+ranks) and the window's own. A lossy method adds its format as "memory/", and its arrays as
+"memory/<name>". An `.npz` would make the HDF5 file around it pass for a zip archive.
 """
 
 import functools
@@ -16,6 +17,7 @@ from distopt.base.errors import DistoptError
 from distopt.base.log import logger
 from distopt.collectives.arguments import Adasum, Max, Sum
 from distopt.keras.update.state import State
+from distopt.training import memory
 from distopt.training.active import ActiveRanks, Table
 from distopt.world.queries import rank
 
@@ -23,6 +25,7 @@ Arrays = dict[str, Table]
 
 _FORMAT = 1
 _ALL_RANKS = -1
+_MEMORY = "memory/"
 _ONE_RANK = (
     "this checkpoint was written by rank %d alone, %d passes into an update, so its passes stand "
     "for every rank's in that update. To resume exactly, call optimizer.flush() before saving."
@@ -40,7 +43,9 @@ class Resuming:
 
     def has_state(self) -> bool:
         state = self._state
-        return state.window.length > 1 or (state.scaler or state.own_scaler) is not None
+        return bool(
+            state.window.length > 1 or state.scaler or state.own_scaler or state.memory.kinds
+        )
 
     def dump(self) -> bytes:
         """This never communicates."""
@@ -54,6 +59,7 @@ class Resuming:
         """The window's gradients belong to weights that a file has replaced."""
         self.loads, self._is_loaded, self._pending = self.loads + 1, True, {}
         self._state.window.clear()
+        self._state.memory.load({})
         self._on_load()
 
     def load(self, data: bytes) -> None:
@@ -61,7 +67,7 @@ class Resuming:
         self.loads, self._is_loaded = self.loads + 1, True
         self._state.window.clear(keeps_count=True)
         self._on_load()
-        self._take(arrays)
+        self._take(self._take_memory(arrays))
 
     def forget_load(self) -> None:
         self._is_loaded, self._pending = False, {}
@@ -110,6 +116,7 @@ class Resuming:
 
     def take_loaded(self, loaded: tuple[bool, Arrays]) -> None:
         has_window, arrays = loaded
+        arrays = self._take_memory(arrays, is_wanted=has_window and not self._is_loaded)
         is_one_ranks = arrays.get("rank", _ALL_RANKS) != _ALL_RANKS
         own = self._arrays() if self._is_loaded and is_one_ranks else {}
         # Ranks that have each loaded a file of their own keep their parts of the window.
@@ -127,7 +134,17 @@ class Resuming:
         numbers = [float(framework.read(scaler.scale)), int(framework.read(scaler.streak))]
         return {"loss_scale": np.array(numbers, np.float64)}
 
+    def _take_memory(self, arrays: Arrays, is_wanted: bool = True) -> Arrays:
+        """Returns the other arrays."""
+        if is_wanted:
+            self._state.memory.load(_memory_in(arrays))
+        return {name: array for name, array in arrays.items() if not name.startswith(_MEMORY)}
+
     def _arrays(self) -> Arrays:
+        held = {f"{_MEMORY}{name}": array for name, array in self._state.memory.arrays.items()}
+        return self._window() | (held and held | {_MEMORY: np.array(memory.FORMAT)})
+
+    def _window(self) -> Arrays:
         state, window = self._state, self._state.window
         if self._pending or not window.passes():
             return self._scale() | self._pending
@@ -175,4 +192,11 @@ def _parse(data: bytes) -> Arrays:
             f"The window and loss scale were saved in format {version}, and this version reads "
             f"format {_FORMAT}. Upgrade distopt, or load the file before you wrap the optimizer."
         )
+    if _MEMORY in arrays:
+        memory.check_saved(arrays[_MEMORY].tolist(), _memory_in(arrays))
     return arrays
+
+
+def _memory_in(arrays: Arrays) -> Arrays:
+    names = (name for name in arrays if name.startswith(_MEMORY) and name != _MEMORY)
+    return {name.removeprefix(_MEMORY): arrays[name] for name in names}

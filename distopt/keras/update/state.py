@@ -8,10 +8,14 @@ from distopt.keras.settings import Settings
 from distopt.keras.update.exchange import Exchange
 from distopt.keras.update.family import Family
 from distopt.keras.update.gradients import Variables
+from distopt.keras.update.lossy import ErrorFeedback, OuterSteps
 from distopt.keras.update.ranks import Ranks
 from distopt.keras.update.scaling import Scaler
 from distopt.keras.update.windows import window_for
 from distopt.traced.arguments import Local
+from distopt.training.diloco import OuterLoop
+from distopt.training.memory import Memory
+from distopt.training.reducers import lossy_reducer_for
 
 
 class State:
@@ -19,7 +23,9 @@ class State:
         self.family = family
         self.framework = framework = family.framework
         self.ranks = Ranks(framework, settings.process_set)
+        self.inner = Ranks(framework, settings.inner().process_set)  # that exchange gradients
         self.variables = Variables(framework, local)
+        self._make_lossy_stages(settings)
         self._make_stages(settings)
 
         policy = settings.loss_scale
@@ -33,13 +39,25 @@ class State:
         self.statistics: list[Variable] = []  # that the last pass averaged, as a flush must too
         self.has_passes = False
 
+    def _make_lossy_stages(self, settings: Settings) -> None:
+        """They outlast a generation."""
+        self.memory = Memory()
+        self.feedback: ErrorFeedback | None = None
+        self.outer_steps: OuterSteps | None = None
+        if settings.local_steps:
+            loop = OuterLoop(settings.local_steps, settings.compression)
+            self.memory = loop.memory
+            self.outer_steps = OuterSteps(self.framework, self.variables, loop)
+        elif reducer := lossy_reducer_for(settings.compression, settings.process_set):
+            self.memory, self.feedback = reducer.memory, ErrorFeedback(self.framework, reducer)
+
     def _make_stages(self, settings: Settings) -> None:
         self.settings, family = settings, self.family
         purpose = f"{type(family.optimizer).__name__} with {settings.describe()}"
         if family.own_window():  # Keras's sums are dense
             purpose += f", and gradient_accumulation_steps={family.own_window()}"
             settings = dataclasses.replace(settings, sparse_as_dense=True)
-        self.exchange = Exchange(self.ranks, settings, purpose)
+        self.exchange = Exchange(self.inner, settings.inner(), purpose)
         self.window = window_for(family, settings, self.exchange)
 
     def scales(self) -> list[Variable]:

@@ -151,6 +151,10 @@ class OptimizerPart(Parts):
     def settle(self) -> None:
         self._weights.settle()
 
+    def merge(self) -> None:
+        if self._pipeline:
+            self.target.merge()
+
     def check(self, is_exact: bool) -> None:
         if is_exact and self._pipeline and self._pipeline.window.state is State.LOCAL:
             raise DistoptError(

@@ -24,7 +24,7 @@ from distopt.torch.tensors import check_tensor
 from distopt.training.forms import ABSENT, DENSE, SPARSE, agree_on_forms
 
 
-class _Form(NamedTuple):
+class Form(NamedTuple):
     same_layout: bool  # whether its axes lie in the same order on all ranks
     sparse_dims: int | None  # None unless it is sparse, in the same axes, wherever it exists
 
@@ -37,6 +37,11 @@ class Flags(NamedTuple):
     wants_new_buckets: float = 0
 
 
+# Makes an allreduce of row-major copies of these parameters' gradients deliver each part to its
+# rank alone. Returns what the ranks must agree on for that, or "" if it cannot be done.
+Scatter = Callable[[_core.Request, list[Tensor]], str]
+
+
 @dataclass(frozen=True)
 class Route:
     """A sharded optimizer's way to carry out the direct request, in place of an allreduce."""
@@ -44,6 +49,7 @@ class Route:
     name: str
     attach: Callable[[_core.Request, Sequence[Tensor | None]], None]  # may raise NeedsCopy
     overwrites: bool  # whether parts of the gradients become reduced
+    scatter: Scatter | None = None  # the same way for a bucket
 
 
 @dataclass
@@ -58,6 +64,7 @@ class Allreduce:
     flags: Flags
     route: Route | None = None  # reset to None unless it was taken
     total_weight: float = 0.0  # afterwards
+    active_ranks: int = 1
     was_direct: bool = False  # so that `gradients` are still the parameters' own
 
     def start(self) -> None:
@@ -70,18 +77,8 @@ class Allreduce:
         if rule.is_alone:
             self._run_alone()
             return True
-        by_torch = rule.uses_torch_distributed(self.params)
-        try:
-            is_direct = self.are_plain and rule.reducer.is_plain
-            request = self._request(self.gradients, by_torch) if is_direct else None
-        except (_core.NeedsCopy, BufferError, RuntimeError):
-            request = None
-        if request and route:
-            plan += f", {route.name}"
-            try:
-                route.attach(request, self.gradients)
-            except _core.NeedsCopy:
-                request = None
+        request = self._direct_request(route)
+        plan += f", {route.name}" if request and route else ""
         attempt = request or self._request([], False)
         attempt.context = f"{self.purpose}{plan}{'' if request else ', with copies'}"
         attempt.tentative = True
@@ -104,8 +101,7 @@ class Allreduce:
         rows = find_rows(self.rule, sparse, self.purpose)
         dense = {i: _as_dense(self.params[i], own[i], rows.get(i)) for i in forms}
         _separate(dense)
-        results = self.rule.reducer.reduce(dense, lambda tensors: self._allreduce(tensors, forms))
-        for position, result in results.items():
+        for position, result in self._reduce(dense, forms).items():
             if position in rows:
                 self.params[position].grad = rows[position].gradient(result)
             else:
@@ -122,6 +118,26 @@ class Allreduce:
     def read_sums(self, request: _core.Request) -> None:
         self.total_weight, *flags = request.sums
         self.flags = Flags(*flags)
+        self.active_ranks = self.rule.process_set.size() - request.joined
+
+    def _reduce(self, dense: dict[int, Tensor], forms: dict[int, Form]) -> dict[int, Tensor]:
+        return self.rule.reducer.reduce(dense, lambda tensors: self._allreduce(tensors, forms))
+
+    def _direct_request(self, route: Route | None) -> _core.Request | None:
+        """None if the gradients cannot go that way as they lie."""
+        if not (self.are_plain and self.rule.reducer.is_plain):
+            return None
+        by_torch = self.rule.uses_torch_distributed(self.params)
+        try:
+            request = self._request(self.gradients, by_torch)
+        except (_core.NeedsCopy, BufferError, RuntimeError):
+            return None
+        try:
+            if route:
+                route.attach(request, self.gradients)
+        except _core.NeedsCopy:
+            return None
+        return request
 
     def _run_alone(self) -> None:
         """Leaves the gradients on their device."""
@@ -157,7 +173,7 @@ class Allreduce:
         check_tensor(gradient, f"The gradient of {self.labels[position]!r}")
         return gradient.detach().clone() if gradient.requires_grad else gradient
 
-    def _agree_on_forms(self, own: list[Tensor | None]) -> dict[int, _Form]:
+    def _agree_on_forms(self, own: list[Tensor | None]) -> dict[int, Form]:
         """By position, for each gradient that some rank has."""
         forms, layouts, sparse_dims = [], [], []
         for param, gradient in zip(self.params, own, strict=True):
@@ -168,12 +184,12 @@ class Allreduce:
             sparse_dims.append(like.sparse_dim() if forms[-1] == SPARSE else None)
         agreed, shared = agree_on_forms(self.rule.ranks, forms, self.purpose, layouts + sparse_dims)
         return {
-            i: _Form(shared[i] is not None, shared[len(own) + i] if form == SPARSE else None)
+            i: Form(shared[i] is not None, shared[len(own) + i] if form == SPARSE else None)
             for i, form in enumerate(agreed)
             if form != ABSENT
         }
 
-    def _allreduce(self, tensors: dict[int, Tensor], forms: dict[int, _Form]) -> dict[int, Tensor]:
+    def _allreduce(self, tensors: dict[int, Tensor], forms: dict[int, Form]) -> dict[int, Tensor]:
         by_torch = self.rule.uses_torch_distributed(self.params)
         sent = {
             i: dense_on_device(tensor) if by_torch else readable(tensor, forms[i].same_layout)

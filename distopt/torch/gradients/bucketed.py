@@ -22,7 +22,7 @@ from distopt import _core
 from distopt.base.kinds import ALLREDUCE
 from distopt.collectives.arguments import Max
 from distopt.torch import distributed
-from distopt.torch.gradients.allreduce import Allreduce, Flags, overlapping
+from distopt.torch.gradients.allreduce import Allreduce, Flags, Scatter, overlapping
 from distopt.torch.gradients.buckets import Bucket
 from distopt.torch.gradients.rule import NAME, Rule, Terms
 from distopt.torch.gradients.snapshot import is_ordinary, unwatch, watch
@@ -44,8 +44,11 @@ _ZEROS: _Sent = None, None
 
 
 class BucketRequests:
-    def __init__(self, rule: Rule, number: int, buckets: list[Bucket]) -> None:
-        self.buckets = buckets
+    def __init__(
+        self, rule: Rule, number: int, buckets: list[Bucket], scatter: Scatter | None
+    ) -> None:
+        """With `scatter`, a rank gets only the parts that it will update."""
+        self.buckets, self.scatter = buckets, scatter
         self.requests: list[_core.Request] = []
         self.changed: list[Tensor] = []  # the parameters whose gradient turned out to be stale
         self._rule, self._number = rule, number
@@ -71,7 +74,11 @@ class BucketRequests:
         if places:
             torch._foreach_copy_(places, gradients)
             watch(gradients)
-        _send(self._rule, self._number, [bucket.memory], terms, self.requests)
+        tensors = bucket.places if self.scatter else [bucket.memory]
+        request = _request(self._rule, self._number, tensors, terms, self.requests)
+        if self.scatter and not isinstance(request, distributed.Transfer):
+            request.context = self.scatter(request, bucket.params)
+        _send(self._rule, self._number, request, self.requests)
         self._terms.append(terms)
         self._sent.append(sent)
 
@@ -104,13 +111,16 @@ class BucketRequests:
         return words
 
     @torch.no_grad()
-    def store_results(self, words: Sequence[int], ranks: int) -> tuple[set[int], bool]:
+    def store_results(
+        self, words: Sequence[int], ranks: int, takes_parts: bool
+    ) -> tuple[set[int], bool]:
         """Stores the good results. Returns whose gradients are done, and whether all are."""
         wait_for(self._rule.process_set, self._number)
         done, remaining = set(), iter(words)
         for bucket, request in zip(self.buckets, self.requests, strict=True):
             # A rank may have sent a bucket and then called join(), and so has no word on it.
             is_good = not request.declined and request.sums[1] == ranks
+            is_good &= takes_parts or not request.context
             places, gradients = [], []
             for param, place, word in zip(bucket.params, bucket.places, remaining, strict=False):
                 if word == _STALE or not is_good:
@@ -148,16 +158,19 @@ class BucketedAllreduce(Allreduce):
         has_others = any(each is not None and key not in placed for key, each in gradients.items())
         table: Table = np.array([has_others, *words], np.uint8)
         request = _core.Request(ALLREDUCE, [table], None, NAME, Max)
-        request.context, request.tentative = f"{self.purpose}{plan}, in buckets", is_tentative
+        route, self.route = self.route, None
+        is_scattered = route and route.scatter and route.scatter == self.sent.scatter
+        takes_parts = bool(is_tentative and is_scattered and self._direct_request(route))
+        plan += f", {route.name}" if route else ""
+        request.context = f"{self.purpose}{plan}, in buckets{' of parts' * takes_parts}"
+        request.tentative = is_tentative
         self.write_sums(request)
-        group = self.rule.group
-        group.engine.run(request)
+        self.rule.group.engine.run(request)
         if request.declined:
             return False
         self.read_sums(request)
-        done, are_all = self.sent.store_results(
-            table[1:].tolist(), group.place.size - request.joined
-        )
+        done, are_all = self.sent.store_results(table[1:].tolist(), self.active_ranks, takes_parts)
+        self.route = route if takes_parts else None
         if table[0] or not are_all:
             rest = [None if key in done else each for key, each in gradients.items()]
             purpose = f"{self.purpose}, outside the buckets"
@@ -180,16 +193,20 @@ def write_off(rule: Rule, number: int, count: int) -> None:
     """Answers the buckets of an optimizer that some rank has dropped, until there are `count`."""
     requests = _unfinished.get(rule.group, {}).get(number, [])
     while len(requests) < count:
-        _send(rule, number, [], Terms(), requests)
+        _send(rule, number, _request(rule, number, [], Terms(), requests), requests)
     wait_for(rule.process_set, number)
 
 
-def _send(
+def _request(
     rule: Rule, number: int, tensors: list[Tensor], terms: Terms, requests: list[_core.Request]
-) -> None:
+) -> _core.Request:
     name = f"gradients of optimizer {number}, bucket {len(requests)}"
     request = rule.request(tensors, name, terms, rule.uses_torch_distributed(tensors))
     request.sums, request.tentative = (terms.weight, 1, 0, 0), True
+    return request
+
+
+def _send(rule: Rule, number: int, request: _core.Request, requests: list[_core.Request]) -> None:
     rule.runner_of(request).submit(request)
     requests.append(request)
     _unfinished.setdefault(rule.group, {})[number] = requests

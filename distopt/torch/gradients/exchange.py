@@ -9,6 +9,7 @@ from typing import NamedTuple
 from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Average
 from distopt.torch.gradients.allreduce import Allreduce, Flags, Route
+from distopt.torch.gradients.lossy import ErrorFeedback
 from distopt.torch.gradients.overlap import Overlap
 from distopt.torch.gradients.rule import Terms
 from distopt.torch.gradients.snapshot import Change, Snapshot
@@ -41,12 +42,14 @@ class Exchange:
         self,
         window: Window,
         overlap: Overlap,
+        feedback: ErrorFeedback | None,
         number: Number,
         settings: str,
         on_end: Callable[[Window, Flags], None],
     ) -> None:
         """Ranks must agree on `settings`."""
         self.window, self.overlap, self.number, self.rule = window, overlap, number, window.rule
+        self.feedback = feedback
         self.demand, self.outcome = Demand(), Outcome()
         self.count = 0  # of those that have left the gradients whole
         self._settings, self._on_end = settings, on_end
@@ -61,7 +64,7 @@ class Exchange:
         # A pass of another kind than the last exchange's is seldom meant for this optimizer.
         source, keeps_scale = self._last_kind
         terms = None
-        if self.window.is_in_last_pass() and source == self.window.source and is_initialized():
+        if self.window.is_filled_by_pass() and source == self.window.source and is_initialized():
             self.overlap.prepare(self.number())
             terms = self._terms(keeps_scale, weight)
         self.overlap.begin_pass(terms)
@@ -77,6 +80,8 @@ class Exchange:
         terms = self._terms(self.demand.keeps_scale) if window.state is State.LOCAL else Terms()
         tensors = parameters.exchanged, parameters.labels, gradients, self._sent.are_plain
         allreduce = Allreduce(self.rule, *tensors, purpose, terms, Flags(in_step, not in_step))
+        if self.feedback:
+            return self.feedback.adapt(allreduce, self._scale_kept(self.demand.keeps_scale))
         if self.overlap.is_on and not is_late:
             self.overlap.prepare(self.number())
             return self.overlap.adapt(allreduce)
@@ -84,7 +89,8 @@ class Exchange:
 
     def finish(self, allreduce: Allreduce, in_step: bool, met_condition: bool) -> None:
         window, keeps_scale = self.window, self.demand.keeps_scale
-        self.overlap.after_exchange(allreduce)
+        route = self.demand.route if met_condition else None
+        self.overlap.after_exchange(allreduce, route.scatter if route else None)
         self.follow_overlap()
         self._last_kind = window.source, keeps_scale
         kept_scale, multiplier = 1.0, allreduce.terms.multiplier
@@ -129,8 +135,11 @@ class Exchange:
                 due.append(owner)
         return due
 
-    def end_update(self) -> None:
+    def end_update(self, is_applied: bool) -> None:
         own = self.window.parameters
+        for feedback in filter(None, (each.feedback for each in (self, *self._owners()))):
+            memory = feedback.reducer.memory
+            memory.commit() if is_applied else memory.drop_drafts()
         if len(_live) > 1:
             if any(own in each.window.parameters.owners for each in all_exchanges()):
                 self._used = self.window.read()[1]

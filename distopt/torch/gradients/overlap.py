@@ -14,9 +14,10 @@ from typing import Any
 from torch import Tensor
 
 from distopt.base.errors import DistoptError
+from distopt.collectives.compression import Lossy
 from distopt.torch.compiling import skip_frames_of, split_graphs, untraced
 from distopt.torch.distributed import Producers
-from distopt.torch.gradients.allreduce import Allreduce, gradient_dtype
+from distopt.torch.gradients.allreduce import Allreduce, Scatter, gradient_dtype
 from distopt.torch.gradients.bucketed import BucketedAllreduce, BucketRequests
 from distopt.torch.gradients.buckets import Bucket, Grouping, candidates_of
 from distopt.torch.gradients.rule import Rule, Terms
@@ -30,12 +31,14 @@ _STRIKES = 3  # and so does one whose gradient has changed after it was sent, so
 
 
 class Overlap:
-    def __init__(self, rule: Rule, grouping: Grouping, is_possible: bool) -> None:
+    def __init__(self, rule: Rule, grouping: Grouping, is_sharded: bool) -> None:
         settings = read_settings()
         self.is_on = False
         self.buckets: list[Bucket] = []  # alike on all ranks
         self._rule, self._grouping, self._threshold = rule, grouping, settings.fusion_threshold
-        self._setting = settings.overlap if is_possible and rule.reducer.is_plain else False
+        is_possible = rule.reducer.is_plain and not isinstance(rule.compression, Lossy)
+        self._setting, self._is_sharded = settings.overlap if is_possible else False, is_sharded
+        self._scatter: Scatter | None = None  # that the last exchange would have taken
         self._group: Group | None = None  # that has agreed on the buckets
         self._order: list[int] = []  # like all that follow, of parameters by `id`
         self._ends: list[int] = []  # of the buckets in that order
@@ -59,8 +62,10 @@ class Overlap:
         rule = self._rule
         if self.is_on or self._setting is False or rule.is_alone:
             return
-        is_slow = rule.group.spans_hosts or rule.uses_torch_distributed(params)
-        self.is_on = bool(self._setting) or is_slow
+        by_torch = rule.uses_torch_distributed(params)
+        if by_torch and self._is_sharded:  # the buckets would take the memory that sharding saves
+            return
+        self.is_on = bool(self._setting) or rule.group.spans_hosts or by_torch
         if self.is_on:
             nbytes = sum(param.nbytes for param in params if has_plain_values(param))
             split_graphs(bucket_bytes_for(nbytes) if self._threshold is None else self._threshold)
@@ -105,7 +110,7 @@ class Overlap:
         if self.buckets and self._group is not self._rule.group:
             self.forget_buckets()
         if self.buckets and self._requests is None:
-            self._requests = BucketRequests(self._rule, number, self.buckets)
+            self._requests = BucketRequests(self._rule, number, self.buckets, self._scatter)
 
     def adapt(self, allreduce: Allreduce) -> Allreduce:
         """Makes it conclude the requests for the buckets, if there are any."""
@@ -118,9 +123,10 @@ class Overlap:
             else allreduce
         )
 
-    def after_exchange(self, allreduce: Allreduce) -> None:
+    def after_exchange(self, allreduce: Allreduce, scatter: Scatter | None) -> None:
         """All ranks call this."""
         self._exchanges += 1
+        self._scatter = None if self._rule.reducer.wire else scatter
         if isinstance(allreduce, BucketedAllreduce):
             self._requests = None
             barred = {key: count for key, count in self._strikes.items() if count >= _STRIKES}

@@ -19,7 +19,7 @@ from distopt.torch.memory import export
 from distopt.training.active import ActiveRanks
 from distopt.training.reducers import Reducer, reducer_for
 from distopt.world.group import Group
-from distopt.world.process_sets import ProcessSet, global_process_set, group_of
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of, inner_set
 
 NAME = "gradients"
 
@@ -44,6 +44,11 @@ class Rule:
     @property
     def group(self) -> Group:
         return group_of(self.process_set)
+
+    @property
+    def everyone(self) -> ProcessSet:
+        """The ranks that start from one replica. Under DiLoCo, fewer exchange gradients."""
+        return global_process_set if self.process_set is inner_set else self.process_set
 
     @property
     def is_alone(self) -> bool:

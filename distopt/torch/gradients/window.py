@@ -72,12 +72,12 @@ class Window:
         # Passes count towards the total even if they miss this optimizer's parameters.
         self.weight_by_source: defaultdict[Source, float] = defaultdict(float)
         self.total_weight: float | None = None  # over all ranks, after a weighted exchange
+        self.holds_reduced = False  # some of what the gradients hold has been exchanged
         self.fault: str | None = None  # why the gradients are unusable until they are cleared
 
         self._snapshot: Snapshot | None = None
         self._restore_parts: Callable[[], None] | None = None
         self._local_divisor: float | None = None  # that the local gradients are divided by
-        self._holds_reduced = False  # some of what the gradients hold has been exchanged
         self._would_count_twice = False
         self._others_have_stepped = False
 
@@ -97,8 +97,11 @@ class Window:
         return self.weight_by_source[weighting.source] if weighting else self.has_plain_passes
 
     def is_in_last_pass(self) -> bool:
-        is_last = self.counts_passes and self.passes + 1 >= self.passes_per_step
-        return is_last and not self.waits_for_step
+        """Whether the exchange follows it at once."""
+        return self.is_filled_by_pass() and not self.waits_for_step
+
+    def is_filled_by_pass(self) -> bool:
+        return self.counts_passes and self.passes + 1 >= self.passes_per_step
 
     def follow_parameters(self) -> None:
         self.hooks.move_to([*self.parameters.exchanged, *self.parameters.local])
@@ -123,7 +126,7 @@ class Window:
         if self.waits_for_step and self.state is State.LOCAL and self._snapshot:
             self._check_unannounced_pass()
         self.state, self._snapshot, self.has_plain_passes = State.LOCAL, None, True
-        self._would_count_twice |= self._holds_reduced and not self.rule.can_repeat
+        self._would_count_twice |= self.holds_reduced and not self.rule.can_repeat
         if self.weighting:
             self.fault = MIXED
 
@@ -224,14 +227,14 @@ class Window:
 
     def note_reduced(self, in_place: Snapshot | None, others_have_stepped: bool) -> None:
         """`in_place` is of the gradients before the exchange, if that has replaced none."""
-        self.state, self._holds_reduced = State.REDUCED, True
+        self.state, self.holds_reduced = State.REDUCED, True
         self._others_have_stepped = others_have_stepped
         self._snapshot = self._guard() if others_have_stepped else in_place or self.read()[1]
 
     def note_scattered(self, overwrites: bool) -> None:
         """A sharded exchange has sent each part of the gradients to one rank only."""
         self._snapshot = None
-        self._holds_reduced |= overwrites
+        self.holds_reduced |= overwrites
 
     def leave_parts(self, restore: Callable[[], None]) -> None:
         """Only this rank's parts of the gradients are reduced. If they are kept, `restore` runs."""
@@ -254,7 +257,7 @@ class Window:
     def clear(self) -> None:
         self._begin()
         self._snapshot = self._restore_parts = self._local_divisor = None
-        self._holds_reduced = self._would_count_twice = False
+        self.holds_reduced = self._would_count_twice = False
 
     def restart(self) -> None:
         self.updates, self.unit = 0, Unit()

@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 import distopt.torch as dist
 from distopt.base.attributes import replaced
 from distopt.base.errors import DistoptError
+from distopt.torch.gradients.lossy import attach_grad_scaler
 from distopt.torch.huggingface import loaders
 from distopt.torch.huggingface.job import check_job
 from distopt.torch.huggingface.optimizer import PreparedOptimizer
@@ -86,6 +87,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             wrapped = self._wrap(optimizer)
             if wrapped._distopt.unscale.scale is not None:
                 self._give_up_scaler()
+            attach_grad_scaler(wrapped, self.scaler)
             places = self.device_placement if device_placement is None else device_placement
             optimizer = PreparedOptimizer(wrapped, places, self.scaler)
         if optimizer not in self._optimizers:
@@ -218,6 +220,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             if is_sharded and not ids.isdisjoint(map(id, compute_params_of(optimizer))):
                 optimizer.synchronize()
         return params
+
+    def save_state(self, *args: Any, **kwargs: Any) -> Any:
+        """One rank writes the optimizers' state, which must stand for all."""
+        for optimizer in self._wrapped:
+            optimizer.merge()
+        return super().save_state(*args, **kwargs)
 
     # Metrics
 

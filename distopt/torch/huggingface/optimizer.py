@@ -36,6 +36,9 @@ class PreparedOptimizer(AcceleratedOptimizer):  # type: ignore[misc]
         self._promised = ClipNorm(max_norm), norm
         return norm
 
+    def merge(self) -> None:
+        self.optimizer.merge()
+
     def step(self, closure: Any = None) -> None:
         if not self.gradient_state.sync_gradients:
             return

@@ -150,6 +150,17 @@ class Trainer(transformers.Trainer):  # type: ignore[misc]
 
     # Checkpoints
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """With `local_steps`, it merges the ranks before it evaluates or saves, and at its end."""
+        output = super().train(*args, **kwargs)
+        self.optimizer.merge()
+        return output
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if self.control.should_evaluate or self.control.should_save:
+            self.optimizer.merge()
+        return super()._maybe_log_save_evaluate(*args, **kwargs)
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self.args.should_save and self.optimizer.optimizer._distopt.options.shard:
             self.optimizer.state_dict()  # in which the rank that writes gathers the shards

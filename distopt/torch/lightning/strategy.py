@@ -23,6 +23,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 import distopt.torch as dist
 from distopt.base.attributes import replaced
 from distopt.collectives.calls import require_same
+from distopt.torch.gradients.lossy import attach_grad_scaler
 from distopt.torch.lightning import collectives, metrics
 from distopt.torch.lightning.environment import Environment, fit_devices
 from distopt.torch.lightning.layers import synchronized_batch_norms
@@ -182,6 +183,7 @@ class DistoptStrategy(ParallelStrategy):
                 # The buffers follow `broadcast_buffers`.
                 local = [*self._local.names, *self._local.tensors(), BUFFERS]
                 dist.DistributedOptimizer(optimizer, self._module, local=local, **self._options)
+                attach_grad_scaler(optimizer, getattr(self.precision_plugin, "scaler", None))
         Strategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
 
     def teardown(self) -> None:
@@ -245,7 +247,7 @@ class DistoptStrategy(ParallelStrategy):
                 optimizer.synchronize()
             return loss
 
-        self._buffers_differ = True
+        self._buffers_differ = not self._options.get("local_steps")
         return super().optimizer_step(optimizer, run_and_reduce, model, **kwargs)
 
     def on_train_start(self) -> None:
@@ -257,11 +259,22 @@ class DistoptStrategy(ParallelStrategy):
 
     def on_validation_start(self) -> None:
         if self._module.trainer.state.fn == "fit":
+            self._merge()
             self._share_buffers()
 
     def on_train_end(self) -> None:
+        self._merge()
         self._share_buffers()
         self._end_run()
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        if self._is_running and not self._is_alone():
+            self._merge()
+        return super().lightning_module_state_dict()
+
+    def _merge(self) -> None:
+        for optimizer in self._wrapped:
+            optimizer.merge()
 
     # Evaluation
 

@@ -73,7 +73,7 @@ class ReplicaCheck:
     def __init__(
         self, optimizer: Any, model: Model, names: Mapping[int, str], local: Local, rule: Rule
     ) -> None:
-        self.parts = Parts(optimizer, names, local, rule.process_set)
+        self.parts = Parts(optimizer, names, local, rule.everyone)
         if model is not None:
             self.parts.add_model(model if isinstance(model, nn.Module) else holding(model))
         self.number: Callable[[], int] = int  # the optimizer's, once it has one

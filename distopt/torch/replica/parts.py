@@ -143,7 +143,7 @@ class Parts:
         """The tensors that the optimizer does not hold, nor one of another process set."""
         apart = self.held.local_ids.union(map(id, self.local.tensors()))
         for other in all_parameters():
-            is_in_set = other.rule.process_set is self._process_set
+            is_in_set = other.rule.everyone is self._process_set
             apart.update(map(id, other.local if is_in_set else other.held))
         seen = set(map(id, weights_of(self._optimizer())))
         slots = [slot for root in roots for slot in root.slots(seen, apart)]

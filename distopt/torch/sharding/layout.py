@@ -50,6 +50,10 @@ class Layout(ABC):
         """Makes an allreduce of `gradients` deliver each part to its rank alone."""
 
     @abstractmethod
+    def scatter(self, request: _core.Request, params: list[Tensor]) -> str:
+        """The same for a bucket: see `Scatter`."""
+
+    @abstractmethod
     def whole_state(self, optimizer: Any) -> State:
         """All ranks call this. The optimizer's own state stays as it is."""
 

@@ -26,6 +26,8 @@ class Owners(Layout):
     def __init__(self, optimizer: Any, process_set: ProcessSet) -> None:
         super().__init__(optimizer, process_set)
         self._owners = _balance(self.params, compute_params_of(optimizer), self.size)
+        computes = map(id, compute_params_of(optimizer))
+        self._owner_by_id = dict(zip(computes, self._owners, strict=True))
         for param, owner in zip(self.params, self._owners, strict=True):
             if owner != self.rank:
                 optimizer.state.pop(param, None)
@@ -38,6 +40,11 @@ class Owners(Layout):
             request.owners = self._owners
         else:
             _core.shard_reduce(request, self._owners)
+
+    def scatter(self, request: _core.Request, params: list[Tensor]) -> str:
+        owners = [self._owner_by_id.get(id(param), 0) for param in params]
+        _core.shard_reduce(request, owners)
+        return f"to the ranks {owners}"
 
     def update(self, optimizer: Any, step: Step) -> Any:
         """Runs `step` while the groups hold this rank's parameters only, and shares the results."""

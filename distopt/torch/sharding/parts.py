@@ -105,6 +105,12 @@ class Parts(Layout):
                 raise _core.NeedsCopy
         _core.shard_reduce(request, [])
 
+    def scatter(self, request: _core.Request, params: list[Tensor]) -> str:
+        if not all(map(Tensor.is_contiguous, params)):
+            return ""
+        _core.shard_reduce(request, [])
+        return "in even parts"
+
     def plan(self, optimizer: Any, gradients: Gradients, factor: float) -> Plan:
         kernel, plan, end = self._kernel, Plan(), 0
         # A tensor's hash is a call into Python.

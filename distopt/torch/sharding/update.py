@@ -109,8 +109,8 @@ class ShardedUpdate(Update):
             layout.attach(step.plan, request, reduces=True)
             step.request = request
 
-        if is_inspected or isinstance(layout, Owners):
-            route = Route("reduced to their owners", layout.reduce_only, overwrites=True)
+        if is_inspected or isinstance(layout, Owners) or self._exchange.overlap.is_on:
+            route = Route("reduced to their owners", layout.reduce_only, True, layout.scatter)
         else:
             route = Route("reduced and updated", in_one_pass, overwrites=False)
         # The update would overwrite a weight that differs before the check has come to it.

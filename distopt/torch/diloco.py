@@ -1,0 +1,94 @@
+"""The step under `local_steps=DiLoCo(...)`, and `merge()`."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from distopt.base.attributes import replaced
+from distopt.base.errors import DistoptError
+from distopt.torch.compiling import untraced
+from distopt.torch.gradients.exchange import Exchange
+from distopt.torch.host_arrays import as_arrays
+from distopt.torch.optimizer_state import broadcast_optimizer_state
+from distopt.torch.optimizer_tensors import extra_weights_of, params_of
+from distopt.torch.replica.check import ReplicaCheck
+from distopt.torch.state import broadcast_tensors
+from distopt.torch.tensors import has_plain_values
+from distopt.torch.update import Evaluate, Skipped, StepCall, Update
+from distopt.training.diloco import OuterLoop
+from distopt.training.memory import average
+from distopt.world.process_sets import global_process_set
+
+
+def check_outer_steps(optimizer: Optimizer) -> None:
+    if extra_weights_of(optimizer):
+        raise ValueError(
+            f"{type(optimizer).__name__} also writes copies or averages of the weights, which an "
+            "outer step would leave behind. Drop local_steps, or use a plain optimizer."
+        )
+
+
+class DiLoCoUpdate(Update):
+    def __init__(
+        self, optimizer: Any, replica: ReplicaCheck, loop: OuterLoop, exchange: Exchange
+    ) -> None:
+        super().__init__(optimizer, exchange)
+        self.memory, self._replica, self._loop = loop.memory, replica, loop
+
+    def step(self, call: StepCall, evaluate: Evaluate) -> Any:
+        """A skipped update counts too, or a worker would miss the others' outer step."""
+        self._before_update(call.optimizer)
+        try:
+            result = super().step(call, evaluate)
+        except Skipped:
+            self._after_update(call.optimizer, 0.0)
+            raise
+        total, ranks = self._window.total_weight, self._window.rule.process_set.size()
+        self._after_update(call.optimizer, 1.0 if total is None else total / ranks)
+        return result
+
+    def check_grad_scaler(self) -> None:
+        raise DistoptError(
+            "A GradScaler leaves out step() on the worker that has overflowed, which would then "
+            "miss the others' outer step. With local_steps, use loss_scale='dynamic'. No "
+            "parameter was changed."
+        )
+
+    def merge(self, optimizer: Any, weight: float) -> None:
+        parts = self._replica.parts
+        slots = parts.list_slots().values()
+        tensors = [*self._shared(optimizer).values(), *(slot.read() for slot in slots)]
+        tensors = list(filter(has_plain_values, tensors))
+        floats = [each for each in tensors if each.is_floating_point() or each.is_complex()]
+        with as_arrays(dict(enumerate(floats)), keeps_float64=True) as arrays:
+            average(list(arrays.values()), weight, global_process_set)
+        counts = [each for each in tensors if not (each.is_floating_point() or each.is_complex())]
+        broadcast_tensors(counts, ["a buffer"] * len(counts), 0, "merge()", global_process_set)
+        with replaced(self.memory, "arrays", {}):  # which is equal already
+            broadcast_optimizer_state(optimizer, 0)
+        self._replica.note_agreement()
+
+    @untraced
+    def _before_update(self, optimizer: Any) -> None:
+        shared, lacks_anchor = self._shared(optimizer).items(), self._loop.lacks_anchor
+        if new := {i: param for i, param in shared if param.requires_grad and lacks_anchor(i)}:
+            with as_arrays(new, keeps_float64=True) as weights:
+                self._loop.anchor(weights)
+
+    @untraced
+    def _after_update(self, optimizer: Any, items: float) -> None:
+        if self._loop.count(items):
+            params = params_of(optimizer)
+            due = {position: params[position] for position in self._loop.due_positions()}
+            with as_arrays(due, keeps_float64=True) as weights:
+                self._loop.step(weights)
+
+    def _shared(self, optimizer: Any) -> dict[int, Tensor]:
+        """By position. A parameter that is listed twice has the first."""
+        seen, shared = set(self._replica.parts.held.local_ids), {}
+        for position, param in enumerate(params_of(optimizer)):
+            if id(param) not in seen:
+                seen.add(id(param))
+                shared[position] = param
+        return shared

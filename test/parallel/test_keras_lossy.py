@@ -1,0 +1,73 @@
+"""The lossy methods in `fit`, and in Keras's files."""
+
+import numpy as np
+import pytest
+
+import distopt.keras as dist
+from keras_kits import arrays, assert_in_step, assert_same_on_all_ranks, data, kit_of, own, sampled
+from test_keras_resuming import WEIGHTS, compiled, train
+from test_lossy import METHODS
+
+pytestmark = pytest.mark.ranks(2)
+
+
+def lossy(kit, method, seed=0):
+    return compiled(kit, seed, kit.adam(), **METHODS[method])
+
+
+@sampled("torch")
+@pytest.mark.parametrize("method", METHODS)
+def test_ranks_resume_from_files_of_their_own_or_after_a_merge_from_one(family, method, tmp_path):
+    kit = kit_of(family)
+    model, resumed = lossy(kit, method), lossy(kit, method, 1)
+    # Training starts from the first rank's weights, so DiLoCo's workers must have merged.
+    for writer in (dist.rank(), 1)["local_steps" in METHODS[method] :]:
+        path = str(tmp_path / f"{writer}.{WEIGHTS.get(family, 'weights.h5')}")
+        train(model, 0, 1, 2, 3)
+        if dist.allreduce(np.array(writer), op=dist.Min) == 1:
+            model.optimizer.merge()
+        if writer == dist.rank():
+            model.save_weights(path)
+        dist.barrier()
+        resumed.load_weights(path)
+        for each in (model, resumed):
+            train(each, 4, 5, 6, 7, 8)
+        for ours, theirs in zip(arrays(resumed.weights), arrays(model.weights), strict=True):
+            np.testing.assert_array_equal(ours, theirs)
+
+
+@sampled("torch", of=("tensorflow", "torch", "jax"))
+@pytest.mark.parametrize("method", ["powersgd", "streaming"])
+def test_a_checkpoint_of_fit_brings_back_the_method_and_its_memory(family, method, tmp_path):
+    kit, path = kit_of(family), str(tmp_path / "model.keras")
+    model = lossy(kit, method)
+    callbacks = [kit.keras.callbacks.ModelCheckpoint(path)] * (dist.rank() == 0)
+    model.fit(*own(*data(20)), 2, shuffle=False, verbose=0, callbacks=callbacks)
+    assert_same_on_all_ranks(model.weights)
+    dist.barrier()
+    resumed = dist.load_model(path)
+    for each in (model, resumed):
+        each.fit(*own(*data(20, 1)), 2, shuffle=False, verbose=0)
+    assert_in_step(resumed.weights, model.weights)
+
+
+@sampled("jax", "tf_keras")
+def test_a_compiled_fit_with_diloco_of_one_step_is_that_of_one_process(family):
+    kit = kit_of(family)
+    model, expected = kit.model(), kit.model()
+    settings = dist.DiLoCo(every=1, lr=1, momentum=0)
+    model.compile(dist.DistributedOptimizer(kit.optimizers.SGD(0.1), local_steps=settings), "mse")
+    expected.compile(kit.optimizers.SGD(0.1), "mse")
+    model.fit(*own(*data(16)), 2, 2, shuffle=False, verbose=0)
+    expected.fit(*data(16), 4, 2, shuffle=False, verbose=0)
+    assert_in_step(model.weights, expected.weights)
+
+
+@sampled("torch")
+def test_diloco_refuses_unequal_numbers_of_batches_and_a_moving_average(family):
+    kit = kit_of(family)
+    with pytest.raises(dist.DistoptError, match="same number of batches"):
+        lossy(kit, "diloco").fit(*data(4 + 2 * dist.rank()), 2, verbose=0)
+    if family != "legacy":
+        with pytest.raises(ValueError, match="use_ema"):
+            dist.DistributedOptimizer(kit.adam(use_ema=True), **METHODS["diloco"])
