@@ -25,10 +25,11 @@ _SEEDS = (0, 1, 2)
 _EVERY = 10  # updates between two evaluations, and between DiLoCo's outer steps
 _CONTEXT, _WIDTH = 32, 128
 _PEERS = {"DDP": None, "DDP's fp16 hook": "fp16", "DDP's PowerSGD hook": "PowerSGD"}
+_DILOCO = dist.DiLoCo(_EVERY, momentum=0.5)  # chosen with another seed
 _METHODS: dict[str, dict[str, Any]] = {
     "int8": {"compression": dist.Compression.int8},
     "PowerSGD": {"compression": POWERSGD},
-    "DiLoCo in int8": {"compression": dist.Compression.int8, "local_steps": dist.DiLoCo(_EVERY)},
+    "DiLoCo in int8": {"compression": dist.Compression.int8, "local_steps": _DILOCO},
 }
 
 
@@ -79,23 +80,12 @@ def _tasks() -> list[Task]:
     shuffler = torch.Generator().manual_seed(0)
     images, labels = map(torch.tensor, load_digits(return_X_y=True))
     order = torch.randperm(len(images), generator=shuffler)
-    text = torch.tensor(
-        list(" ".join(" ".join(pydoc_data.topics.topics.values()).split()).encode())
-    )
-    rows = text.unfold(0, _CONTEXT + 1, _CONTEXT)
+    images, labels = images[order].float() / 16, labels[order]
+    words = " ".join(pydoc_data.topics.topics.values()).split()
+    rows = torch.tensor(list(" ".join(words).encode())).unfold(0, _CONTEXT + 1, _CONTEXT)
     rows = rows[torch.randperm(len(rows), generator=shuffler)]
     return [
-        Task(
-            "digits",
-            _perceptron,
-            images[order].float() / 16,
-            labels[order],
-            360,
-            32,
-            1e-3,
-            0.15,
-            600,
-        ),
+        Task("digits", _perceptron, images, labels, 360, 32, 1e-3, 0.15, 600),
         Task("text", LanguageModel, rows[:, :-1], rows[:, 1:], 128, 8, 2e-3, 2.2, 800),
     ]
 
@@ -107,7 +97,7 @@ def _loss(model: nn.Module, task: Task, rows: Tensor | slice) -> Tensor:
 
 def _train(task: Task, contender: str, seed: int) -> Run:
     """All contenders get the same start, batches and optimizer. The clock stops to evaluate."""
-    world, seconds = MPI.COMM_WORLD, 0.0
+    world, seconds, trained = MPI.COMM_WORLD, 0.0, len(task.inputs) - task.held_out
     torch.manual_seed(seed)
     model = plain = task.build()
     optimizer: Any = torch.optim.AdamW(model.parameters(), task.lr, fused=True)
@@ -118,9 +108,7 @@ def _train(task: Task, contender: str, seed: int) -> Run:
     pin(contender not in _PEERS)
     drawer = torch.Generator().manual_seed(seed * world.size + world.rank)
     for updates in range(_EVERY, task.most_updates + 1, _EVERY):
-        batches = torch.randint(
-            len(task.inputs) - task.held_out, (_EVERY, task.batch), generator=drawer
-        )
+        batches = torch.randint(trained, (_EVERY, task.batch), generator=drawer)
         world.Barrier()
         start = time.perf_counter()
         for rows in batches:
@@ -153,7 +141,7 @@ def _compare(case: str, peer: str, ours: list[Run], theirs: list[Run], target: f
 
 def run() -> Iterator[Row]:
     dist.init()
-    has_targets = link_speed() == "100 Mbit/s"
+    targets = (5, 1) if link_speed() == "100 Mbit/s" else (None, None)
     with process_group():
         for task in _tasks():
             runs: dict[str, list[Run]] = {name: [] for name in (*_PEERS, *_METHODS)}
@@ -162,8 +150,6 @@ def run() -> Iterator[Row]:
                     made.append(_train(task, name, seed))
             hook = min(list(_PEERS)[1:], key=lambda name: sum(each.seconds for each in runs[name]))
             for name in _METHODS:
-                for peer, target in (("DDP", 5), (hook, 1)):
+                for peer, target in zip(("DDP", hook), targets, strict=True):
                     case = f"{link_speed()}, {task.name}, {name}"
-                    yield _compare(
-                        case, peer, runs[name], runs[peer], target if has_targets else None
-                    )
+                    yield _compare(case, peer, runs[name], runs[peer], target)

@@ -4,6 +4,7 @@ import pytest
 
 from elastic.support import run
 
+TOGETHER, APART = ["int8", "powersgd"], ["one step", "streaming"]
 PROGRAM = """if True:
     import numpy as np
 
@@ -20,8 +21,8 @@ PROGRAM = """if True:
         "one step": {"local_steps": DiLoCo(every=1, lr=1, momentum=0)},
         "streaming": {"local_steps": DiLoCo(4, 1, 0, 2, 1), "compression": Compression.int8},
     }
-    learners = {name: learner_of(KIND, **settings) for name, settings in METHODS.items()}
-    state = type(learners["int8"]).elastic_state(list(learners.values()), step=0)
+    learners = {name: learner_of(KIND, **METHODS[name]) for name in NAMES}
+    state = type(learners[NAMES[0]]).elastic_state(list(learners.values()), step=0)
     targets = [formulas.noise(0, item) for item in range(6)]
     minimum = formulas.exact_mean(targets)
 
@@ -39,7 +40,7 @@ PROGRAM = """if True:
             state.commit()
             if state.step == 22:
                 await_ranks(state, 3)
-            if state.step == 30:
+            if state.step == 30 and "one step" in NAMES:
                 left = (1 - formulas.LR) ** 30
                 exact = [m + left * (s - m) for s, m in zip(formulas.start(), minimum, strict=True)]
                 formulas.assert_close(learners["one step"].weights(), exact)
@@ -54,9 +55,17 @@ PROGRAM = """if True:
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("kind", ["pytorch", "optax", "torch"])
-def test_ranks_are_lost_and_added(tmp_path, kind):
-    program = f"KIND = {kind!r}\n{PROGRAM}"
+@pytest.mark.parametrize(
+    ("kind", "names"),
+    [
+        ("pytorch", TOGETHER + APART),
+        ("optax", TOGETHER + APART),
+        ("torch", TOGETHER),  # A KerasState has one model, which cannot be both.
+        ("torch", APART),
+    ],
+)
+def test_ranks_are_lost_and_added(tmp_path, kind, names):
+    program = f"KIND, NAMES = {kind!r}, {names}\n{PROGRAM}"
     job = run(tmp_path, "-np 3 --min-np 1", program, {"KERAS_BACKEND": "torch"})
     assert job.status == 0 and job.err.count("killed by signal 9") == 2
     assert job.out.count("all have arrived") == 3
