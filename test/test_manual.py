@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from distopt.cli import doctor
+
 ROOT = Path(__file__).parents[1]
 TOPICS = sorted(ROOT.glob("docs/*.md"))
 
@@ -43,3 +45,8 @@ def test_the_files_that_the_architecture_names_exist():
     text = prose_of(ROOT / "docs/architecture.md")
     for name in re.findall(r"`(\w[\w/]*(?:/|\.py|\.cpp|\.h))`", text):
         assert any(f"/{name.rstrip('/')}/" in file for file in files), name
+
+
+def test_the_doctor_names_the_rows_of_the_table_of_links():
+    table = re.findall(r"^\| ([^|]*bit/s[^|]*) \|", prose_of(ROOT / "docs/slow-links.md"), re.M)
+    assert sorted(table) == sorted(doctor._LINKS)

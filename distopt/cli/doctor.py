@@ -35,6 +35,7 @@ _DEADLINE_SECONDS = installed.PROBE_SECONDS + 30
 _PROBE_BYTES = 4 * 2**20
 _PROBE_SECONDS = 0.3
 _SLOW_LINK = 50e6  # bytes a second: half of gigabit Ethernet
+_LINKS = {"100 Mbit/s or less": 3e8, "About 1 Gbit/s": 3e9, "10 Gbit/s or more": np.inf}
 _TRIAL = "from distopt.cli.doctor import try_job; try_job()"
 
 
@@ -252,7 +253,13 @@ def _measure() -> Finding:
         f"{speed / 1e6:,.0f} MB/s in an allreduce of {_PROBE_BYTES // 2**20} MiB "
         f"on {world.place.size} ranks, by {world.transport}"
     )
-    if world.spans_hosts and speed < _SLOW_LINK:
+    if not world.spans_hosts:
+        return Finding("Bandwidth", text)
+    hosts = world.place.cross_size  # as rank 0 sees it, which reports
+    bits = 8 * speed * 2 * (hosts - 1) / hosts
+    row = next(name for name, most in _LINKS.items() if bits < most)
+    text += f". The link carries {bits / 1e6:,.0f} Mbit/s: see {row!r} in docs/slow-links.md"
+    if speed < _SLOW_LINK:
         return warning("Bandwidth", text, "Choose the fastest network with --network-interfaces.")
     return Finding("Bandwidth", text)
 

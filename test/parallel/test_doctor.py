@@ -91,7 +91,10 @@ def test_on_two_hosts_of_which_one_has_no_room(jobs, broken_torch, tmp_path):
     assert "3 ranks on 2 hosts (host0:2, host1:1)" in text_of(findings, "ok", "Topology")
     assert re.search(r"rank 0 on \d.*rank 2 on \d", text_of(findings, "ok", "Core binding"))
     assert re.match("(?s)on host1: 0.0 MiB.*--shm-size", text_of(findings, "warning", "/dev/shm"))
-    assert "--network-interfaces" in text_of(findings, "warning", "Bandwidth")
+    bandwidth = " ".join(text_of(findings, "warning", "Bandwidth").split())
+    assert "--network-interfaces" in bandwidth
+    link = re.search(r"carries (\d+) Mbit/s: see '100 Mbit/s or less' in docs/slow", bandwidth)
+    assert 0 < int(link[1]) <= 210
 
 
 def test_check_build(jobs, broken_torch, tmp_path):
