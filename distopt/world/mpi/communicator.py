@@ -110,11 +110,13 @@ class Communicator(Bootstrap):
         self.comm.Free()
 
     def _exchange(self, own: T, ranks: list[int]) -> list[T]:
-        sending = [self.comm.isend(own, rank, _LIST_TAG) for rank in ranks]
-        given = [self.comm.recv(source=rank, tag=_LIST_TAG) for rank in ranks]
+        # Another thread of this rank could take a message that it sent to itself.
+        others = [rank for rank in ranks if rank != self.rank]
+        sending = [self.comm.isend(own, rank, _LIST_TAG) for rank in others]
+        given = {rank: self.comm.recv(source=rank, tag=_LIST_TAG) for rank in others}
         for request in sending:
             request.wait()
-        return given
+        return [given.get(rank, own) for rank in ranks]
 
     def _part(self, ranks: list[int]) -> Communicator:
         whole = self.comm.Get_group()
