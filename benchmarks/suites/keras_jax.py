@@ -9,14 +9,14 @@ import keras
 
 import distopt.keras as dist
 from benchmarks.rows import Row
-from benchmarks.suites._keras_steps import against_no_exchange, batch_for
+from benchmarks.suites._keras_steps import BATCH, against_no_exchange, batch_for
 
 ENVIRONMENT = {"KERAS_BACKEND": "jax"}
 
 
-def step_of(model: Any, shape: str) -> Callable[[], object]:
-    model.train_on_batch(*batch_for(shape))
-    batches = itertools.repeat(tuple(map(jax.device_put, batch_for(shape))))
+def step_of(model: Any, shape: str, samples: int = BATCH) -> Callable[[], object]:
+    model.train_on_batch(*batch_for(shape, samples))
+    batches = itertools.repeat(tuple(map(jax.device_put, batch_for(shape, samples))))
     weights = (model.trainable_variables, model.non_trainable_variables)
     groups = (*weights, model.optimizer.variables, model.metrics_variables)
     state = tuple([variable.value for variable in group] for group in groups)

@@ -48,7 +48,7 @@ def strategy_step(strategy: Any, shape: str) -> Callable[[], object]:
 def run() -> Iterator[Row]:
     dist.init()
     strategy = strategy_on_loopback()
-    for shape in WIDTHS:
+    for shape in ("wide", "deep"):
         mirrored = strategy_step(strategy, shape)
         plain = tensorflow_step(create(tf_keras, shape), shape)
         steps = {

@@ -8,14 +8,14 @@ import torch
 
 import distopt.keras as dist
 from benchmarks.rows import Row
-from benchmarks.suites._keras_steps import against_no_exchange, batch_for
+from benchmarks.suites._keras_steps import BATCH, against_no_exchange, batch_for
 
 ENVIRONMENT = {"KERAS_BACKEND": "torch"}
 
 
-def step_of(model: Any, shape: str) -> Callable[[], object]:
-    model.train_on_batch(*batch_for(shape))
-    batches = [tuple(map(torch.from_numpy, batch_for(shape)))]
+def step_of(model: Any, shape: str, samples: int = BATCH) -> Callable[[], object]:
+    model.train_on_batch(*batch_for(shape, samples))
+    batches = [tuple(map(torch.from_numpy, batch_for(shape, samples)))]
     return lambda: model.train_function(batches)
 
 

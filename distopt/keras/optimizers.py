@@ -49,8 +49,8 @@ def DistributedOptimizer(
     Args:
         optimizer: Of Keras 3 or tf_keras (new or legacy), or a `LossScaleOptimizer` around one.
         name: Tells optimizers apart in error messages. A model in its place is attached.
-        device_dense, device_sparse, num_groups, groups: Accepted for Horovod's sake. Gradients
-            always travel as one group.
+        device_dense, device_sparse, num_groups, groups: Accepted for Horovod's sake. distopt
+            groups the gradients by itself.
         compression: How dense gradients travel, such as `Compression.fp16` or `Compression.int8`.
         sparse_as_dense: Makes `IndexedSlices` dense, rather than gathering their rows.
         gradient_predivide_factor: With `Average`, divides before the sum and multiplies after it.

@@ -81,7 +81,7 @@ def _check(family: Family, outermost: Any, settings: Settings) -> None:
     if combines and any(getattr(part, "use_ema", False) for part in family.parts()):
         raise ValueError(
             f"With {combines}, use_ema would average each rank's own update rather than the "
-            "combined one. Remove one of them."
+            f"combined one. Remove use_ema, or {combines}."
         )
     if settings.loss_scale.skips_overflows and getattr(optimizer, "loss_scale_factor", None):
         raise ValueError("optimizer has a loss_scale_factor. Remove that, or loss_scale=.")

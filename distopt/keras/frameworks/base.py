@@ -36,6 +36,7 @@ class Framework(ABC):
     is_functional = False
     has_sparse_gradients = False
     builds_in_first_step = False  # whether fit() leaves a model without weights until then
+    can_overlap = False  # whether a graph goes on with its backward pass during a collective
 
     # These are called alike everywhere.
     abs: Callable[[Tensor], Tensor]

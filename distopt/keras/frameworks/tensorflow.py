@@ -31,7 +31,7 @@ from distopt.world.process_sets import ProcessSet
 
 class TensorFlow(Framework):
     collectives = collectives
-    has_sparse_gradients = builds_in_first_step = True
+    has_sparse_gradients = builds_in_first_step = can_overlap = True
     abs = staticmethod(tf.abs)
     any = staticmethod(tf.reduce_any)
     stack = staticmethod(tf.stack)
@@ -149,8 +149,10 @@ class TensorFlow(Framework):
         return Moment.UNKNOWN
 
     def after(self, gradients: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
-        # Weight decay needs no gradient, and would run even in a step whose exchange fails.
-        scope: contextlib.AbstractContextManager[Any] = tf.control_dependencies(gradients[:1])
+        # Weight decay, or an early bucket's update, would run even in a step whose exchange fails.
+        scope: contextlib.AbstractContextManager[Any] = tf.control_dependencies(
+            [tf.group(*gradients)]
+        )
         return scope
 
     def outside_graph(self) -> contextlib.AbstractContextManager[Any]:

@@ -16,6 +16,7 @@ from distopt.collectives.objects import broadcast_object
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, negated
 from distopt.keras.settings import Settings
 from distopt.keras.update.gradients import Gradient, are_finite, weigh
+from distopt.keras.update.overlap import Overlap
 from distopt.keras.update.ranks import Ranks
 from distopt.traced import graph_calls
 from distopt.traced.checks import Probe
@@ -53,6 +54,7 @@ class Exchange:
         self._ranks, self._framework = ranks, ranks.framework
         self._settings = settings
         self._purpose, self._reducer = purpose, reducer_for(settings.compression, settings.op)
+        self._overlap = Overlap(ranks, settings)
         self._is_lossy = isinstance(settings.compression, Lossy)
         self._has_agreed = settings.sparse_as_dense or not self._framework.has_sparse_gradients
         self._labels: dict[int, str] = {}  # by the variable's id
@@ -234,26 +236,39 @@ class Exchange:
             others["items"] = items
         if needs_ranks:
             others["ranks"] = framework.zeros((), "int32")
+        *early, last = self._overlap.buckets(dense)
         if rider:
-            rider.probe.gradients = len(dense)
+            rider.probe.gradients = len(last)
 
-        def allreduce(sent: dict[int, Tensor]) -> dict[int, Tensor]:
-            results = framework.reduce_gradients(
-                [*sent.values(), *others.values(), *self._answer_for(rider)],
-                [gradient.variable for gradient in dense],
-                *(_NAME, settings.op, 1 / factor, factor),
-                labels=[*map(self._label_of, dense), *others],
+        def send(
+            name: str, sent: dict[int, Tensor], beside: dict[str, Tensor], rider: Rider | None
+        ) -> list[Tensor]:
+            return framework.reduce_gradients(
+                [*sent.values(), *beside.values(), *self._answer_for(rider)],
+                [dense[key].variable for key in sent],
+                *(name, settings.op, 1 / factor, factor),
+                labels=[*(self._label_of(dense[key]) for key in sent), *beside],
                 context=context,
                 process_set=settings.process_set,
                 wire=wire,
                 over_active=True,
                 weighted_tensors=None if items is None else len(sent),
-                counts_active=needs_ranks,
+                counts_active="ranks" in beside,
                 probe=rider and rider.probe,
             )
+
+        def allreduce(sent: dict[int, Tensor]) -> dict[int, Tensor]:
+            done: dict[int, Tensor] = {}
+            weight = {} if items is None else {"items": items}
+            for number, keys in enumerate(early):
+                bucket = {key: sent[key] for key in keys}
+                results = send(f"{_NAME}, bucket {number}", bucket, weight, None)
+                done.update(zip(keys, results, strict=False))
+            results = send(_NAME, {key: sent[key] for key in last}, others, rider)
             self._hear(rider, results)
-            others.update(zip(list(others), results[len(sent) :], strict=True))
-            return dict(zip(sent, results, strict=False))
+            others.update(zip(list(others), results[len(last) :], strict=True))
+            done.update(zip(last, results, strict=False))
+            return {key: done[key] for key in sent}
 
         results = self._reducer.reduce(dict(enumerate(g.values for g in dense)), allreduce)
         for gradient, result in zip(dense, results.values(), strict=True):
