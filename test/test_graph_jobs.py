@@ -30,6 +30,7 @@ ALONE = """
 """
 
 
+@pytest.mark.full
 def test_the_tensorflow_loop_learns_the_digits(jobs):
     outcome = jobs.run(EXAMPLE, args=["--epochs", "5"], timeout=120)
     assert outcome.status == 0
@@ -37,6 +38,7 @@ def test_the_tensorflow_loop_learns_the_digits(jobs):
 
 
 @pytest.mark.parametrize("framework", ["tensorflow", "jax"])
+@pytest.mark.full
 def test_ctrl_c_ends_a_compiled_wait_unless_the_program_handles_it(jobs, framework):
     program = """
     def step_with_ctrl_c(delay):

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import pytest
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -11,6 +13,7 @@ def accuracy_in(outcome):
     return float(re.search(r"accuracy on 2 ranks: ([\d.]+)%", outcome.output)[1])
 
 
+@pytest.mark.full
 def test_keras_3_learns_the_digits_and_its_file_opens_without_distopt(jobs, tmp_path):
     env, saved = {"KERAS_BACKEND": "jax"}, tmp_path / "digits.keras"
     trained = jobs.run(EXAMPLES / "digits_keras.py", args=["--save", saved], env=env, timeout=200)

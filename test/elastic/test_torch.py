@@ -77,6 +77,7 @@ def test_gloo_with_ranks_that_die_or_stop_in_a_transfer(tmp_path):
     assert_undisturbed(tmp_path, 8)
 
 
+@pytest.mark.full
 def test_a_checkpoint_resumes_at_another_size(tmp_path):
     for size, steps in (3, 6), (2, 11):
         program = f"{OPENING}train(*make_state(checkpoint='run'), {steps})"

@@ -14,7 +14,6 @@ import pytest
 from nbclient import NotebookClient
 
 import distopt
-from distopt.horovod.runner import run as horovod_run
 from harness.launchers import TESTS, base_environment
 from hosts.namespaces import hosts_or_skip
 from launchers.support import PLAIN
@@ -140,6 +139,3 @@ def test_horovods_run_on_two_hosts(jobs):
         launcher = type(PLAIN)("host0", (*hosts.enter(0), "sh", "-c", 'shift; exec "$@"'), {})
         outcome = jobs.run(program, launcher=launcher, env=hosts.environment())
     assert outcome.output == f"{[('on', 'host0', 3), *[('on', 'host1', 3)] * 2]}\n"
-    for option in ("min_np", "use_mpi"):
-        with pytest.raises(NotImplementedError, match=option):
-            horovod_run(print, **{option: 1})

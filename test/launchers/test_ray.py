@@ -33,6 +33,7 @@ def run_on_ray(jobs):
     return run
 
 
+@pytest.mark.full
 def test_launch_returns_raises_and_frees_its_room(run_on_ray):
     run_on_ray("""
         assert distopt.ray.launch(total, 3) == [(0, 6), (1, 6), (2, 6)]

@@ -18,6 +18,7 @@ def on_loopback(*more):
     return module_launcher(_RUN, "--nproc-per-node=2", *endpoint, *more)
 
 
+@pytest.mark.full
 def test_torchrun_restarts_its_workers(jobs):
     program = """
         import os, signal, time, distopt

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import zlib
 
 import numpy as np
 import pytest
@@ -23,16 +24,22 @@ SHAPES = [(3, 2), (2,), ()]
 
 
 def families(*names):
-    """Runs a test for these families, or all. The module's `ranks` mark gives the sizes."""
-    cases = [
-        pytest.param(name, marks=pytest.mark.ranks(env={"KERAS_BACKEND": BACKENDS[name]}))
-        for name in names or BACKENDS
-    ]
-    return pytest.mark.parametrize("family", cases)
+    """Runs a test for these families, or all. The module's `ranks` mark gives the sizes.
+
+    Of more than three, its name picks two, and only `--full` adds the rest.
+    """
+    names = names or tuple(BACKENDS)
+
+    def mark(test):
+        turn = zlib.crc32(test.__name__.encode())
+        quick = names if len(names) <= 3 else [names[(turn + i) % len(names)] for i in (0, 2)]
+        return sampled(*quick, of=names)(test)
+
+    return mark
 
 
 def sampled(*quick, of=tuple(BACKENDS)):
-    """As `families`, where only `--full` adds the rest of those that the test is written for."""
+    """Only `--full` adds the rest of the families that the test is written for."""
     rest = pytest.mark.skipif("not config.option.full", reason="the other families need --full")
     cases = [
         pytest.param(

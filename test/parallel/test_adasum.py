@@ -171,7 +171,9 @@ def test_a_deeper_tree_across_unequal_hosts(jobs):
         test_adasum.test_each_tensor_of_a_group_has_its_own_coefficients()
         everyones = test_adasum.gradients((700_001,))
         own = everyones[distopt.rank()].copy()
-        test_adasum.check(distopt.allreduce_(own, op=distopt.Adasum), everyones)
+        # Each host's ranks are a branch of the tree, whose result crosses the link as float32.
+        branches = [test_adasum.formula(v).astype("f") for v in (everyones[:4], everyones[4:])]
+        test_adasum.check(distopt.allreduce_(own, op=distopt.Adasum), branches)
     """
     with hosts_or_skip(2) as hosts:
         launcher = hosts.launcher(jobs.launcher, [4, 2])

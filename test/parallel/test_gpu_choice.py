@@ -60,6 +60,7 @@ _PROGRAM = """
 """
 
 
+@pytest.mark.full
 def test_whether_a_framework_is_imported_before_init_or_after(jobs):
     outcome = jobs.run(_PROGRAM, 3, timeout=180)
     assert outcome.status == 0

@@ -127,6 +127,7 @@ def test_keras_adds_no_ddp_where_torch_distributed_is_set_up(family, tmp_path):
 
 
 @families("torch")
+@pytest.mark.full
 def test_torch_compile_leaves_the_update_between_its_graphs(family):
     kit, (x, y), torch = kit_of(family), data(8), importlib.import_module("torch")
     model = kit.model(dist.rank())

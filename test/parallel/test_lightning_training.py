@@ -401,6 +401,7 @@ def test_ranks_with_different_numbers_of_batches_are_told():
         models.fit(models.Evaluated, models.DistoptStrategy(), limit_train_batches=2 + dist.rank())
 
 
+@pytest.mark.full
 def test_an_exception_on_one_rank_ends_the_job(jobs, tmp_path):
     outcome = jobs.run(
         """

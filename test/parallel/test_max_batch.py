@@ -101,6 +101,7 @@ def test_trials_leave_neither_tensors_nor_random_state_behind():
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.full
 def test_under_a_real_address_space_limit(jobs):
     script = """
         import resource, psutil, torch

@@ -36,6 +36,7 @@ def script(body):
     return _OPENING + textwrap.dedent(body)
 
 
+@pytest.mark.full
 def test_beside_the_scripts_own_process_group_on_loopback_and_to_a_clean_exit(jobs, tmp_path):
     body = """
         import atexit
@@ -144,6 +145,7 @@ def test_a_host_sends_no_more_than_in_a_ring(jobs):
     )
 
 
+@pytest.mark.full
 def test_a_transfer_that_never_ends_has_a_deadline_by_default(jobs):
     """As on a GPU, the call returns before the transfer has ended."""
     body = """

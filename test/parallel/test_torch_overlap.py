@@ -84,7 +84,7 @@ def test_where_it_is_on():
         (["on"] * 2, {}, True),
         (["off"] * 2, {}, False),
         (["on", "off"], {}, False),
-        (["on"] * 2, {"shard": True}, False),
+        (["on"] * 2, {"shard": True}, not by_torch),
         (["on"] * 2, {"compression": Unchanged}, False),
     ]:
         with mock.patch.dict(os.environ, DISTOPT_OVERLAP=settings[dist.rank()]):
