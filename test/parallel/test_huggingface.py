@@ -399,3 +399,40 @@ def test_what_cannot_be_exact_is_refused():
     next(batches), next(batches)
     with pytest.raises(dist.DistoptError, match="several batches before"):
         accelerator.backward(model.weight.sum())
+
+
+@on_ranks(2)
+@pytest.mark.parametrize(
+    "wrap",
+    [{"compression": dist.Compression.powersgd(2, 1)}, {"local_steps": dist.DiLoCo(every=3)}],
+    ids=["powersgd", "diloco"],
+)
+def test_a_lossy_method_is_merged_before_it_is_saved_and_resumes(tmp_path, wrap):
+    data, trained = models.sentences(24, has_classes=True), []
+    for checkpoint in (None, str(tmp_path / "checkpoint-2")):
+        saving = {"save_strategy": "steps", "save_steps": 2, "num_train_epochs": 3}
+        trainer = trainer_for(models.classifier(), data, tmp_path, wrap, **saving)
+        trainer.train(checkpoint)
+        trained.append(trainer.model)
+    models.assert_alike(*trained, tolerance=0)
+    state = trainer.model.state_dict()
+    torch.testing.assert_close(state, dist.broadcast_object(state), rtol=0, atol=0)
+
+
+@on_ranks(2)
+def test_a_loop_with_diloco_goes_on_from_its_saved_state(tmp_path):
+    data, trained = models.sentences(24, has_classes=True), []
+    for is_resumed in (False, True):
+        model, accelerator = models.classifier(), hf.Accelerator()
+        settings = dist.DiLoCo(every=7)
+        optimizer = dist.DistributedOptimizer(models.adamw(model), model, local_steps=settings)
+        model, optimizer = accelerator.prepare(model, optimizer)
+        if is_resumed:
+            accelerator.load_state(tmp_path)
+        else:
+            loop(accelerator, model, optimizer, loader_of(data))
+            accelerator.save_state(tmp_path)
+            accelerator.wait_for_everyone()
+        loop(accelerator, model, optimizer, loader_of(data))
+        trained.append(model)
+    models.assert_alike(*trained, tolerance=0)

@@ -428,3 +428,31 @@ def test_an_exception_on_one_rank_ends_the_job(jobs, tmp_path):
     saved = sorted(str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*.ckpt"))
     names = ["epoch=0-step=5.ckpt", "epoch=1-step=7.ckpt"]
     assert saved == [f"lightning_logs/version_0/checkpoints/{name}" for name in names]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("method", ["int8", "streaming"])
+def test_a_lossy_method_is_merged_before_it_is_saved_and_resumes(tmp_path, method):
+    models, settings = load(), importlib.import_module("test_lossy").METHODS[method]
+
+    def fit(path=None, **options):
+        strategy = models.DistoptStrategy(**settings)
+        return models.fit(models.Evaluated, strategy, path, **options)
+
+    saving = models.pl.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    unbroken = fit(enable_checkpointing=True, callbacks=[saving])
+    models.assert_same(fit(tmp_path / "epoch=0.ckpt"), unbroken, 0)
+
+
+@pytest.mark.ranks(2)
+def test_int8_follows_the_scale_of_lightnings_grad_scaler():
+    models = load()
+    modules = [
+        models.fit(
+            models.Regression,
+            models.DistoptStrategy(compression=dist.Compression.int8),
+            plugins=models.float16(scale),
+        )
+        for scale in (16, 256)
+    ]
+    models.assert_same(*modules, 0.01)
