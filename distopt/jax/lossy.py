@@ -17,7 +17,7 @@ from distopt.traced import graph_calls
 from distopt.traced.routines import Routine
 from distopt.training import memory
 from distopt.training.active import Table
-from distopt.training.diloco import ITEMS, UPDATES, OuterLoop
+from distopt.training.diloco import ITEMS, TRAINED, UPDATES, OuterLoop
 from distopt.training.lossy import LossyReducer
 from distopt.world.process_sets import ProcessSet, global_process_set
 
@@ -115,8 +115,11 @@ class OuterSteps(_Lender):
             ]
 
         held = when(held[UPDATES] == 0, anchor, held)
-        counts = {name: held[name] for name in (_FORMAT, UPDATES, ITEMS)}
-        counts, (is_due,) = self._run(self._count, counts, [jnp.asarray(items, "float32")])
+        counts = {name: held[name] for name in (_FORMAT, UPDATES, ITEMS, TRAINED)}
+        trained = jnp.array([u is not None and jnp.any(u != 0) for u in changes], "float32")
+        counts, (is_due, _) = self._run(
+            self._count, counts, [jnp.asarray(items, "float32"), trained]
+        )
         held, changes = when(is_due > 0, step, (held | counts, changes))
         return held, structure.unflatten(changes)
 
@@ -127,7 +130,7 @@ class OuterSteps(_Lender):
         self._loop.anchor(dict(enumerate(weights)))
 
     def _count(self, arrays: list[Table]) -> None:
-        arrays[0][...] = self._loop.count(float(arrays[0]))
+        arrays[0][...] = self._loop.count(float(arrays[0]), arrays[1])
 
     def _step(self, weights: list[Table]) -> None:
         self._loop.step(dict(enumerate(weights)))

@@ -1,7 +1,10 @@
 """The step under `local_steps=DiLoCo(...)`, and `merge()`."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -20,13 +23,25 @@ from distopt.training.diloco import OuterLoop
 from distopt.training.memory import average
 from distopt.world.process_sets import global_process_set
 
+_KEEPS_COPIES = (
+    "{} also keeps copies or averages of the weights, which an outer step would leave behind. Drop "
+    "local_steps, or use a plain optimizer."
+)
+
 
 def check_outer_steps(optimizer: Optimizer) -> None:
     if extra_weights_of(optimizer):
-        raise ValueError(
-            f"{type(optimizer).__name__} also writes copies or averages of the weights, which an "
-            "outer step would leave behind. Drop local_steps, or use a plain optimizer."
-        )
+        raise ValueError(_KEEPS_COPIES.format(type(optimizer).__name__))
+
+
+def _refuse_copies(optimizer: Optimizer, params: Iterable[Tensor]) -> None:
+    """Those in its state, from which its next update would undo the outer step."""
+    for param in params:
+        for kept in optimizer.state.get(param, {}).values():
+            is_alike = isinstance(kept, Tensor) and kept.shape == param.shape and kept.numel() > 1
+            is_alike = is_alike and not kept.is_sparse
+            if is_alike and torch.equal(kept.to(param), param) and param.any():
+                raise DistoptError(_KEEPS_COPIES.format(type(optimizer).__name__))
 
 
 class DiLoCoUpdate(Update):
@@ -35,6 +50,8 @@ class DiLoCoUpdate(Update):
     ) -> None:
         super().__init__(optimizer, exchange)
         self.memory, self._replica, self._loop = loop.memory, replica, loop
+        # A script may freeze what it has just differentiated, as GANs do.
+        self._trainable = {id(param) for param in params_of(optimizer) if param.requires_grad}
 
     def step(self, call: StepCall, evaluate: Evaluate) -> Any:
         """A skipped update counts too, or a worker would miss the others' outer step."""
@@ -71,16 +88,20 @@ class DiLoCoUpdate(Update):
 
     @untraced
     def _before_update(self, optimizer: Any) -> None:
-        shared, lacks_anchor = self._shared(optimizer).items(), self._loop.lacks_anchor
-        if new := {i: param for i, param in shared if param.requires_grad and lacks_anchor(i)}:
+        shared, lacks_anchor = self._shared(optimizer), self._loop.lacks_anchor
+        self._trainable.update(
+            id(p) for p in shared.values() if p.requires_grad or p.grad is not None
+        )
+        if new := {i: p for i, p in shared.items() if id(p) in self._trainable and lacks_anchor(i)}:
             with as_arrays(new, keeps_float64=True) as weights:
                 self._loop.anchor(weights)
 
     @untraced
     def _after_update(self, optimizer: Any, items: float) -> None:
-        if self._loop.count(items):
-            params = params_of(optimizer)
+        params = params_of(optimizer)
+        if self._loop.count(items, np.array([param.grad is not None for param in params])):
             due = {position: params[position] for position in self._loop.due_positions()}
+            _refuse_copies(optimizer, due.values())
             with as_arrays(due, keeps_float64=True) as weights:
                 self._loop.step(weights)
 

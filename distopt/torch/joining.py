@@ -14,6 +14,7 @@ from distopt.torch.compiling import untraced
 from distopt.torch.gradients import bucketed
 from distopt.torch.pipeline import Pipeline
 from distopt.training.catch_up import Learner
+from distopt.training.memory import keeping_residuals
 from distopt.world.process_sets import ProcessSet, group_of
 
 _learners: weakref.WeakKeyDictionary[Pipeline, Learner] = weakref.WeakKeyDictionary()
@@ -76,7 +77,8 @@ class _Optimizer(Learner):
     def broadcast(self, root_rank: int) -> None:
         pipeline = self.owner()._distopt
         window, unscale = pipeline.window, pipeline.unscale
-        pipeline.replica.sync(root_rank)
+        with keeping_residuals(pipeline.update.memory):
+            pipeline.replica.sync(root_rank)
         own = window.updates, window.unit, unscale.scaler
         latest = broadcast_object(own, root_rank, "join", self.process_set)
         window.updates, window.unit, unscale.scaler = latest

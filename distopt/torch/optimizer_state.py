@@ -17,6 +17,7 @@ from distopt.torch.memory import axis_order
 from distopt.torch.optimizer_tensors import inner_optimizers, is_optimizer, params_of
 from distopt.torch.state import Slots, broadcast_data, broadcast_state, is_dense, overwritten
 from distopt.torch.tensors import check_tensor
+from distopt.training.memory import broadcast_memory
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
 
 
@@ -56,12 +57,15 @@ def broadcast_state_of(
     _require_alike(optimizer, process_set, local_ids)
     if place.size == 1:
         return
+    pipeline = getattr(optimizer, "_distopt", None)
     if inner := inner_optimizers(optimizer):
         for each in inner:
             broadcast_state_of(each, root_rank, process_set, local_ids, local_keys)
         _broadcast_wrapper(optimizer, inner, root_rank, process_set, local_ids, local_keys)
+        if pipeline:
+            broadcast_memory(pipeline.update.memory, root_rank, process_set)
         return
-    if pipeline := getattr(optimizer, "_distopt", None):
+    if pipeline:
         pipeline.update.before_broadcast(optimizer, root)
     is_root = place.rank == root
     own = optimizer.state_dict() if is_root else None

@@ -3,7 +3,8 @@
 An adapter exchanges gradients in `inner_set` alone, and tells an `OuterLoop` of each update. The
 memory has, for each weight, the `anchor` that all workers share and its `momentum`; and with a
 delay, the change that was `sent`. For each fragment it has this rank's `items` since it was last
-sent, and those that the change under way is `weighed` by.
+sent, and those that the change under way is `weighed` by. `trained` says which weights have had a
+gradient since then.
 """
 
 import contextlib
@@ -22,13 +23,13 @@ from distopt.collectives.arguments import Average, ReduceOp, Sum
 from distopt.collectives.compression import Compression, Compressor
 from distopt.training.active import ActiveRanks, Table
 from distopt.training.lossy import quantised_mean
-from distopt.training.memory import ROUNDED, Arrays, Memory, share_of
+from distopt.training.memory import OUTER_ROUNDED, Arrays, Memory, share_of
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 Weights = Mapping[int, Table]  # by position, in float32 or float64
 
-UPDATES, ITEMS = "updates", "items"
+UPDATES, ITEMS, TRAINED = "updates", "items", "trained"
 _WEIGHED = "weighed"
 _MOST_UPDATES = 2**31 - 1
 _OWN_PART = 0.5  # of a weight whose outer step arrives late, as in the paper
@@ -112,9 +113,9 @@ class OuterLoop:
     def __init__(self, settings: DiLoCo, compression: Compressor) -> None:
         self._settings, self._compression = settings, compression
         self._is_quantised = compression == Compression.int8
-        kinds = [UPDATES, ITEMS, "anchor", "momentum"]
+        kinds = [UPDATES, ITEMS, TRAINED, "anchor", "momentum"]
         self.memory = Memory(
-            kinds + [_WEIGHED, "sent"] * bool(settings.delay) + [ROUNDED] * self._is_quantised
+            kinds + [_WEIGHED, "sent"] * bool(settings.delay) + [OUTER_ROUNDED] * self._is_quantised
         )
         self._ranks = ActiveRanks(global_process_set, _NAME)
         self._under_way: dict[int, tuple[int, _Transfer]] = {}  # with what it was made of
@@ -123,11 +124,12 @@ class OuterLoop:
         """For a state whose structure is fixed. It reads only shapes and dtypes."""
         by_fragment = (self._settings.fragments,)
         arrays: Arrays = {UPDATES: np.zeros((), np.int32)}
+        arrays[TRAINED] = np.zeros(len(weights), np.float32)
         for kind in {ITEMS, _WEIGHED} & self.memory.kinds:
             arrays[kind] = np.zeros(by_fragment, np.float32)
-        for kind in self.memory.kinds - {UPDATES, ITEMS, _WEIGHED}:
+        for kind in self.memory.kinds - {UPDATES, ITEMS, TRAINED, _WEIGHED}:
             for position, weight in weights.items():
-                dtype = np.float32 if kind == ROUNDED else weight.dtype
+                dtype = np.float32 if kind == OUTER_ROUNDED else weight.dtype
                 arrays[f"{kind}_{position}"] = np.zeros(weight.shape, dtype)
         return arrays
 
@@ -140,8 +142,15 @@ class OuterLoop:
             if self.lacks_anchor(position):
                 self._array("anchor", position, weight)[...] = weight
 
-    def count(self, items: float) -> bool:
-        """After an update, even a skipped one. Returns whether `step` is due."""
+    def count(self, items: float, trained: Table) -> bool:
+        """After an update, even a skipped one, which `trained` the weights at the true positions.
+
+        Returns whether `step` is due.
+        """
+        known = self.memory.arrays.get(TRAINED, np.zeros(0, np.float32))
+        if len(known) < len(trained):
+            known = self.memory.arrays[TRAINED] = np.pad(known, (0, len(trained) - len(known)))
+        known[np.flatnonzero(trained)] = 1
         self._updates[...] += 1
         self._by_fragment(ITEMS)[...] += items
         return self._due() != (None, None)
@@ -159,7 +168,11 @@ class OuterLoop:
         if leaving is None:
             return
         own = {position: weights[position] for position in self._positions(leaving)}
-        changes = {p: np.asarray(self._array("anchor", p, w) - w) for p, w in own.items()}
+        changes, trained = {}, self.memory.arrays[TRAINED]
+        for p, weight in own.items():
+            # A frozen weight differs from its anchor too, by rounding or after a delay.
+            start = self._array("anchor", p, weight) if trained[p] else weight
+            changes[p], trained[p] = np.asarray(start - weight), 0
         items = float(self._by_fragment(ITEMS)[leaving])
         self._by_fragment(ITEMS)[leaving] = 0
         if not self._settings.delay:
@@ -215,7 +228,10 @@ class OuterLoop:
         residuals: Arrays = {}
         if self._is_quantised:
             moved = {p: each.astype(np.float32, copy=False) for p, each in moved.items()}
-            residuals = {f"{ROUNDED}_{p}": self._array(ROUNDED, p, moved[p]).copy() for p in moved}
+            residuals = {
+                f"{OUTER_ROUNDED}_{p}": self._array(OUTER_ROUNDED, p, moved[p]).copy()
+                for p in moved
+            }
             kept = list(residuals.values())
             request = quantised_mean(list(moved.values()), kept, kept, "outer changes", 1.0)
         else:

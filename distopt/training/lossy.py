@@ -28,7 +28,7 @@ class LossyReducer(ABC):
         """Makes each the active ranks' mean times `factor`, in place, and drafts the memory.
 
         All ranks pass the same positions and numbers. The results carry a loss `scale`, and the
-        memory does not.
+        memory does not. An overflow leaves no draft.
         """
         group = group_of(self._process_set)
         if group.place.size > 1:
@@ -36,14 +36,16 @@ class LossyReducer(ABC):
         if (rest := scale if group.place.size > 1 else factor) != 1:
             for gradient in gradients.values():
                 gradient *= rest
+        if not all(map(math.isfinite, _core.norms(list(gradients.values()), math.inf))):
+            self.memory.drop_drafts()
 
     def reduce_once(
         self, gradients: Mapping[int, Table], scale: float, counts: bool = True
     ) -> None:
-        """For an adapter that reduces once for each update. An overflow changes no memory."""
+        """For an adapter that reduces once for each update."""
         try:
             self.reduce(gradients, 1.0, scale)
-            if counts and all(map(math.isfinite, _core.norms(list(gradients.values()), math.inf))):
+            if counts:
                 self.memory.commit()
         finally:
             self.memory.drop_drafts()

@@ -3,7 +3,8 @@
 A name is a kind, and perhaps a position: `anchor_3` is the anchor of the optimizer's fourth weight.
 """
 
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ Arrays = dict[str, Table]
 KEY = "distopt_memory"
 FORMAT = 1
 ROUNDED = "rounded"  # the kind of int8's residuals, which only its senders have
+OUTER_ROUNDED = "outer"  # the same, of changes of the weights
 ERROR = "error"  # that of PowerSGD's
 _DTYPES = ("float32", "float64", "int32")
 _MERGE = "merge(), which all ranks must call after the same number of updates"
@@ -97,12 +99,19 @@ def check_saved(version: Any, arrays: Any) -> Arrays:
     return dict(arrays)
 
 
-def catch_up(memory: Memory, root_rank: int, process_set: ProcessSet) -> None:
-    """Follows a broadcast of the weights. Each rank keeps its residuals, which it still owes."""
+@contextlib.contextmanager
+def keeping_residuals(memory: Memory) -> Iterator[None]:
+    """Around a broadcast, after which a rank still owes its own."""
+    own = dict(memory.arrays)
+    yield
+    for name, array in memory.arrays.items():
+        if kind_of(name) in (ROUNDED, OUTER_ROUNDED, ERROR):
+            memory.arrays[name] = own[name] if name in own else np.zeros_like(array)
+
+
+def broadcast_memory(memory: Memory, root_rank: int, process_set: ProcessSet) -> None:
     if memory.kinds:
-        own = {k: v for k, v in memory.arrays.items() if kind_of(k) in (ROUNDED, ERROR)}
-        shared = {name: array for name, array in memory.arrays.items() if name not in own}
-        memory.load(broadcast_object(shared, root_rank, KEY, process_set) | own)
+        memory.load(broadcast_object(memory.arrays, root_rank, KEY, process_set))
 
 
 def merge_memory(arrays: Mapping[str, Table], process_set: ProcessSet) -> float:
@@ -118,7 +127,8 @@ def merge_memory(arrays: Mapping[str, Table], process_set: ProcessSet) -> float:
         by_kind.setdefault(kind_of(name), []).append(arrays[name])
     # DiLoCo weighs each worker by its items, in what it has yet to send and in what is under way.
     own, sent = (float(np.sum(arrays.get(name, 1))) for name in ("items", "weighed"))
-    weights = {ROUNDED: float(group_of(process_set).engine.is_sender), "sent": sent}
+    sends = float(group_of(process_set).engine.is_sender)
+    weights = {ROUNDED: sends, OUTER_ROUNDED: sends, "sent": sent}
     ActiveRanks(process_set, _MERGE).reduce(np.zeros(0), Sum, context)
     for kind, alike in by_kind.items():
         if alike[0].dtype.kind == "f":
@@ -132,10 +142,11 @@ def average(arrays: Sequence[Table], weight: float, process_set: ProcessSet) -> 
     differ = [not same for same in ranks.agree(list(map(_core.fingerprint, arrays)), "")]
     if any(differ):
         share = share_of(weight, ranks.reduce(np.array([weight, 1.0]), Sum, "weights"))
-        sent = [array for array, differs in zip(arrays, differ, strict=True) if differs]
-        for array in sent:
-            array *= share
+        own = [array for array, differs in zip(arrays, differ, strict=True) if differs]
+        sent = [np.asarray(array * share) for array in own]  # so that a failure changes nothing
         group_of(process_set).engine.run(_core.Request(ALLREDUCE, list(sent), None, _MERGE, Sum))
+        for array, mean in zip(own, sent, strict=True):
+            array[...] = mean
     return differ
 
 

@@ -456,3 +456,19 @@ def test_int8_follows_the_scale_of_lightnings_grad_scaler():
         for scale in (16, 256)
     ]
     models.assert_same(*modules, 0.01)
+
+
+@pytest.mark.ranks(2)
+def test_diloco_ends_with_the_mean_of_the_running_statistics():
+    models, own = load(), []
+
+    class Normalised(models.Regression):
+        def __init__(self):
+            super().__init__()
+            self.net.insert(0, torch.nn.BatchNorm1d(4))
+
+        def on_train_batch_end(self, *_):
+            own.append(self.net[0].running_mean.clone())
+
+    module = models.fit(Normalised, models.DistoptStrategy(local_steps=dist.DiLoCo(every=4)))
+    torch.testing.assert_close(module.net[0].running_mean, dist.allreduce(own[-1]))

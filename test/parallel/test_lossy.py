@@ -5,6 +5,7 @@ import pytest
 
 import distopt
 from distopt import Compression, DiLoCo, DistoptError, MismatchError
+from keras_kits import BACKENDS
 from lossy_learners import QUICK, learner_of, on_each
 from lossy_references import (
     Apart,
@@ -111,6 +112,19 @@ def test_diloco_follows_its_formula(kind, settings, compression):
         check(learner.weights(), expected.weights[distopt.rank()])
         if kind != "optax":  # whose updates are differences, which round
             assert learner.is_same_on_all_ranks() == (not settings.delay and update % 3 == 2)
+
+
+@on_each("optax", "torch", of=("optax", *BACKENDS))
+def test_an_outer_step_leaves_a_weight_alone_that_is_no_longer_trained(kind):
+    learner = learner_of(kind, local_steps=DiLoCo(every=2, delay=1))
+    for update in range(12):
+        first, *others = by_rank(update)[distopt.rank()]
+        if update >= 3:
+            first = 0 * first if kind == "optax" else None
+        learner.step([first, *others])
+        if update == 5:
+            frozen = learner.weights()[0]
+    np.testing.assert_array_equal(learner.weights()[0], frozen)
 
 
 @on_each("pytorch")

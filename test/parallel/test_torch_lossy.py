@@ -179,3 +179,95 @@ def test_merge_covers_buffers_and_the_inner_state():
     torch.testing.assert_close(model[1].running_mean, mean)
     momenta = [state["momentum_buffer"] for state in optimizer.state.values()]
     assert_same_on_all_ranks([*model.state_dict().values(), *momenta])
+
+
+def test_diloco_joins_weights_that_are_frozen_between_backward_and_step():
+    model = mlp().requires_grad_(False)
+    plain = torch.optim.SGD(model.parameters(), 0.05)
+    optimizer = dist.DistributedOptimizer(plain, local_steps=DiLoCo(every=2))
+    for step in range(4):
+        optimizer.zero_grad()
+        loss_at(model.requires_grad_(True), step).backward()
+        model.requires_grad_(False)
+        optimizer.step()
+    assert_same_on_all_ranks(model.parameters())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_outer_steps_leave_a_frozen_layer_alone(dtype):
+    model, optimizer = wrapped("diloco", mlp().to(dtype))
+    train(model, optimizer, range(7))
+    model[0].requires_grad_(False)
+    train(model, optimizer, range(4))
+    frozen = model[0].weight.clone()
+    train(model, optimizer, range(9))
+    assert torch.equal(model[0].weight, frozen)
+
+
+def test_diloco_does_not_take_the_residuals_of_gradients_for_its_own():
+    model, optimizer = wrapped("int8")
+    train(model, optimizer, range(2))
+    plain, settings = torch.optim.SGD(model.parameters(), 1), METHODS["int8"] | METHODS["diloco"]
+    other = dist.DistributedOptimizer(plain, **settings)
+    other.load_state_dict(optimizer.state_dict())
+    assert "distopt_memory" not in other.state_dict()
+
+
+@pytest.mark.parametrize("method", ["int8", "powersgd"])
+def test_an_overflow_that_the_script_mends_leaves_the_residuals(method):
+    model, optimizer = wrapped(method)
+    train(model, optimizer, range(2))
+    before = copy.deepcopy(optimizer.state_dict()["distopt_memory"])
+    optimizer.zero_grad()
+    (loss_at(model, 2) + model[0].weight[0, 0] * (float("inf") if dist.rank() else 1)).backward()
+    for param in model.parameters():
+        param.grad.nan_to_num_(0, 0, 0)
+    optimizer.step()
+    torch.testing.assert_close(optimizer.state_dict()["distopt_memory"], before, rtol=0, atol=0)
+
+
+def test_merge_takes_weights_that_share_their_memory():
+    model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6))
+    model[1].weight.data = model[0].weight.data
+    plain = torch.optim.SGD(model.parameters(), 0.1)
+    optimizer = dist.DistributedOptimizer(plain, local_steps=DiLoCo())
+    model(torch.full((6,), 1.0 + dist.rank())).sum().backward()
+    optimizer.step()
+    mean = dist.allreduce(model[0].weight.detach())
+    optimizer.merge()
+    torch.testing.assert_close(model[1].weight.detach(), mean)
+
+
+def test_join_leaves_each_rank_its_residuals():
+    model, optimizer = wrapped("powersgd")
+    train(model, optimizer, range(3 * dist.rank()))
+    own = copy.deepcopy(optimizer.state_dict().get("distopt_memory", {"arrays": {}})["arrays"])
+    dist.join()
+    kept = optimizer.state_dict()["distopt_memory"]["arrays"]["error_0"]
+    assert torch.equal(kept, own.get("error_0", torch.zeros_like(kept)))
+    optimizer.merge()
+
+
+def test_diloco_refuses_an_optimizer_with_copies_of_the_weights_in_its_state():
+    model = mlp()
+    plain = torch.optim.ASGD(model.parameters())
+    optimizer = dist.DistributedOptimizer(plain, local_steps=DiLoCo(every=2))
+    with pytest.raises(DistoptError, match="copies or averages"):
+        train(model, optimizer, range(2))
+
+
+def test_a_wrapper_of_an_optimizer_broadcasts_the_memory_too():
+    class Wrapper(torch.optim.Optimizer):
+        def __init__(self, inner):
+            super().__init__(inner.param_groups, inner.defaults)
+            self.inner, self.param_groups = inner, inner.param_groups
+
+        def step(self, closure=None):
+            return self.inner.step(closure)
+
+    model = mlp()
+    wrapper = Wrapper(torch.optim.SGD(model.parameters(), 0.05))
+    optimizer = dist.DistributedOptimizer(wrapper, **METHODS["powersgd"])
+    train(model, optimizer, range(2))
+    dist.broadcast_optimizer_state(optimizer, 1)
+    assert_same_on_all_ranks(optimizer.state_dict()["distopt_memory"]["arrays"].values())

@@ -51,12 +51,15 @@ class OuterSteps:
         )
 
     def before_update(self) -> None:
-        self._if(self._lacks_anchor, 0, self._anchor)
+        self._if(self._lacks_anchor, [0], self._anchor)
 
-    def after_update(self, items: Tensor) -> None:
-        self._if(self._count, items, self._step)
+    def after_update(self, items: Tensor, gradients: Sequence[Gradient]) -> None:
+        exists = {gradient.position: gradient.exists for gradient in gradients}
+        trained = (exists.get(position, False) for position in range(len(self._variables.all)))
+        self._if(self._count, [items, *trained], self._step)
 
-    def _if(self, question: Routine, number: Tensor, routine: Routine) -> None:
+    def _if(self, question: Routine, numbers: list[Tensor], routine: Routine) -> None:
+        """The answer replaces the first number."""
         framework, run = self._framework, self._framework.collectives.run_routine
         shared = [g for g in self._variables.blank_gradients() if not g.is_local]
         weights: list[Variable] = [each.variable for each in shared]
@@ -69,8 +72,8 @@ class OuterSteps:
             for weight, result, dtype in zip(weights, results, dtypes, strict=True):
                 weight.assign(framework.tensor(result, dtype))
 
-        asked = [framework.tensor(positions, "int32"), framework.tensor(number, "float32")]
-        framework.seldom(run(question, asked)[1] > 0, rewrite_weights, weights)
+        asked = [framework.tensor(positions, "int32"), framework.vector(numbers)]
+        framework.seldom(run(question, asked)[1][0] > 0, rewrite_weights, weights)
 
 
 def _reduce(reducer: LossyReducer, arrays: list[Table]) -> None:
@@ -81,11 +84,11 @@ def _reduce(reducer: LossyReducer, arrays: list[Table]) -> None:
 
 
 def _lacks_anchor(loop: OuterLoop, arrays: list[Table]) -> None:
-    arrays[1][...] = any(map(loop.lacks_anchor, arrays[0].tolist()))
+    arrays[1][0] = any(map(loop.lacks_anchor, arrays[0].tolist()))
 
 
 def _count(loop: OuterLoop, arrays: list[Table]) -> None:
-    arrays[1][...] = loop.count(float(arrays[1]))
+    arrays[1][0] = loop.count(float(arrays[1][0]), arrays[1][1:])
 
 
 def _by_position(work: Callable[[dict[int, Table]], None], arrays: list[Table]) -> None:

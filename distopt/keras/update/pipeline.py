@@ -313,7 +313,7 @@ class Pipeline(State):
             self.exchange.combine_updates(combined, before)
         if self.outer_steps:
             items = framework.tensor(goes_ahead, "float32") * (1.0 if weight is None else weight)
-            self.outer_steps.after_update(items)
+            self.outer_steps.after_update(items, gradients)
         self.stepped.assign(goes_ahead)
         if scaler:
             framework.cond(is_valid, lambda: scaler.advance(finite), nothing, self.all_variables)

@@ -161,7 +161,8 @@ class Replica:
                     setattr(part, key, values[key])
         if observed and {count for _, count, _ in by_rank.values()} == {len(observed)}:
             state.ranks.broadcast(observed, name, root_rank=root_rank)
-        memory.catch_up(state.memory, root_rank, state.ranks.process_set)
+        with memory.keeping_residuals(state.memory):
+            memory.broadcast_memory(state.memory, root_rank, state.ranks.process_set)
         self.changed()
 
     def given(self, with_covered: bool = True) -> Shared:

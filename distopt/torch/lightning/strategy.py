@@ -180,8 +180,9 @@ class DistoptStrategy(ParallelStrategy):
         for optimizer in map(_unwrap, optimizers):
             # Where configure_optimizers returns None, Lightning makes one without parameters.
             if optimizer.param_groups and not isinstance(optimizer, dist.DistributedOptimizer):
-                # The buffers follow `broadcast_buffers`.
-                local = [*self._local.names, *self._local.tensors(), BUFFERS]
+                # The buffers follow `broadcast_buffers`, by `merge()` if there are local steps.
+                are_merged = self._options.get("local_steps") and self._broadcasts_buffers
+                local = [*self._local.names, *self._local.tensors(), *[BUFFERS] * (not are_merged)]
                 dist.DistributedOptimizer(optimizer, self._module, local=local, **self._options)
                 attach_grad_scaler(optimizer, getattr(self.precision_plugin, "scaler", None))
         Strategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
