@@ -279,7 +279,7 @@ class Pipeline(State):
         if scaler and not scaler.policy.skips_overflows:
             scaler = None
         combines_updates = self.settings.op is Adasum and self.ranks.size() > 1
-        rider = self.replica.rider(weight, is_joining)
+        rider = self.replica.rider(weight, is_joining) if self.ranks.size() > 1 else None
         if not (is_reduced or combines_updates):
             how = (self.window.weighing, scaler is not None, note, rider)
             weight, finite = self.exchange.run(gradients, weight, *how)
