@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -12,6 +13,10 @@ from distopt.world import deadlines, topology
 from distopt.world.bootstrap import Bootstrap
 from distopt.world.segment import NO_SEGMENT, open_segment
 from distopt.world.settings import Settings
+
+# ZeroMQ drops what is unread when a connection ends, and others may have yet to read this rank's
+# last message. So a closed group's connections last until the exit, or until many more have closed.
+_lingering: collections.deque[_core.Network] = collections.deque(maxlen=16)
 
 
 class Backend(Protocol):
@@ -33,6 +38,7 @@ class Group:
     settings: Settings
     own_rank: int  # in the whole job
     neighbours: tuple[int, ...] = (0,)  # the group's ranks on this host
+    mesh: _core.Network | None = None  # if the group has connections of its own
     backends: list[Backend] = field(default_factory=list)
 
     @staticmethod
@@ -50,8 +56,8 @@ class Group:
             return Group.alone(settings, own_rank)
         bootstrap = members.duplicate(settings)
         with deadlines.alarm("all ranks to connect", settings, bootstrap.aborter()):
-            place, engine, transport, neighbours = _connect(bootstrap, settings, world)
-        return Group(place, engine, transport, bootstrap, settings, own_rank, neighbours)
+            place, engine, transport, neighbours, mesh = _connect(bootstrap, settings, world)
+        return Group(place, engine, transport, bootstrap, settings, own_rank, neighbours, mesh)
 
     @property
     def spans_hosts(self) -> bool:
@@ -68,6 +74,7 @@ class Group:
             self.engine.wait_until_closed()
             if self.bootstrap and self.engine.closed:
                 self.bootstrap.close()
+                _lingering.extend(filter(None, [self.mesh]))
         finally:
             while self.backends:
                 self.backends.pop().close()
@@ -75,7 +82,7 @@ class Group:
 
 def _connect(
     bootstrap: Bootstrap, settings: Settings, world: Group | None
-) -> tuple[topology.Place, _core.Engine, str, tuple[int, ...]]:
+) -> tuple[topology.Place, _core.Engine, str, tuple[int, ...], _core.Network | None]:
     by_rank = bootstrap.allgather({"TRANSPORT": settings.transport, "NETWORK": settings.network})
     for name, first in by_rank[0].items():
         if others := [rank for rank, each in enumerate(by_rank) if each[name] != first]:
@@ -97,7 +104,8 @@ def _connect(
         limits = deadlines.limits_of(settings, bootstrap.allows_threads)
         engine = _core.Engine(wiring, hosts, limits)
     transport = f"shared memory and {library}" if any(host_of) else "shared memory"
-    return place, engine, library if segment == NO_SEGMENT else transport, neighbours
+    mesh = None if library == bootstrap.library else network
+    return place, engine, library if segment == NO_SEGMENT else transport, neighbours, mesh
 
 
 def _network_of(bootstrap: Bootstrap, settings: Settings) -> tuple[_core.Network, str]:
