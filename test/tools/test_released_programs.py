@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import distopt
-import test_finetune_example as finetuning
-from test_readme import assert_learned_together
+from parallel import test_finetune_example as finetuning
+from parallel.test_readme import assert_learned_together
 
 pytestmark = pytest.mark.full
 
@@ -27,7 +27,7 @@ def test_an_example_learns_the_digits(jobs, name):
 
 
 def test_least_squares(jobs):
-    truth = runpy.run_path(RELEASED / "least_squares.py")["TRUTH"]
+    truth = runpy.run_path(f"{RELEASED}/least_squares.py")["TRUTH"]
     assert f"on 2 ranks: {truth.tolist()}" in jobs.run(RELEASED / "least_squares.py").output
 
 
@@ -43,10 +43,10 @@ def test_finetuning_has_the_losses_of_one_process(tmp_path):
 
 @pytest.mark.ranks(2)
 def test_the_readmes_program_for_pytorch():
-    model = runpy.run_path(RELEASED / "readme_torch.py")["model"]
+    model = runpy.run_path(f"{RELEASED}/readme_torch.py")["model"]
     assert_learned_together(model.weight.numpy(force=True))
 
 
 @pytest.mark.ranks(2, env={"KERAS_BACKEND": "jax"})
 def test_the_readmes_program_for_keras():
-    assert_learned_together(runpy.run_path(RELEASED / "readme_keras.py")["model"].get_weights()[0])
+    assert_learned_together(runpy.run_path(f"{RELEASED}/readme_keras.py")["model"].get_weights()[0])
