@@ -27,7 +27,7 @@ struct Limits {
   // Without a timeout, the deadline for ranks that do not answer, and for NCCL's and Gloo's
   // transfers.
   Seconds silence{600};
-  std::optional<Seconds> drop;  // in an elastic job, the silence after which a rank is lost
+  std::optional<Seconds> drop{};  // in an elastic job, the silence after which a rank is lost
   bool print_warnings = true;
   // False if MPI may not be called while the user's own thread might be in it. Silence then says
   // nothing about a rank.
