@@ -20,7 +20,7 @@ from distopt.base.checks import check_integer, check_real
 from distopt.base.errors import DistoptError
 from distopt.base.kinds import ALLREDUCE
 from distopt.collectives.arguments import Average, ReduceOp, Sum
-from distopt.collectives.compression import Compression, Compressor
+from distopt.collectives.compression import Compression, Compressor, wire_of
 from distopt.training.active import ActiveRanks, Table
 from distopt.training.lossy import quantised_mean
 from distopt.training.memory import OUTER_ROUNDED, Arrays, Memory, share_of
@@ -236,7 +236,7 @@ class OuterLoop:
             request = quantised_mean(list(moved.values()), kept, kept, "outer changes", 1.0)
         else:
             request = _core.Request(ALLREDUCE, list(moved.values()), None, "outer changes", Average)
-            request.wire = getattr(self._compression, "wire", None)
+            request.wire = wire_of(self._compression, Average)
         group = group_of(global_process_set)
         group.engine.submit(request)
         return _Transfer(group, request, moved, residuals)
