@@ -129,6 +129,8 @@ void Engine::end_transfer(const Summary& summary, std::exception_ptr error) {
   }
   if (summary.records || summary.has_events) {
     process_->timeline.hand_over(*transport_, group_);
+    // These are the last events, and any rank may read the file next.
+    if (!summary.records) allgather_text(*transport_, "");
     now = Clock::now();
   }
   transferring_ = false;

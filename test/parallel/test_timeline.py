@@ -94,11 +94,24 @@ def test_events_that_wait_for_rank_0_are_limited_and_counted(tmp_path):
         distopt.allreduce_(np.ones(1), name="n" * 1000, process_set=alone)
     distopt.stop_timeline()
     distopt.barrier()
-    if distopt.rank() == 0:
-        events = json.loads(path.read_text())
-        [dropped] = [e["args"]["collectives"] for e in events if e["name"] == "dropped"]
-        kept = sum(e["name"] == "NEGOTIATE_ALLREDUCE" for e in events)
-        assert kept + dropped == made and 15_000_000 < kept * 1000 < 16 << 20
+    events = json.loads(path.read_text())
+    [dropped] = [e["args"]["collectives"] for e in events if e["name"] == "dropped"]
+    kept = sum(e["name"] == "NEGOTIATE_ALLREDUCE" for e in events)
+    assert kept + dropped == made and 15_000_000 < kept * 1000 < 16 << 20
+
+
+@pytest.mark.ranks(2)
+def test_the_file_is_whole_on_every_rank_after_the_next_collective(tmp_path):
+    alone = distopt.add_process_set([1])
+    for attempt in range(20):
+        path = tmp_path / f"{attempt}.json"
+        distopt.start_timeline(path)
+        distopt.barrier()
+        for _ in range(500 if alone.included() else 0):
+            distopt.allreduce(1, process_set=alone)
+        distopt.stop_timeline()
+        distopt.barrier()
+        assert len(spans(path, name="NEGOTIATE_ALLREDUCE")) == 500
 
 
 @pytest.mark.ranks(2)
