@@ -163,11 +163,14 @@ class Engine:
         target: object,
         name: str,
         op: int,
-        prescale: float,
-        postscale: float,
+        prescale: object,
+        postscale: object,
         /,
-    ) -> None:
-        """Runs an allreduce of one tensor, without the cost of a `Request`."""
+    ) -> bool:
+        """Runs an allreduce of one tensor, without the cost of a `Request`.
+
+        Does nothing and returns False, unless the tensor is row-major and the factors are floats.
+        """
     def belong_to(self, world: Engine, process_set: int, ranks: Sequence[int], /) -> None:
         """Makes a new engine that of a process set, whose members are these ranks of `world`."""
     def start_timeline(self, path: bytes, mark_cycles: bool, /) -> None: ...

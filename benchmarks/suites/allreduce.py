@@ -20,7 +20,7 @@ from benchmarks.rows import Row
 
 # Bytes, and the ratio to the MPI library that distopt should reach.
 _CASES = {
-    "1 KiB": (1 << 10, 1 / 3),
+    "1 KiB": (1 << 10, 1.0),
     "64 KiB": (64 << 10, 1.3),
     "1 MiB": (1 << 20, 1.3),
     "16 MiB": (16 << 20, 1.7),
@@ -32,30 +32,30 @@ _SECONDS_PER_CASE = 3
 def run() -> Iterator[Row]:
     distopt.torch.init()
     with process_group():
-        yield from _compare()
+        for case, (size, target) in _CASES.items():
+            yield from _compare(case, size, target)
 
 
-def _compare() -> Iterator[Row]:
+def _compare(case: str, size: int, target: float) -> Iterator[Row]:
     allreduce = MPI.COMM_WORLD.Allreduce
-    for case, (size, target) in _CASES.items():
-        # Zeros stay finite however often they are summed. Writing them gives them real pages.
-        tensor, array = torch.empty(size // 4).fill_(0), np.full(size // 4, 0, np.float32)
-        on_gloo = partial(torch.distributed.all_reduce, tensor)
-        timings = interleave(
-            {
-                "torch": partial(distopt.torch.allreduce_, tensor, op=distopt.Sum),
-                "numpy": partial(distopt.allreduce_, array, op=distopt.Sum),
-                "mpi torch": partial(allreduce, MPI.IN_PLACE, tensor),
-                "mpi numpy": partial(allreduce, MPI.IN_PLACE, array),
-                "Gloo: pinned": on_gloo,
-                "Gloo: free": Contender(on_gloo, pinned=False),
-                "a local copy": partial(np.copyto, tensor.clone().numpy(), tensor.numpy()),
-            },
-            _SECONDS_PER_CASE,
-        )
-        for ours, label in (("torch", "PyTorch"), ("numpy", "NumPy")):
-            row = timings.compare(f"{case}, {label}", f"mpi {ours}", target, ours)
-            row.peer = "MPI"
-            yield row
-        for peer in ("Gloo", "a local copy"):
-            yield timings.compare(f"{case}, PyTorch", peer, ours="torch")
+    # Zeros stay finite however often they are summed. Writing them gives them real pages.
+    tensor, array = torch.empty(size // 4).fill_(0), np.full(size // 4, 0, np.float32)
+    on_gloo = partial(torch.distributed.all_reduce, tensor)
+    timings = interleave(
+        {
+            "torch": lambda: distopt.torch.allreduce_(tensor, op=distopt.Sum),
+            "numpy": lambda: distopt.allreduce_(array, op=distopt.Sum),
+            "mpi torch": lambda: allreduce(MPI.IN_PLACE, tensor),
+            "mpi numpy": lambda: allreduce(MPI.IN_PLACE, array),
+            "Gloo: pinned": on_gloo,
+            "Gloo: free": Contender(on_gloo, pinned=False),
+            "a local copy": partial(np.copyto, tensor.clone().numpy(), tensor.numpy()),
+        },
+        _SECONDS_PER_CASE,
+    )
+    for ours, label in (("torch", "PyTorch"), ("numpy", "NumPy")):
+        row = timings.compare(f"{case}, {label}", f"mpi {ours}", target, ours)
+        row.peer = "MPI"
+        yield row
+    for peer in ("Gloo", "a local copy"):
+        yield timings.compare(f"{case}, PyTorch", peer, ours="torch")

@@ -151,17 +151,24 @@ class PyEngine {
   }
 
   // For small tensors, building a PyRequest takes longer than the collective.
-  void allreduce(nb::handle source, nb::handle target, std::string name, int op, double prescale,
-                 double postscale) {
+  bool allreduce(nb::handle source, nb::handle target, std::string name, int op,
+                 nb::handle prescale, nb::handle postscale) {
+    if (!PyFloat_CheckExact(prescale.ptr()) || !PyFloat_CheckExact(postscale.ptr())) return false;
     auto request = std::make_shared<Request>();
     request->kind = Kind::Allreduce;
     request->name = std::move(name);
-    request->reduction = {op_numbered(op), prescale, postscale};
-    const bool in_place = source.is(target);
-    Tensor& tensor = request->tensors.emplace_back(view_of(source, in_place));
-    if (!in_place) tensor.out = PyRequest::output_for(tensor, target);
+    request->reduction = {op_numbered(op), nb::cast<double>(prescale), nb::cast<double>(postscale)};
+    try {
+      const bool in_place = source.is(target);
+      Tensor& tensor = request->tensors.emplace_back(view_of(source, in_place));
+      if (!tensor.axis_order.empty()) return false;
+      if (!in_place) tensor.out = PyRequest::output_for(tensor, target);
+    } catch (const std::exception&) {
+      return false;  // the long way converts the tensor, or explains why it cannot
+    }
     const WithoutGil release;
     engine_->run(std::move(request), check_signals);
+    return true;
   }
 
  private:

@@ -62,11 +62,13 @@ Execution::Execution(Transport& transport, Request& request)
   }
 }
 
-void Execution::offer_early(std::byte* place, std::size_t room) {
-  if (allreduced_.size() != 1 || transport_.size == 1) return;
+std::size_t Execution::offer_early(std::byte* place, std::size_t room) {
+  if (allreduced_.size() != 1 || transport_.size == 1) return 0;
   const Stream& stream = allreduced_[0].second;
   sent_early_ = stream.bytes() <= room && suits_one_phase(transport_, stream.bytes());
-  if (sent_early_) stream.read(0, stream.bytes(), place);
+  if (!sent_early_) return 0;
+  stream.read(0, stream.bytes(), place);
+  return stream.bytes();
 }
 
 std::optional<Totals> reduce_headers(Transport& transport, std::uint64_t fingerprint,

@@ -17,8 +17,8 @@ class Execution {
   Execution(Transport& transport, Request& request);
 
   // A small allreduce sends its data along with the header, before ranks know that they agree.
-  // Writes that data to `place`, if it fits in `room`.
-  void offer_early(std::byte* place, std::size_t room);
+  // Writes that data to `place`, if it fits in `room`, and returns the bytes written.
+  std::size_t offer_early(std::byte* place, std::size_t room);
 
   // Completes the request. Takes over the header's step, in which early data lie at `offset`.
   void finish(Inbox headers, std::size_t offset);

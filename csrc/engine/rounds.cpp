@@ -32,11 +32,10 @@ void Engine::run_round() {
 
   std::byte* outbox = transport_->outbox();
   std::memcpy(outbox, &own, sizeof own);
-  if (execution) {
-    execution->offer_early(outbox + sizeof own, transport_->header_bytes() - sizeof own);
-  }
+  std::size_t sent = sizeof own;
+  if (execution) sent += execution->offer_early(outbox + sent, transport_->header_bytes() - sent);
   transport_->share(header_sizes_);
-  const Inbox inbox = transport_->receive();
+  const Inbox inbox = transport_->receive_small(sent);
   const Summary summary = read_headers(inbox, headers_);
   if (summary.verdict == Verdict::Agreed && !summary.joined) {
     begin_transfer(summary);

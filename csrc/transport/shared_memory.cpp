@@ -29,12 +29,21 @@ namespace {
 constexpr std::uint32_t kRing = 4;
 constexpr std::size_t kOutboxBytes = 128 << 10;
 constexpr std::size_t kSmallestPiece = 4 << 10;
+constexpr std::size_t kPrefetchedBytes = 2 << 10;
 constexpr std::size_t kPage = 4096;
 static_assert(kRing >= kStepsInFlight && (kRing & (kRing - 1)) == 0,
               "the counters wrap around, so the ring must divide 2^32");
 
 bool covers(std::uint32_t steps, std::uint32_t target) {
   return static_cast<std::int32_t>(steps - target) >= 0;
+}
+
+void prefetch_for_writing(const std::byte* address) {
+#if defined(__x86_64__)
+  asm("prefetchw %0" : : "m"(*address));  // for baseline x86-64 the builtin would only read
+#else
+  __builtin_prefetch(address, 1);
+#endif
 }
 
 // Two cache lines each, because processors fetch lines in pairs.
@@ -102,6 +111,22 @@ class SharedMemoryTransport final : public Transport {
       if (peer != rank && !covers(hint, released_by_all_)) released_by_all_ = hint;
     }
     return inbox_;
+  }
+
+  // A small step's time is that of its cache misses, so they should overlap with the wait and with
+  // each other.
+  Inbox receive_small(std::size_t bytes) override {
+    bytes = std::min(bytes, kPrefetchedBytes);
+    if (covers(released_by_all_, free_after_[next_slot_])) {
+      for (std::size_t at = 0; at < bytes; at += kCacheLine) {
+        prefetch_for_writing(outbox_of(rank, next_slot_) + at);
+      }
+    }
+    const Inbox inbox = receive();
+    for (const std::byte* message : inbox) {
+      for (std::size_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(message + at);
+    }
+    return inbox;
   }
 
   void release() override { progress_[rank].released.advance_to(++released_); }

@@ -55,6 +55,10 @@ class Transport {
   // Rank r gives the first sizes[r] bytes of its outbox to all. They total outbox_bytes() at most.
   virtual void share(Sizes sizes) = 0;
 
+  // receive() for a step of share(), where about `bytes` of each message will be read, and as many
+  // are likely to be sent next.
+  virtual Inbox receive_small(std::size_t /*bytes*/) { return receive(); }
+
   // Gives the first sent[r] bytes of piece r to rank r, which gives received[r] bytes in return.
   virtual void scatter(Sizes sent, Sizes received) = 0;
 

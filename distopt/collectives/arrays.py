@@ -16,13 +16,13 @@ _PLAIN = {id(dtype): dtype for dtype in map(np.dtype, "?bhilqBHILQefdgFDG")}
 
 class ArrayRequests(Requests[Array]):
     def is_direct(self, tensor: Any) -> bool:
-        return type(tensor) is np.ndarray and id(tensor.dtype) in _PLAIN and tensor.flags.carray
+        return type(tensor) is np.ndarray
 
     def dense(self, tensor: Any, in_place: bool) -> Array:
         array = tensor if type(tensor) is np.ndarray else _as_array(tensor, in_place)
-        if self.is_direct(array):
-            return array
         flags, dtype = array.flags, array.dtype
+        if id(dtype) in _PLAIN and flags.carray:
+            return array
         if dtype.kind not in "biufc" and dtype.isbuiltin != _ADDED_BY_A_LIBRARY:
             raise TypeError(f"tensor must hold numbers or bools, but has dtype {dtype}.")
         if in_place and not flags.writeable:

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Generic
 
+from distopt.base.kinds import ALLREDUCE
 from distopt.collectives.arguments import Average, ReduceOp, check_list, check_op
+from distopt.collectives.calls import free_name
 from distopt.collectives.compression import (
     Compressor,
     NoCompression,
@@ -12,7 +14,7 @@ from distopt.collectives.compression import (
     wire_of,
 )
 from distopt.collectives.requests import Requests, T
-from distopt.world.process_sets import ProcessSet, global_process_set
+from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 
 class Blocking(Generic[T]):
@@ -45,11 +47,11 @@ class Blocking(Generic[T]):
         """
         requests = self._requests
         if compression is NoCompression and requests.is_direct(tensor):
-            result, op = requests.empty_like(tensor), check_op(op, average)
-            requests.allreduce_directly(
-                tensor, result, name, op, prescale_factor, postscale_factor, process_set
-            )
-            return result
+            engine, result = group_of(process_set).engine, requests.empty_like(tensor)
+            title = "" if name is None else free_name(engine, ALLREDUCE, name)
+            how = check_op(op, average)
+            if engine.allreduce(tensor, result, title, how, prescale_factor, postscale_factor):
+                return result
         return self.grouped_allreduce(
             [tensor], average, name, compression, op, prescale_factor, postscale_factor, process_set
         )[0]
@@ -66,16 +68,16 @@ class Blocking(Generic[T]):
     ) -> T:
         """`allreduce` in place. Returns `tensor`."""
         requests, op = self._requests, check_op(op, average)
+        # Each Python call here would add a twentieth to the time of a small allreduce.
         if requests.is_direct(tensor):
-            requests.allreduce_directly(
-                tensor, tensor, name, op, prescale_factor, postscale_factor, process_set
-            )
-            requests.note_write(tensor)
-        else:
-            requests.allreduce(
-                [tensor], True, name, op, prescale_factor, postscale_factor, process_set
-            ).run()
-        return tensor
+            engine = group_of(process_set).engine
+            title = "" if name is None else free_name(engine, ALLREDUCE, name)
+            if engine.allreduce(tensor, tensor, title, op, prescale_factor, postscale_factor):
+                requests.note_write(tensor)
+                return tensor
+        return requests.allreduce(
+            [tensor], True, name, op, prescale_factor, postscale_factor, process_set
+        ).run()[0]
 
     def grouped_allreduce(
         self,

@@ -6,6 +6,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from distopt import _core
 from distopt.base.kinds import BARRIER
+from distopt.collectives.arguments import check_name
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 Result = TypeVar("Result")
@@ -37,7 +38,7 @@ class Call(Generic[Result]):
         self.key = (engine, kind, name) if name else None
         self.request = request
         self.finish = finish
-        check_name_is_free(engine, kind, name)
+        free_name(engine, kind, name)
 
     def run(self) -> Result:
         self.engine.run(self.request)
@@ -58,12 +59,14 @@ _in_flight: dict[int, tuple[Call[Any], Callable[[Any], Any] | None]] = {}
 _names_in_flight: set[tuple[_core.Engine, int, str]] = set()
 
 
-def check_name_is_free(engine: _core.Engine, kind: int, name: str) -> None:
+def free_name(engine: _core.Engine, kind: int, given: object) -> str:
+    name = check_name(given)
     if (engine, kind, name) in _names_in_flight:
         raise ValueError(
             f"The name {name!r} belongs to a collective that is still in flight. "
             "Call synchronize() on its handle first, or choose another name."
         )
+    return name
 
 
 def _look_up(handle: int) -> tuple[Call[Any], Callable[[Any], Any] | None]:

@@ -12,9 +12,8 @@ from distopt.base.checks import check_real
 from distopt.base.kinds import ALLGATHER, ALLREDUCE, ALLTOALL, BROADCAST, REDUCESCATTER
 from distopt.collectives import arguments
 from distopt.collectives.arguments import ReduceOp, check_name
-from distopt.collectives.calls import Call, check_name_is_free
-from distopt.world.lifecycle import current_world
-from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
+from distopt.collectives.calls import Call
+from distopt.world.process_sets import ProcessSet, group_of, root_in
 
 T = TypeVar("T")
 
@@ -49,31 +48,11 @@ class Requests(ABC, Generic[T]):
     def from_counts(self, counts: list[int]) -> T: ...
 
     def is_direct(self, tensor: Any) -> bool:
-        """Whether the core can read and write the tensor as it is, with no copy and no export."""
+        """Whether the tensor's memory alone holds its values, so that it needs no export."""
         return False
 
     def note_write(self, tensor: T) -> None:
         """Called once the core has written to a direct tensor."""
-
-    def allreduce_directly(
-        self,
-        source: T,
-        target: T,
-        name: str | None,
-        op: ReduceOp,
-        prescale: float,
-        postscale: float,
-        process_set: ProcessSet,
-    ) -> None:
-        """The short way for one direct tensor. Python takes most of a small collective's time."""
-        is_global = process_set is global_process_set
-        engine = (current_world() if is_global else group_of(process_set)).engine
-        if name is not None:
-            name = check_name(name)
-            check_name_is_free(engine, ALLREDUCE, name)
-        if type(prescale) is not float or type(postscale) is not float:
-            prescale, postscale = _check_factors(prescale, postscale)
-        engine.allreduce(source, target, name or "", op, prescale, postscale)
 
     def allreduce(
         self,
