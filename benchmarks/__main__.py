@@ -3,6 +3,7 @@
 import argparse
 import ast
 import contextlib
+import dataclasses
 import json
 import os
 import platform
@@ -19,11 +20,13 @@ from benchmarks.rows import LINK, Row
 _TESTS = str(Path(__file__).parents[1] / "test")
 sys.path.insert(0, _TESTS)
 
-from harness.launchers import LAUNCHERS, Launcher  # noqa: E402
+from harness.launchers import LAUNCHERS, MPICH, Launcher  # noqa: E402
 from hosts.namespaces import Hosts, why_unavailable  # noqa: E402
 
 _SUITES = {path.stem: path for path in sorted(Path(__file__).parent.glob("suites/[!_]*.py"))}
-_MPI_NAMES = {"mpich": "MPICH", "openmpi": "Open MPI"}
+_MPI_NAMES = {"mpich": "MPICH", "openmpi": "Open MPI", "zeromq": "ZeroMQ"}
+# The suites take their turns and their peers from MPI, so it starts the ranks all the same.
+_ZEROMQ = dataclasses.replace(MPICH, environment={**MPICH.environment, "DISTOPT_NETWORK": "zeromq"})
 
 
 def _constant(source: ast.Module, name: str, default: Any) -> Any:
@@ -80,6 +83,7 @@ def main() -> None:
     if args.publish:
         os.environ[report.IS_PUBLISHING] = "1"
 
+    launcher = LAUNCHERS.get(args.mpi, _ZEROMQ)
     for suite in args.suites or _SUITES:
         source = ast.parse(_SUITES[suite].read_text())
         title = (ast.get_docstring(source) or suite).splitlines()[0].rstrip(".")
@@ -89,10 +93,10 @@ def main() -> None:
         if _constant(source, "GPUS", False) and not args.suites:
             continue
         speeds = _constant(source, "LINKS", (1e9,))
-        rows = [row for each in speeds for row in _run(suite, source, LAUNCHERS[args.mpi], each)]
+        rows = [row for each in speeds for row in _run(suite, source, launcher, each)]
         print(f"\n{title}\n\n{report.table(rows)}", flush=True)
         place = suite if args.mpi == "mpich" else f"{suite}_{args.mpi}"
-        # The page shows another MPI only where it carries data or is the peer.
+        # The page shows another network only where it carries data or is the peer.
         if args.publish and (place == suite or report.has_place(place)):
             report.publish(place, title, rows, _hardware(_MPI_NAMES[args.mpi]))
 

@@ -12,6 +12,7 @@ from benchmarks.measure import Contender
 
 Step = Callable[[], None]
 MODELS = ("wide", "deep", "transformer")
+KNOWN_MODELS = ("GPT-2", "ResNet-18")
 # So slow that no contender's values drift into ranges where arithmetic takes longer.
 LEARNING_RATE = 1e-7
 
@@ -25,6 +26,12 @@ DDP_SETTINGS: tuple[dict[str, Any], ...] = (
 def build(name: str) -> tuple[nn.Module, Tensor]:
     """A model, and this rank's batch."""
     torch.manual_seed(0)
+    if name in KNOWN_MODELS:
+        from benchmarks import known_models  # the GPU suites do without transformers
+
+        model = known_models.MODELS[name]()
+        torch.manual_seed(MPI.COMM_WORLD.rank)
+        return model, model.batch()
     if name == "wide":
         layers = [m for _ in range(4) for m in (nn.Linear(2048, 2048), nn.ReLU())]
     elif name == "deep":
@@ -37,7 +44,8 @@ def build(name: str) -> tuple[nn.Module, Tensor]:
 
 
 def loss_of(model: nn.Module, inputs: Tensor) -> Tensor:
-    return nn.functional.mse_loss(model(inputs), inputs)
+    output: Tensor = model(inputs)
+    return nn.functional.mse_loss(output, inputs) if output.ndim else output
 
 
 def fused_adamw(model: nn.Module) -> torch.optim.Optimizer:

@@ -12,6 +12,7 @@ import torch
 import transformers
 
 import distopt.torch as dist
+from benchmarks.known_models import TOKENS, WORDS, gpt2
 from benchmarks.measure import Contender, interleave
 from benchmarks.process_group import process_group
 from benchmarks.rows import Row
@@ -20,7 +21,6 @@ from distopt.torch.huggingface import Trainer
 
 ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "1073741824", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
 _TARGET = 1.15
-_VOCABULARY, _TOKENS = 8192, 64
 
 
 class _Stepper(transformers.TrainerCallback):
@@ -57,14 +57,10 @@ class _Stepper(transformers.TrainerCallback):
 
 def _trainer(kind: type, has_lora: bool, folder: str, **settings: Any) -> Any:
     torch.manual_seed(0)
-    tokens = {"vocab_size": _VOCABULARY, "bos_token_id": 0, "eos_token_id": 0}
-    config = transformers.GPT2Config(n_positions=_TOKENS, n_embd=384, n_layer=4, n_head=6, **tokens)
-    model = transformers.GPT2LMHeadModel(config)
+    model = gpt2()
     if has_lora:
         model = peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=True))
-    data = [
-        {"input_ids": row, "labels": row} for row in torch.randint(_VOCABULARY, (4096, _TOKENS))
-    ]
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(WORDS, (4096, TOKENS))]
     arguments = transformers.TrainingArguments(
         folder,
         use_cpu=True,

@@ -36,7 +36,7 @@ def _zero(model: nn.Module, inputs: Tensor) -> models.Step:
 def run() -> Iterator[Row]:
     dist.init()
     with process_group():
-        for name in models.MODELS:
+        for name in (*models.MODELS, *models.KNOWN_MODELS):
             contenders = {
                 "distopt": _sharded(*models.build(name)),
                 "no exchange": models.unwrapped_step(*models.build(name)),
@@ -47,7 +47,7 @@ def run() -> Iterator[Row]:
                 contenders |= models.ddp_variants("DDP", name, models.unwrapped_step)
                 contenders |= models.ddp_variants("DDP with ZeRO", name, _zero)
             timings = interleave(contenders, _SECONDS)
-            yield timings.compare(name, "no exchange", 1.0)
+            yield timings.compare(name, "no exchange", 1.0 if name in models.MODELS else 1.03)
             yield timings.compare(name, "a barrier")
             yield timings.compare(name, "no update")
             if name == "wide":

@@ -13,7 +13,12 @@ from benchmarks.rows import Row
 
 # glibc keeps freed memory, or page faults would fall on whichever contender has its turn.
 ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": "1073741824", "MALLOC_TRIM_THRESHOLD_": "17179869184"}
-_TARGETS = {"wide": (1.6, 0.8), "deep": (1.12, 0.93), "transformer": (1.12, 0.88)}
+_TARGETS = {  # against DDP, and against no exchange
+    "wide": (1.6, 0.8),
+    "deep": (1.12, 0.93),
+    "transformer": (1.12, 0.88),
+    **dict.fromkeys(models.KNOWN_MODELS, (None, 0.95)),
+}
 _SECONDS = 24
 _MAX_NORM = 1e-3  # so low that every step is clipped
 

@@ -102,7 +102,7 @@ class PipelinedUpdate {
   }
 
   void reduce_and_update(const Reduction& reduction) {
-    if (goes_by_host()) return update_by_host(&reduction);
+    if (transport_.hierarchy) return update_by_host(&reduction);
     std::vector<std::byte> reduced(step_ * gradient_bytes_);
     const std::size_t chunks = (longest_ + step_ - 1) / step_;
     for (std::size_t turn = 0; turn < chunks + 2; ++turn) {
@@ -121,7 +121,7 @@ class PipelinedUpdate {
   }
 
   void update() {
-    if (goes_by_host()) return update_by_host(nullptr);
+    if (transport_.hierarchy) return update_by_host(nullptr);
     pipeline(
         transport_, longest_, step_,
         [&](std::size_t at) {
@@ -132,9 +132,8 @@ class PipelinedUpdate {
   }
 
  private:
-  bool goes_by_host() const { return transport_.hierarchy && transport_.hierarchy->most_ranks > 1; }
-
   // The collectives between hosts send a host's bytes once, where direct steps would for each rank.
+  // Their messages are also small enough for MPI to send them without asking the receiver first.
   void update_by_host(const Reduction* reduction) {
     step_ = std::min(longest_, kRoundBytes / gradient_bytes_);
     const std::size_t room = reduction ? step_ * gradient_bytes_ : 0;
