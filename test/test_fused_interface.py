@@ -1,23 +1,19 @@
 """FusedAdamSWA as an optimizer: its arguments, methods and refusals."""
 
 import copy
-import re
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 
+import manual
 from distopt.torch.fused import AdamMathType, FusedAdamSWA
 from fused_support import FORMS, Run, everything, give_gradients, running_as
 from kernel_support import assert_identical
 
 
 def test_the_example_in_the_docs_learns():
-    page = (Path(__file__).parents[1] / "docs" / "fused-adam-swa.md").read_text()
-    names = {}
-    for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]:
-        exec(block, names)
+    names = manual.run("".join(manual.recipes("fused-adam-swa")))
     with torch.no_grad():
         error = names["averaged_model"](names["x"]) - names["y"]
     assert error.square().mean() < 0.01 * names["y"].var()

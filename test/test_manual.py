@@ -1,13 +1,12 @@
-"""The manual's links lead somewhere."""
+"""The manual's links lead somewhere, and its code is run."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from distopt.cli import doctor
+from manual import PAGES, ROOT, recipes
 
-ROOT = Path(__file__).parents[1]
 TOPICS = sorted(ROOT.glob("docs/*.md"))
 
 
@@ -37,6 +36,13 @@ def test_every_link_has_its_target(page):
 
 def test_the_readme_leads_to_every_page():
     assert set(TOPICS) <= {path for path, _ in links_of(ROOT / "README.md")}
+
+
+def test_some_test_runs_each_recipe():
+    tests = "".join(path.read_text() for path in (ROOT / "test").rglob("test_*.py"))
+    for page in PAGES:
+        for number in range(len(recipes(page))):
+            assert f'recipes("{page}")' in tests or f'recipe("{page}", {number})' in tests
 
 
 def test_the_files_that_the_architecture_names_exist():

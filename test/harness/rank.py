@@ -38,7 +38,7 @@ def _find_tests(folder):
 def _run(where, arguments, members, transport):
     os.environ["DISTOPT_TRANSPORT"] = transport
     distopt.init(members)
-    engine = current_world().engine
+    engine, folder = current_world().engine, os.getcwd()
     failure = None
     try:
         module, name = where
@@ -48,6 +48,7 @@ def _run(where, arguments, members, transport):
             function(**pickle.loads(arguments))
     except BaseException:
         failure = traceback.format_exc()
+    os.chdir(folder)
     # Leaving also frees the ranks that wait for one that has failed.
     distopt.shutdown()
     engine.wait_until_closed()

@@ -41,10 +41,11 @@ exit 255
 
 
 class Hosts:
-    """`bits_per_second` limits each link in both directions. With None, they are unlimited."""
+    """Takes their number or their names. `bits_per_second` limits each link in both directions."""
 
-    def __init__(self, count, bits_per_second=None):
-        self.names = [f"host{index}" for index in range(count)]
+    def __init__(self, hosts, bits_per_second=None):
+        self.names = [f"host{index}" for index in range(hosts)] if type(hosts) is int else hosts
+        count = len(self.names)
         self.addresses = [f"192.0.2.{index + 1}" for index in range(count)]
         with contextlib.ExitStack() as cleanup:
             self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="hosts-")))
@@ -181,10 +182,10 @@ def why_unavailable():
     return None
 
 
-def hosts_or_skip(count, bits_per_second=None):
+def hosts_or_skip(hosts, bits_per_second=None):
     if reason := why_unavailable():
         pytest.skip(reason)
-    return Hosts(count, bits_per_second)
+    return Hosts(hosts, bits_per_second)
 
 
 @contextlib.contextmanager

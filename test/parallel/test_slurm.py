@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+import manual
 from commands import DISTOPTRUN, DOCTOR, run, wait_until
 from harness.launchers import LAUNCHERS, TESTS
 from hosts.namespaces import hosts_or_skip
@@ -94,9 +95,13 @@ def slurm(cluster, mpi, tmp_path):
 
 @each_mpi
 def test_the_example_script(slurm, tmp_path):
-    script = TESTS.parent / "examples" / "digits.sbatch"
+    [line] = (each for each in manual.commands() if each.startswith("sbatch "))
+    *sizes, script = line.split()[1:]
+    sizes += ["--nodes=1", "--ntasks-per-node=2", "--cpus-per-task=1"]  # the last ones count
     places = [f"--chdir={TESTS.parent}", f"--output={tmp_path}/log"]
-    number = slurm("sbatch", "--parsable", *places, script, "--epochs", 1).out.strip()
+    number = slurm(
+        "sbatch", "--parsable", *sizes, *places, TESTS.parent / script, "--epochs", 1
+    ).out.strip()
 
     def state():
         time.sleep(1)
@@ -105,6 +110,13 @@ def test_the_example_script(slurm, tmp_path):
     wait_until(lambda: not state().endswith("ING\n"), state, 200)
     output = (tmp_path / "log").read_text()
     assert state() == "COMPLETED\n" and "Held-out accuracy on 2 ranks" in output, output
+
+
+@pytest.mark.parametrize("mpi", ["openmpi"])
+def test_the_manuals_srun(slurm, tmp_path):
+    [line] = (each for each in manual.commands() if each.startswith("srun "))
+    (tmp_path / "train.py").write_text(_SUM)
+    assert slurm("salloc", "-n3", *line.split()).out.count("sum 3") == 3
 
 
 @each_mpi

@@ -2,13 +2,13 @@
 
 import copy
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
 from torch.nn.utils import clip_grad_norm_
 
 import distopt.torch as dist
+from manual import recipe
 from sharded import adamw, assert_equal_states, both_layouts
 from twins import Twins, batch, mean_loss
 
@@ -149,6 +149,5 @@ def test_the_state_of_another_model_is_refused():
 
 
 def test_the_manuals_example(jobs, tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "sharding.md").read_text()
-    assert jobs.run(page.split("```python")[1].split("```")[0]).status == 0
+    assert jobs.run(recipe("sharding", 0)).status == 0
     assert torch.load(tmp_path / "checkpoint.pt")["optimizer"]["state"][0]["step"] == 10

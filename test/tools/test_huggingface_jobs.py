@@ -1,7 +1,6 @@
 """Hugging Face scripts under each launcher, against the stock Trainer in one process."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from safetensors.numpy import load_file
 from harness.jobs import Jobs
 from harness.launchers import MPICH, NO_MPI
 from launchers.support import PLAIN, free_port, module_launcher
+from manual import recipes
 from parallel.test_finetune_example import write_inputs
 
 pytestmark = [pytest.mark.full, pytest.mark.timeout(900)]
@@ -67,9 +67,8 @@ _REFUSED = """
     with pytest.raises(dist.DistoptError, match="before you make TrainingArguments"):
         Trainer(model, arguments)
 """
-_RECIPES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/huggingface.md").read_text(), re.S)
 _MANUAL = f"""
-    for recipe in {_RECIPES!r}:
+    for recipe in {recipes("huggingface")!r}:
         given = {{"train_set": data, "test_set": data, "collate": models.collate}}
         exec(recipe, given | {{"model": (model := models.gpt2())}})
         assert not model.lm_head.weight.equal(models.gpt2().lm_head.weight)

@@ -13,6 +13,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import distopt.jax as dist
+import manual
 from elastic.support import run
 from jax_models import (
     X,
@@ -284,10 +285,9 @@ def test_the_example_learns_the_digits(jobs):
 
 @on_ranks(2)
 def test_the_whole_tutorial_runs(tmp_path):
-    page, names = (EXAMPLE.parents[1] / "docs/jax.md").read_text(), {}
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(tmp_path)
-        exec("".join(re.findall(r"```python\n(.*?)```", page, re.S)), names)
+        names = manual.run("".join(manual.recipes("jax")))
     np.testing.assert_allclose(names["params"]["w"], 1, atol=0.02)
     np.testing.assert_allclose(names["state"].params["w"], 1, atol=1e-4)
     assert_same_on_all_ranks((names["state"].params, names["model"].kernel[...]))
