@@ -6,6 +6,10 @@ PIP_INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/pytest --numprocesses=2 --dist=loadgroup
 CMAKE := $(BIN)/cmake -G Ninja -DCMAKE_MAKE_PROGRAM=$(BIN)/ninja -DDISTOPT_WERROR=ON
 CXX_FILES := $(shell find csrc test -name '*.cpp' -o -name '*.h')
+# Most of their time goes to starting many ranks, or frameworks.
+LONG_TESTS := test/hosts $(patsubst %,test/test_%.py,graph_jobs horovod_scripts keras_programs) \
+	$(patsubst %,test/parallel/test_%.py,fault_injection horovod_results scale soak \
+	keras_devices keras_ranks keras_uneven keras_worlds torch_distributed_jobs torch_overlap_on_hosts)
 # What depends on the MPI library. The adapters reach it only through the core.
 MPI_TESTS := test/hosts $(patsubst %,test/parallel/test_%.py,\
 	world launch faults ending agreement moves process_sets join distoptrun)
@@ -22,14 +26,17 @@ OUTER = $(shell $(PYTHON) -c 'import sys; print(sys.prefix)')
 GPU_PATH = PATH="$(GPU_BIN):$(OUTER)/bin:$$PATH" LD_LIBRARY_PATH="$${LD_LIBRARY_PATH:+$$LD_LIBRARY_PATH:}$(OUTER)/lib"
 ON_GPUS = $(GPU_PATH) $(GPU_BIN)/python
 
-.PHONY: demo test test-full test-openmpi test-zeromq test-launchers test-elastic test-tools test-gloo test-gpu test-sanitizers
+.PHONY: demo test test-long test-full test-openmpi test-zeromq test-launchers test-elastic test-tools test-gloo test-gpu test-sanitizers
 .PHONY: soak chaos check-install docs bench bench-gpu has-gpu lint format core clean
 
 demo: core
 	$(BIN)/mpirun -n 2 $(BIN)/python examples/digits.py
 
 test: .venv/developer core
-	$(PYTEST) $(ARGS)
+	$(PYTEST) $(addprefix --ignore=,$(LONG_TESTS) test/launchers) $(ARGS)
+
+test-long: .venv/developer core
+	$(PYTEST) $(LONG_TESTS) $(ARGS)
 
 test-full: .venv/developer core
 	$(PYTEST) --full $(ARGS)
@@ -41,7 +48,7 @@ test-zeromq: .venv/developer core
 	$(PYTEST) --mpi=none $(or $(ARGS),$(ZEROMQ_TESTS))
 
 test-launchers: .venv/developer core
-	$(PYTEST) --full -m full test/launchers $(ARGS)
+	$(PYTEST) --full test/launchers $(ARGS)
 
 test-elastic: .venv/developer core
 	$(PYTEST) --full -m full test/elastic $(ARGS)

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import queue
 import random
 import re
 from pathlib import Path
@@ -12,7 +13,8 @@ from distopt import DistoptError
 from distopt.cli import flags, hosts, library, run
 from distopt.cli.installed import check_frameworks
 from distopt.cli.mpirun import invocation_of
-from distopt.launching import starter
+from distopt.launching import agent, starter
+from distopt.launching.hosts import Host
 from distopt.launching.output import Stream, make_folders
 from distopt.world.settings import read_settings
 
@@ -130,7 +132,7 @@ def test_old_flags_get_a_note_or_an_error(capsys):
     [
         ("true", "give the number of ranks"),
         ("-np 2", "give a command"),
-        ("-np 0 true", "from 1 to 1000000, not '0'"),
+        ("-np 0 true", "from 1 to 1048576, not '0'"),
         ("-np true", "not 'true'"),
         ("-n 2 true", "is -np"),
         ("-np 2 --colour red true", "no flag '--colour'"),
@@ -226,3 +228,15 @@ def test_the_doctor_knows_the_floors_that_the_package_declares(name):
     assert len(list(check_frameworks({name: floor}))) == 1
     _, too_old = check_frameworks({name: f"{major}.{int(minor) - 1}.9"})
     assert f"'{package}>={floor}'" in too_old.remedy
+
+
+def test_a_report_that_is_torn_by_the_loss_of_its_host(tmp_path):
+    (tmp_path / "said").write_bytes(agent.MARK + b'["ended", 0Connection closed.\n')
+    (tmp_path / "ssh").write_text(f"#!/bin/sh\ncat {tmp_path}/said\n")
+    (tmp_path / "ssh").chmod(0o755)
+    host = Host("far", range(1), [], {"PATH": f"{tmp_path}:/usr/bin:/bin"}, None)
+    host.start([], {}, [], events := queue.Queue())
+    assert events.get(timeout=30)[-1].endswith(b"Connection closed.\n")
+    assert events.get(timeout=30) == ["gone", 0]
+    host.stop()
+    host.kill()

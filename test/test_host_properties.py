@@ -81,7 +81,15 @@ def test_damage_is_refused_or_gives_names_that_a_shell_takes_as_text(readers, so
 
 def test_discovery_is_refused_past_its_limits(readers):
     assert readers["discovery"]([f"a:{hosts.MOST_RANKS}"]) == {"a": hosts.MOST_RANKS}
-    with pytest.raises(DistoptError, match="1,000,000 slots"):
+    with pytest.raises(DistoptError, match="1,048,576 slots"):
         readers["discovery"]([f"a:{hosts.MOST_RANKS + 1}"])
     with pytest.raises(DistoptError, match="over 10 MB"):
         readers["discovery"](["a:1 #".ljust(hosts.LARGEST_FILE_BYTES + 1)])
+
+
+@pytest.mark.timeout(30)
+def test_a_discovery_that_prints_without_end_is_stopped(tmp_path):
+    (script := tmp_path / "endless").write_text("#!/bin/sh\nyes a:1\n")
+    script.chmod(0o755)
+    with pytest.raises(DistoptError, match="over 10 MB"):
+        hosts.discover(str(script), 1)

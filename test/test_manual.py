@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from distopt.cli import doctor
+from distopt.cli import bandwidth
 from manual import PAGES, ROOT, recipes
 
 TOPICS = sorted(ROOT.glob("docs/*.md"))
@@ -55,4 +55,4 @@ def test_the_files_that_the_architecture_names_exist():
 
 def test_the_doctor_names_the_rows_of_the_table_of_links():
     table = re.findall(r"^\| ([^|]*bit/s[^|]*) \|", prose_of(ROOT / "docs/slow-links.md"), re.M)
-    assert sorted(table) == sorted(doctor._LINKS)
+    assert sorted(table) == sorted(bandwidth._LINKS)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from distopt.torch.distributed import gpus
-from distopt.torch.distributed.link import find_obstacle
+from distopt.torch.distributed.connecting import find_obstacle
 from distopt.world import addresses
 
 BRIDGE = "172.17.0.1/16"

@@ -81,13 +81,13 @@ nb::bytes write_call(int kind, const std::string& name, int op, double prescale,
   return nb::bytes(call.data(), call.size());
 }
 
-// Gives `ask` the module distopt.traced.graph_calls, and turns Python's errors into the core's.
+// Gives `ask` the module distopt.traced.callbacks, and turns Python's errors into the core's.
 template <class Ask>
 auto ask_python(Ask ask) {
   if (!nb::is_alive()) throw Error("a graph made a collective while Python was exiting.");
   const nb::gil_scoped_acquire gil;
   try {
-    return ask(nb::module_::import_("distopt.traced.graph_calls"));
+    return ask(nb::module_::import_("distopt.traced.callbacks"));
   } catch (const nb::python_error& error) {
     const std::string message = nb::str(error.value()).c_str();
     const nb::module_ errors = nb::module_::import_("distopt.base.errors");

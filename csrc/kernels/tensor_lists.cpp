@@ -45,15 +45,6 @@ void for_each_piece(std::span<const Tensor> tensors, int threads, Work work) {
   });
 }
 
-template <class Settings>
-void update_with(void (*kernel)(const UpdateRange&, const Settings&),
-                 std::span<const UpdateRange> tensors, std::span<const Settings> settings,
-                 int threads) {
-  for_each_piece(tensors, threads, [&](Piece piece) {
-    kernel(tensors[piece.tensor].slice(piece.first, piece.count), settings[piece.tensor]);
-  });
-}
-
 }  // namespace
 
 std::vector<double> norm_all(std::span<const NormArgs> tensors, int threads) {
@@ -85,12 +76,9 @@ std::vector<double> norm_all(std::span<const NormArgs> tensors, int threads) {
 
 void update_all(std::span<const UpdateRange> tensors, std::span<const AdamSettings> settings,
                 int threads) {
-  update_with(kernels().adam, tensors, settings, threads);
-}
-
-void update_all(std::span<const UpdateRange> tensors, std::span<const SgdSettings> settings,
-                int threads) {
-  update_with(kernels().sgd, tensors, settings, threads);
+  for_each_piece(tensors, threads, [&](Piece piece) {
+    kernels().adam(tensors[piece.tensor].slice(piece.first, piece.count), settings[piece.tensor]);
+  });
 }
 
 }  // namespace distopt

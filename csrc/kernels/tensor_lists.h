@@ -14,7 +14,5 @@ std::vector<double> norm_all(std::span<const NormArgs> tensors, int threads);
 // Both lists have one entry for each tensor.
 void update_all(std::span<const UpdateRange> tensors, std::span<const AdamSettings> settings,
                 int threads);
-void update_all(std::span<const UpdateRange> tensors, std::span<const SgdSettings> settings,
-                int threads);
 
 }  // namespace distopt

@@ -5,19 +5,16 @@ import os
 import platform
 import shutil
 import socket
-import subprocess
 import sys
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-
-import numpy as np
 
 import distopt
 from distopt import _core
 from distopt.base.errors import DistoptError
 from distopt.base.wording import abridged, counted
 from distopt.cli import installed
+from distopt.cli.bandwidth import DEADLINE_SECONDS, measure, start_trial
 from distopt.cli.findings import (
     Finding,
     format_findings,
@@ -30,13 +27,6 @@ from distopt.world import lifecycle, segment
 from distopt.world.launcher import SRUN, Launcher, find_launcher
 from distopt.world.settings import read_settings, unknown_variables
 from distopt.world.topology import Place, place_alone
-
-_DEADLINE_SECONDS = installed.PROBE_SECONDS + 30
-_PROBE_BYTES = 4 * 2**20
-_PROBE_SECONDS = 0.3
-_SLOW_LINK = 50e6  # bytes a second: half of gigabit Ethernet
-_LINKS = {"100 Mbit/s or less": 3e8, "About 1 Gbit/s": 3e9, "10 Gbit/s or more": np.inf}
-_TRIAL = "from distopt.cli.doctor import try_job; try_job()"
 
 
 def main() -> int:
@@ -53,14 +43,6 @@ def main() -> int:
     return 1 if grades["problem"] else 0
 
 
-def try_job() -> None:
-    """Runs on the ranks that the doctor starts itself."""
-    distopt.init()
-    finding = _measure()
-    if distopt.rank() == 0:
-        print(f"{finding.grade}: {finding.text}")
-
-
 def _alone() -> list[Finding]:
     findings, library = _check_basics(needs_mpi=False)
     if library:
@@ -72,7 +54,7 @@ def _alone() -> list[Finding]:
     findings.append(Finding("Network", f"MPI under mpirun{others}" if is_mpi else "ZeroMQ"))
     can_launch = all(finding.grade != "problem" for finding in findings)
     findings += _check_this_host_alone()
-    return [*findings, _start_trial()] if can_launch else findings
+    return [*findings, start_trial()] if can_launch else findings
 
 
 def _in_job(launcher: Launcher) -> list[Finding] | None:
@@ -80,7 +62,7 @@ def _in_job(launcher: Launcher) -> list[Finding] | None:
     findings, _ = _check_basics(needs_mpi=launcher.speaks_mpi and launcher.name != SRUN)
     if all(finding.grade != "problem" for finding in findings):
         if not read_settings().timeout_seconds:
-            os.environ["DISTOPT_TIMEOUT_SECONDS"] = str(_DEADLINE_SECONDS)
+            os.environ["DISTOPT_TIMEOUT_SECONDS"] = str(DEADLINE_SECONDS)
         try:
             distopt.init()
         except DistoptError as error:
@@ -95,7 +77,7 @@ def _in_job(launcher: Launcher) -> list[Finding] | None:
     on_host = list(_check_host(place)) if place.local_rank == 0 else []
     own = (socket.gethostname(), os.sched_getaffinity(0), place.cores, [*findings, *on_host])
     hosts, affinities, shares, by_rank = zip(*distopt.allgather_object(own), strict=True)
-    bandwidth = [_measure()] if place.size > 1 else []
+    bandwidth = [measure()] if place.size > 1 else []
     if place.rank != 0:
         return None
     return [
@@ -231,58 +213,6 @@ def _merge(by_rank: Sequence[list[Finding]], hosts: Sequence[str]) -> Iterator[F
     for finding, where in others.items():
         text = f"on {abridged(list(where))}: {finding.text}"
         yield Finding(finding.topic, text, finding.grade, finding.remedy)
-
-
-def _measure() -> Finding:
-    """All ranks call it."""
-    world, seconds = lifecycle.current_world(), list[float]()
-    values = np.empty(_PROBE_BYTES // 4, np.float32)
-    while len(seconds) < 2 or (sum(seconds) < _PROBE_SECONDS and len(seconds) < 20):
-        values.fill(world.place.rank == 0)
-        distopt.barrier()
-        begin = time.perf_counter()
-        distopt.allreduce_(values, op=distopt.Sum)
-        outcome = np.array([time.perf_counter() - begin, (values != 1).any()])
-        slowest, is_wrong = distopt.allreduce(outcome, op=distopt.Max)
-        if is_wrong:
-            remedy = "Do not train here. Try DISTOPT_TRANSPORT=mpi, and another MPI library."
-            return problem("Bandwidth", "an allreduce gave a wrong sum", remedy)
-        seconds.append(slowest)
-    speed = _PROBE_BYTES / min(seconds)
-    text = (
-        f"{speed / 1e6:,.0f} MB/s in an allreduce of {_PROBE_BYTES // 2**20} MiB "
-        f"on {world.place.size} ranks, by {world.transport}"
-    )
-    if not world.spans_hosts:
-        return Finding("Bandwidth", text)
-    hosts = world.place.cross_size  # as rank 0 sees it, which reports
-    bits = 8 * speed * 2 * (hosts - 1) / hosts
-    row = next(name for name, most in _LINKS.items() if bits < most)
-    text += f". The link carries {bits / 1e6:,.0f} Mbit/s: see {row!r} in docs/slow-links.md"
-    if speed < _SLOW_LINK:
-        return warning("Bandwidth", text, "Choose the fastest network with --network-interfaces.")
-    return Finding("Bandwidth", text)
-
-
-def _start_trial() -> Finding:
-    command = [sys.executable, "-m", "distopt.cli.run", "-H", "localhost:2"]
-    command += [sys.executable, "-c", _TRIAL]
-    remedy = "Run `distoptrun -np 2 --verbose distopt doctor` to see all of MPI's messages."
-    try:
-        result = subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_DEADLINE_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        return problem("Bandwidth", f"a job of 2 ranks took over {_DEADLINE_SECONDS} s", remedy)
-    if result.returncode == 0 and "<stdout>:ok: " in result.stdout:
-        return Finding("Bandwidth", result.stdout.partition("<stdout>:ok: ")[2].splitlines()[0])
-    last_words = (result.stdout + result.stderr).strip().rpartition("\n")[2]
-    return problem("Bandwidth", f"a job of 2 ranks failed: {last_words}", remedy)
 
 
 def _ranges(numbers: set[int]) -> str:

@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import distopt
-from distopt.cli.hosts import MOST_RANKS
 from distopt.world.elastic.bounds import COOLDOWN_SECONDS, TIMEOUT_SECONDS
+from distopt.world.membership import MOST_RANKS
 from distopt.world.settings import LONGEST_WAIT_SECONDS
 
 START_TIMEOUT_SECONDS = 120

@@ -5,13 +5,15 @@ import os
 import re
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterable, Sequence
 
 from distopt.base.errors import DistoptError
+from distopt.launching.hosts import kill_with_descendants
 from distopt.world.elastic.bounds import COOLDOWN_SECONDS, Bounds, Pool
+from distopt.world.membership import MOST_RANKS
 
 LARGEST_FILE_BYTES = 10_000_000
-MOST_RANKS = 1_000_000
 LONGEST_DISCOVERY_SECONDS = 60
 
 # Launchers hand names to ssh and to shells, so none may look like an option or hold their syntax.
@@ -51,23 +53,40 @@ def pool_of(
 
 def discover(script: str, slots_per_host: int) -> dict[str, int]:
     """It may print no host at all. A line that it repeats counts once."""
-    source = f"the output of {script!r}"
-    with tempfile.TemporaryFile() as output:
-        try:
-            how = {"stdin": subprocess.DEVNULL, "stdout": output}
-            command = [os.path.abspath(os.path.expanduser(script))]
-            subprocess.run(command, check=True, timeout=LONGEST_DISCOVERY_SECONDS, **how)  # type: ignore[call-overload]
-        except OSError as error:
-            raise DistoptError(
-                f"cannot run {script!r}: {error.strerror}. It must be an executable file, with "
-                "Unix line ends, whose first line is such as `#!/bin/sh`."
-            ) from error
-        except subprocess.SubprocessError as error:
-            raise DistoptError(f"the host discovery has failed: {error}") from error
-        output.seek(0)
-        lines = _lines_of(output.read(LARGEST_FILE_BYTES + 1), source)
+    try:
+        output = _output_of(os.path.abspath(os.path.expanduser(script)))
+    except OSError as error:
+        raise DistoptError(
+            f"cannot run {script!r}: {error.strerror}. It must be an executable file, with "
+            "Unix line ends, whose first line is such as `#!/bin/sh`."
+        ) from error
+    except subprocess.SubprocessError as error:
+        raise DistoptError(f"the host discovery has failed: {error}") from error
+    lines = _lines_of(output, f"the output of {script!r}")
     distinct = {" ".join(text.lower().split()): (place, text) for place, text in lines}
     return _add_up(distinct.values(), slots_per_host)
+
+
+def _output_of(script: str) -> bytes:
+    """Through a file, since what the script leaves running would keep a pipe open."""
+    deadline = time.monotonic() + LONGEST_DISCOVERY_SECONDS
+    with (
+        tempfile.TemporaryFile() as output,
+        subprocess.Popen([script], stdin=subprocess.DEVNULL, stdout=output) as process,
+    ):
+        try:
+            while (
+                process.poll() is None and os.fstat(output.fileno()).st_size <= LARGEST_FILE_BYTES
+            ):
+                if time.monotonic() > deadline:
+                    raise subprocess.TimeoutExpired(script, LONGEST_DISCOVERY_SECONDS)
+                time.sleep(0.005)
+            if process.returncode:
+                raise subprocess.CalledProcessError(process.returncode, script)
+        finally:
+            kill_with_descendants(process)
+        output.seek(0)
+        return output.read(LARGEST_FILE_BYTES + 1)
 
 
 def parse_hosts(text: str) -> dict[str, int]:

@@ -47,9 +47,9 @@ class Requests(ABC, Generic[T]):
     @abstractmethod
     def from_counts(self, counts: list[int]) -> T: ...
 
+    @abstractmethod
     def is_direct(self, tensor: Any) -> bool:
         """Whether the tensor's memory alone holds its values, so that it needs no export."""
-        return False
 
     def note_write(self, tensor: T) -> None:
         """Called once the core has written to a direct tensor."""

@@ -115,6 +115,8 @@ def _listed(folder: Path) -> list[tuple[int, Path]]:
 
 
 def _read(path: Path, commit: int) -> tuple[dict[str, str], Any, list[Form], list[Bytes]]:
+    if (path / _MANIFEST).stat().st_size > LARGEST_MANIFEST_BYTES:
+        raise ValueError(f"{_MANIFEST} is over 100 MiB")
     with (path / _MANIFEST).open("rb") as file:
         content = dict(json.loads(file.read(LARGEST_MANIFEST_BYTES)))
     if (version := content.pop("format")) != FORMAT:

@@ -9,6 +9,7 @@ from distopt.cli import hosts as host_lists
 from distopt.launching import environments
 from distopt.launching.functions import launch_on
 from distopt.world.elastic.bounds import Bounds
+from distopt.world.membership import MOST_RANKS
 
 __all__ = ["run"]
 
@@ -42,7 +43,7 @@ def run(
     """Each rank's result of `func(*args, **kwargs)`. The ranks always run without MPI."""
     for name in (name for name, value in others.items() if value and name not in _WITHOUT_EFFECT):
         raise NotOfferedError(f"horovod.run has no {name} here. Leave it out, or use distoptrun.")
-    size = check_integer("num_proc", num_proc if np is None else np, 1, host_lists.MOST_RANKS)
+    size = check_integer("num_proc", num_proc if np is None else np, 1, MOST_RANKS)
     ranks_on = host_lists.place(hosts, hostfile, size) or {"localhost": size}
     least, most, elastic = min_num_proc or min_np, max_num_proc or max_np, None
     if least or most or host_discovery_script:

@@ -2,13 +2,13 @@
 
 import contextlib
 import importlib.util
-import itertools
 from collections.abc import Sequence
 from typing import TypeVar
 
 from packaging.version import Version
 
 from distopt.base.checks import check_integer
+from distopt.training.batches.plan import share
 from distopt.world import capabilities
 
 __all__ = [
@@ -29,9 +29,8 @@ T = TypeVar("T")
 
 def split_list(l: Sequence[T], n: int) -> list[Sequence[T]]:  # noqa: E741  (Horovod's name)
     """Cuts a list into `n` runs. Where it does not divide evenly, the first get one more."""
-    length, longer = divmod(len(l), check_integer("n", n, 1))
-    starts = [i * length + min(i, longer) for i in range(n + 1)]
-    return [l[start:end] for start, end in itertools.pairwise(starts)]
+    runs = (share(len(l), n, index) for index in range(check_integer("n", n, 1)))
+    return [l[run.start : run.stop] for run in runs]
 
 
 def is_version_greater_equal_than(ver: str, target: str) -> bool:

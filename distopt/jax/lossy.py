@@ -15,10 +15,11 @@ from distopt.jax.trees import Tree
 from distopt.jax.windows import widened
 from distopt.traced import graph_calls
 from distopt.traced.routines import Routine
-from distopt.training import memory
+from distopt.training import memory, merging
 from distopt.training.active import Table
-from distopt.training.diloco import ITEMS, TRAINED, UPDATES, OuterLoop
+from distopt.training.diloco import TRAINED, UPDATES, OuterLoop
 from distopt.training.lossy import LossyReducer
+from distopt.training.memory import ITEMS
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 Held = dict[str, Array]  # a memory
@@ -159,7 +160,7 @@ def merge(tree: Tree, process_set: ProcessSet = global_process_set) -> Tree:
     weight = None
     for paths in memories.values():
         arrays = {name: np.array(leaves[path]) for name, path in paths.items()}
-        own_weight = memory.merge_memory(arrays, process_set)
+        own_weight = merging.merge_memory(arrays, process_set)
         weight = own_weight if UPDATES in arrays else weight
         merged |= {paths[name]: jnp.asarray(array) for name, array in arrays.items()}
     if weight is not None:
@@ -170,7 +171,7 @@ def merge(tree: Tree, process_set: ProcessSet = global_process_set) -> Tree:
             if jnp.issubdtype(leaf.dtype, jnp.floating)
             and not f"/{path}".startswith(tuple(memories))
         }
-        memory.average(list(floats.values()), weight, process_set)
+        merging.average(list(floats.values()), weight, process_set)
         merged |= {path: jnp.asarray(each, rest.pop(path).dtype) for path, each in floats.items()}
         rest = {path: leaf for path, leaf in rest.items() if not trees.is_key(leaf)}
         first = process_set.ranks[0]

@@ -19,7 +19,7 @@ def save_plain_state(original: Any) -> Callable[..., Any]:
     def save(group: Any, optimizer: Any) -> None:
         is_distributed = isinstance(optimizer, Distributed)
         original(group, optimizer._distopt_plain_twin() if is_distributed else optimizer)
-        if is_distributed and optimizer._distopt.window.passes():
+        if is_distributed and optimizer._distopt.resuming.is_under_way():
             group[_WINDOW] = np.frombuffer(optimizer._distopt.resuming.dump(), np.uint8)
 
     return save

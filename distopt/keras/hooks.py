@@ -17,7 +17,7 @@ from distopt.keras import hdf5, saving
 from distopt.keras.batch_norm import synchronized
 from distopt.keras.families.base import Distributed
 from distopt.keras.families.conversion import convert_scaling, explain_missing_hook
-from distopt.keras.fit import entry, preprocessing, unwrapped, weighing, writers
+from distopt.keras.fit import entry, preprocessing, unwrapped, weighing
 from distopt.keras.frameworks import framework_named
 from distopt.keras.frameworks.base import Framework
 from distopt.keras.models import pipelines_of
@@ -66,8 +66,8 @@ def _hooks(library: str, framework: Framework) -> dict[str, Hook]:
         "src.saving.saving_lib:load_model": unwrapped.around_load,
         f"{_LOOKUP}.__init__": _after(preprocessing.note_lookup),
         # Files.
-        "models:Model.save": writers.around_save,
-        "models:Model.save_weights": writers.around_save,
+        "models:Model.save": saving.around_save,
+        "models:Model.save_weights": saving.around_save,
         "models:Model.load_weights": saving.drop_windows,
         "src.saving.serialization_lib:get_build_and_compile_config": saving.extend_config,
         f"{legacy}.saving_utils:model_metadata": saving.extend_metadata,

@@ -17,6 +17,7 @@ from distopt.keras.families.base import Distributed
 from distopt.keras.models import optimizers_of, pipelines_of
 from distopt.keras.saving import FORMAT, KEY, places_of
 from distopt.keras.settings import Settings
+from distopt.keras.stored_settings import from_json
 from distopt.keras.wrapping import distribute
 from distopt.traced.keras_library import MODULES
 from distopt.world.process_sets import global_process_set, is_member
@@ -113,7 +114,7 @@ def _restore(
         for _, other in optimizers_of(model)
     ):
         return
-    settings = Settings.from_json(entry["settings"] if entry else {}, given, objects)
+    settings = from_json(entry["settings"] if entry else {}, given, objects)
     pipeline = distribute(optimizer, settings)._distopt
     if entry:
         for index in entry["local_weights"]:

@@ -12,8 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from distopt.base.errors import MismatchError
+from distopt.base.identity import distinct
 from distopt.keras import samples
-from distopt.keras.models import is_keras_own, shared_weights
+from distopt.keras.models import shared_weights
+from distopt.keras.objects import is_keras_own
 from distopt.keras.values import to_array
 from distopt.traced.graph_calls import ranks_together
 from distopt.training.active import ActiveRanks
@@ -65,7 +67,7 @@ class Results(NamedTuple):
 def pool(model: Any, ranks: ActiveRanks, note: Any = None) -> tuple[Results, list[Any]]:
     """Also returns every rank's `note`. A rank with no model contributes nothing."""
     metrics = list(getattr(model, "metrics", ()))
-    variables = list({id(v): v for metric in metrics for v in metric.variables}.values())
+    variables = distinct(v for metric in metrics for v in metric.variables)
     own = [np.array(to_array(variable)) for variable in variables]
     reports = ranks.gather_objects((own, note), "the metrics").values()
     states, notes = [state for state, _ in reports if state], [note for _, note in reports]

@@ -1,13 +1,14 @@
-"""Looks into a model: for the optimizers that train it, and for what is Keras's own in it."""
+"""Looks into a model for the optimizers that train it."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from distopt.keras.families.base import Distributed
 from distopt.keras.update.pipeline import Pipeline
-from distopt.traced.keras_library import MODULES
+from distopt.traced.keras_library import inner_of
+from distopt.traced.keras_models import own_weights
 
 
 def optimizers_of(model: Any) -> Iterator[tuple[str, Any]]:
@@ -25,7 +26,7 @@ def optimizers_of(model: Any) -> Iterator[tuple[str, Any]]:
 def pipelines_of(model: Any) -> list[Pipeline]:
     found = {}
     for _, optimizer in optimizers_of(model):
-        optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+        optimizer = inner_of(optimizer)
         for part in (optimizer, *getattr(optimizer, "optimizers", ())):
             if isinstance(part, Distributed):
                 found[id(part._distopt)] = part._distopt
@@ -41,39 +42,10 @@ def shared_weights(model: Any, weights: list[Any]) -> list[Any]:
 
 
 def has_local_variables(model: Any) -> bool:
-    weights = [weight for layer in model._flatten_layers() for weight in own_trainables(layer)]
+    weights = [
+        weight for layer in model._flatten_layers() for weight in own_weights(layer, "trainable")
+    ]
     return any(
         pipeline.variables.local_layers or any(map(pipeline.variables.is_local, weights))
         for pipeline in pipelines_of(model)
     )
-
-
-def own_trainables(layer: Any) -> list[Any]:
-    """Not those of its sublayers. Unlike `weights` in tf_keras, it works before a build."""
-    return list(vars(layer).get("_trainable_variables", vars(layer).get("_trainable_weights", ())))
-
-
-def is_keras_own(thing: Any) -> bool:
-    """For a class or a method, which a user's subclass may have overridden."""
-    return thing.__module__.partition(".")[0] in MODULES
-
-
-def leaves(nested: Any) -> Iterator[Any]:
-    if isinstance(nested, dict | list | tuple):
-        for entry in nested.values() if isinstance(nested, dict) else nested:
-            yield from leaves(entry)
-    elif nested is not None:
-        yield nested
-
-
-def shadow(owner: Any, name: str, value: Any) -> Callable[[], None]:
-    """Sets an attribute without Keras tracking it, and returns what undoes that."""
-    attributes = vars(owner)
-    before = {name: attributes[name]} if name in attributes else {}
-    attributes[name] = value
-
-    def restore() -> None:
-        attributes.pop(name, None)
-        attributes.update(before)
-
-    return restore

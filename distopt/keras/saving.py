@@ -10,12 +10,18 @@ The last two may be missing. The window and the memory themselves lie with the o
 variables: see `update/resuming.py`.
 """
 
+import contextlib
+import os
+import shutil
 import sys
-from collections.abc import Callable
+import tempfile
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from distopt.keras.families.base import Distributed
 from distopt.keras.models import optimizers_of, pipelines_of
+from distopt.keras.stored_settings import to_json
+from distopt.traced.keras_library import is_one_of_several
 
 KEY = "distopt"
 FORMAT = 1
@@ -73,13 +79,46 @@ def _record(model: Any) -> dict[str, Any]:
         if isinstance(optimizer, Distributed):
             pipeline = optimizer._distopt
             pipeline.variables.notice_local_layers()
-            scaler, read = pipeline.scaler, pipeline.framework.read
             weights = enumerate(model.weights if model.built else ())
             entries[name] = {
-                "settings": pipeline.settings.to_json(),
-                "loss_scale": scaler and [float(read(scaler.scale)), int(read(scaler.streak))],
+                "settings": to_json(pipeline.settings),
+                "loss_scale": pipeline.scaler and pipeline.scaler.numbers(),
                 "local_weights": [i for i, w in weights if pipeline.variables.is_local(w)],
                 "passes": pipeline.window.passes(),
                 "has_memory": bool(pipeline.memory.arrays),
             }
     return {KEY: {"format": FORMAT, "optimizers": entries}} if entries else {}
+
+
+def around_save(original: Any) -> Callable[..., Any]:
+    """Ranks that all save a model each write a whole file, and then give it its name."""
+
+    def save(self: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        if args or not (is_one_of_several() and _is_one_local_file(filepath, kwargs)):
+            return original(self, filepath, *args, **kwargs)
+        target = os.path.realpath(filepath)
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=os.path.dirname(target)) as folder:
+            draft = os.path.join(folder, os.path.basename(filepath))
+            result = original(self, draft, **kwargs)
+            with contextlib.suppress(FileNotFoundError):
+                shutil.copymode(target, draft)
+            os.replace(draft, target)
+        return result
+
+    return save
+
+
+def _is_one_local_file(filepath: Any, options: Mapping[str, Any]) -> bool:
+    if not isinstance(filepath, str | os.PathLike):
+        return False
+    path, target = str(os.fspath(filepath)), os.path.realpath(filepath)
+    return (
+        path.endswith((".keras", ".h5", ".hdf5"))
+        and "://" not in path
+        and options.get("overwrite", True)
+        and options.get("zipped") is not False
+        and options.get("save_format") != "tf"
+        and options.get("max_shard_size") is None
+        and ((os.path.isfile(target) and os.access(target, os.W_OK)) or not os.path.exists(target))
+        and os.access(os.path.dirname(target), os.W_OK)
+    )

@@ -1,14 +1,10 @@
-"""The arguments of `DistributedOptimizer`: their checks, and the form in which they are saved."""
+"""The arguments of `DistributedOptimizer`, and their checks."""
 
 import dataclasses
-import json
-import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from distopt.base.checks import check_integer
-from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import (
     Adasum,
     Average,
@@ -19,16 +15,11 @@ from distopt.collectives.arguments import (
     check_predivide,
 )
 from distopt.collectives.compression import (
-    BUILT_IN,
-    Compression,
     Compressor,
     Lossy,
     NoCompression,
-    PowerSgd,
     check_compression,
-    name_of_built_in,
 )
-from distopt.traced import graph_calls
 from distopt.training.clipping import Clip, ClipAdaptive, ClipNorm, ClipValue, NoClip, check_clip
 from distopt.training.diloco import DiLoCo, check_local_steps
 from distopt.training.loss_scale import (
@@ -45,7 +36,7 @@ from distopt.world.process_sets import ProcessSet, global_process_set, inner_set
 _MOST_PASSES = 2**24
 _DESCRIBED = (str, int, float, Lossy, DiLoCo)
 _SCALES = (NoScale, FixedScale, DynamicScale, LossScale)
-_RULES = {kind.__name__: kind for kind in (NoClip, ClipNorm, ClipValue, ClipAdaptive, *_SCALES)}
+RULES = {kind.__name__: kind for kind in (NoClip, ClipNorm, ClipValue, ClipAdaptive, *_SCALES)}
 
 
 @dataclass(frozen=True)
@@ -111,7 +102,7 @@ class Settings:
         for field in dataclasses.fields(self):
             value = getattr(self, field.name)
             if value != getattr(default, field.name) and field.name != "process_set":
-                is_plain = isinstance(value, _DESCRIBED) or type(value) in _RULES.values()
+                is_plain = isinstance(value, _DESCRIBED) or type(value) in RULES.values()
                 words.append(f"{field.name}={repr(value) if is_plain else type(value).__name__}")
         return ", ".join(words) or "default settings"
 
@@ -123,87 +114,8 @@ class Settings:
             del arguments["local_steps"]
         return arguments | {"clip": clip, "loss_scale": self.loss_scale.as_argument()}
 
-    def to_json(self) -> dict[str, Any]:
-        stored = self.as_arguments()
-        if members := graph_calls.members_of(stored.pop("process_set")):
-            stored["process_set"] = members
-        if self.local_steps:
-            stored["local_steps"] = dataclasses.asdict(self.local_steps)
-        compression = self.compression
-        return stored | {
-            "compression": {"powersgd": dataclasses.asdict(compression)}
-            if isinstance(compression, PowerSgd)
-            else name_of_built_in(compression),
-            "op": self.op.name,
-            "clip": _store_rule(self.clip),
-            "loss_scale": _store_rule(self.loss_scale),
-        }
-
-    @staticmethod
-    def from_json(
-        stored: Mapping[str, Any], given: Mapping[str, Any], custom_objects: Mapping[str, Any]
-    ) -> "Settings":
-        """What is `given` takes the place of what is `stored`. No code is imported for either."""
-        arguments = {name: value for name, value in stored.items() if name not in given}
-        if "op" in arguments:
-            arguments["op"] = ReduceOp[arguments["op"]]
-        if "process_set" in arguments:
-            arguments["process_set"] = graph_calls.set_of(arguments["process_set"])
-        if "compression" in arguments:
-            arguments["compression"] = _restore_compression(arguments["compression"])
-        if "local_steps" in arguments:
-            arguments["local_steps"] = DiLoCo(**arguments["local_steps"])
-        for name in {"clip", "loss_scale"} & set(arguments):
-            arguments[name] = _restore_rule(name, arguments[name], custom_objects)
-        return Settings(**arguments, **given)
-
 
 def _check_flag(name: str, value: Any) -> bool:
     if value not in (True, False):
         raise TypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
-
-
-def _restore_compression(stored: Any) -> Compressor:
-    if stored is None:
-        raise DistoptError(
-            "The model was saved with a compressor of your own. Pass compression= to load_model."
-        )
-    return (
-        BUILT_IN[stored] if isinstance(stored, str) else Compression.powersgd(**stored["powersgd"])
-    )
-
-
-def _store_rule(rule: Any) -> dict[str, Any]:
-    """A user's rule keeps its attributes if JSON gives them back as they are."""
-    fields: Any = getattr(rule, "__dict__", None)
-    is_own = _RULES.get(type(rule).__name__) is type(rule)
-    if is_own:  # JSON has no infinity
-        fields = {name: "inf" if value == math.inf else value for name, value in fields.items()}
-    try:
-        is_faithful = json.loads(json.dumps(fields, allow_nan=False)) == fields
-    except (TypeError, ValueError):
-        is_faithful = False
-    is_faithful &= not getattr(rule, "__slots__", ())
-    return {
-        "class": type(rule).__name__,
-        "built_in": is_own,
-        "fields": dict(fields) if is_faithful and fields is not None else None,
-    }
-
-
-def _restore_rule(argument: str, stored: Mapping[str, Any], classes: Mapping[str, Any]) -> Any:
-    name, fields = stored["class"], stored["fields"]
-    if stored["built_in"]:
-        arguments: Any = {k: math.inf if v == "inf" else v for k, v in fields.items()}
-        return _RULES[name](**arguments)
-    kind = classes.get(name)
-    if fields is None or not (isinstance(kind, type) and issubclass(kind, Clip | ScalePolicy)):
-        other_way = "" if fields is None else ", or put the class into custom_objects"
-        raise DistoptError(
-            f"The model was saved with your own {name!r}. Pass {argument}= to load_model"
-            f"{other_way}."
-        )
-    rule = object.__new__(kind)
-    vars(rule).update(fields)
-    return rule

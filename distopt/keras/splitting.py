@@ -12,7 +12,7 @@ import numpy as np
 
 from distopt.base.errors import DistoptError, MismatchError
 from distopt.keras import samples
-from distopt.keras.models import leaves
+from distopt.keras.objects import leaves
 from distopt.traced.graph_calls import ranks_together
 from distopt.traced.keras_library import is_one_of_several, library_of
 from distopt.training.active import ActiveRanks

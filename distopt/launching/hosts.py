@@ -16,6 +16,8 @@ import psutil
 from distopt.base.errors import DistoptError
 from distopt.launching import agent
 
+_LAST_WORDS_BYTES = 200
+
 Events = queue.Queue[list[Any]]
 
 
@@ -73,12 +75,7 @@ class Host:
         return self._process.poll() is not None
 
     def kill(self) -> None:
-        if not self.has_ended():
-            with contextlib.suppress(psutil.Error):
-                for process in psutil.Process(self._process.pid).children(recursive=True):
-                    process.kill()
-            self._process.kill()
-        self._process.wait()
+        kill_with_descendants(self._process)
 
     def _write(self, pipe: IO[bytes]) -> None:
         with contextlib.suppress(OSError), pipe:
@@ -92,9 +89,22 @@ class Host:
                 said, mark, report = line.partition(agent.MARK)
                 if said:
                     events.put(["said", self.ranks[0], said])
-                if mark and report.endswith(b"\n"):
+                if not mark:
+                    continue
+                try:
                     events.put(json.loads(report))
+                except ValueError:  # the host was lost in mid-line, and ssh may have said why
+                    events.put(["said", self.ranks[0], report[-_LAST_WORDS_BYTES:]])
         events.put(["gone", self.ranks[0]])
+
+
+def kill_with_descendants(process: subprocess.Popen[bytes]) -> None:
+    if process.poll() is None:
+        with contextlib.suppress(psutil.Error):
+            for descendant in psutil.Process(process.pid).children(recursive=True):
+                descendant.kill()
+        process.kill()
+    process.wait()
 
 
 def _is_local(name: str) -> bool:

@@ -14,6 +14,7 @@ from distopt.base.errors import DistoptError
 from distopt.launching import tasks
 from distopt.world import lifecycle
 from distopt.world.launcher import Launcher, assign
+from distopt.world.settings import is_setting
 from distopt.world.stores import ray_store
 
 _SECRET = "DISTOPT_SECRET"
@@ -25,7 +26,7 @@ class Maker:
             if not 0 <= check_real(name, value) < math.inf:
                 raise ValueError(f"{name} must be zero or more, not {value}.")
         # Ray's workers do not inherit the driver's variables.
-        own = {name: text for name, text in os.environ.items() if name.startswith("DISTOPT_")}
+        own = {name: text for name, text in os.environ.items() if is_setting(name)}
         self.variables = {**own, **(variables or {})}
         # Ray shows a runtime environment on the worker's command line.
         self._secret = self.variables.pop(_SECRET, "").strip() or secrets.token_hex(32)

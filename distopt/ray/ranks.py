@@ -32,6 +32,7 @@ class Ranks:
         """With `hosts`, that many nodes get equally many ranks."""
         check_integer("np", size, 1, MOST_RANKS)
         maker = Maker(cpus, gpus, variables)
+        self._grace_seconds = read_settings(maker.variables).grace_seconds
         each = size // (hosts or size)
         bundle = {"CPU": cpus * each, "GPU": gpus * each}
         self._actors: list[Any] = []
@@ -73,7 +74,7 @@ class Ranks:
                     results[rank] = ray.get(references[rank])
                 except ray.exceptions.RayError as error:
                     errors.append(failure_of(rank, error))
-                    end = min(end, time.monotonic() + read_settings().grace_seconds)
+                    end = min(end, time.monotonic() + self._grace_seconds)
         if errors:
             raise min(errors, key=lambda error: error[0])[1]
         return [results[rank] for rank in range(len(references))]

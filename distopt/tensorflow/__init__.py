@@ -36,7 +36,7 @@ from distopt.tensorflow.queries import (
 )
 from distopt.tensorflow.tape import DistributedGradientTape, PartialDistributedGradientTape
 from distopt.tensorflow.threads import init  # noqa: F401
-from distopt.traced.graph_calls import PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET
+from distopt.traced.callbacks import PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET
 from distopt.traced.sessions import (
     allgather_object,  # noqa: F401
     broadcast_global_variables,

@@ -23,7 +23,7 @@ from distopt.collectives.arguments import (
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.tensorflow import gradients, native, slices
 from distopt.tensorflow.variables import backend_variable
-from distopt.traced import adapted, graph_calls, learners
+from distopt.traced import adapted, graph_calls, learners, naming
 from distopt.traced.keras_models import is_layer, is_own_seed
 from distopt.world.process_sets import ProcessSet, global_process_set
 
@@ -104,7 +104,7 @@ def broadcast_(
     for target in targets:
         if not isinstance(target, tf.Variable):
             raise TypeError(f"variables must hold only variables, not {type(target).__name__}.")
-    labels = map(graph_calls.label_of, listed)
+    labels = map(naming.label_of, listed)
     call = graph_calls.broadcast(root_rank, name, process_set, labels=labels, context="variables")
     is_eager = tf.executing_eagerly()
     with adapted.refreshing(model, listed, process_set) if is_eager else nullcontext():

@@ -11,7 +11,8 @@ from distopt import _core
 from distopt.base.errors import DistoptError
 from distopt.tensorflow import order
 from distopt.traced import dlpack
-from distopt.traced.graph_calls import GraphCall, unraised
+from distopt.traced.callbacks import unraised
+from distopt.traced.graph_calls import GraphCall
 
 
 def carries(call: GraphCall, tensors: Sequence[tf.Tensor]) -> bool:

@@ -4,9 +4,10 @@ import tensorflow as tf
 
 from distopt.base.checks import check_integer
 from distopt.base.errors import DistoptError
+from distopt.base.identity import distinct
 from distopt.tensorflow import native, xla
 from distopt.tensorflow.variables import backend_variable
-from distopt.traced import graph_calls, learners
+from distopt.traced import callbacks, graph_calls, learners
 
 
 def rank_op(name: str | None = None) -> tf.Tensor:
@@ -55,7 +56,7 @@ def join() -> tf.Tensor:
     for learner in trained:
         learner.before_join()
     touched = [backend_variable(v) for learner in trained for v in learner.touched()]
-    variables = list({id(v): v for v in touched if isinstance(v, tf.Variable)}.values())
+    variables = distinct(v for v in touched if isinstance(v, tf.Variable))
     with tf.control_dependencies(_rewrite(variables)):
         last = _ask("join", None)
     with tf.control_dependencies([last]):
@@ -72,6 +73,6 @@ def _rewrite(variables: list[tf.Variable]) -> list[tf.Operation]:
 def _ask(question: str, name: str | None, process_set_id: int = 0) -> tf.Tensor:
     process_set_id = check_integer("process_set_id", process_set_id, 0, 2**31 - 1)
     if tf.executing_eagerly():
-        return tf.constant(graph_calls.answer(question, process_set_id), tf.int32)
+        return tf.constant(callbacks.answer(question, process_set_id), tf.int32)
     [answer] = native.exchange(graph_calls.question(question, process_set_id), [tf.constant(0)])
     return tf.identity(answer, name)

@@ -14,7 +14,7 @@ from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Average, ReduceOp
 from distopt.tensorflow import native
 from distopt.tensorflow.variables import backend_variable
-from distopt.traced import graph_calls
+from distopt.traced import graph_calls, naming
 from distopt.traced.learners import Learner
 from distopt.world.process_sets import ProcessSet, global_process_set
 
@@ -87,7 +87,7 @@ def is_reduced(
         cause = "local sources" if op is Average else f"op={op.name}"
         raise DistoptError(
             "A DistributedGradientTape has reduced the gradient of "
-            f"{graph_calls.label_of(variables[unknown[0]])!r} before, and the optimizer cannot "
+            f"{naming.label_of(variables[unknown[0]])!r} before, and the optimizer cannot "
             f"tell whether this one comes from there. With {cause}, a second reduction would "
             "change it. Give such variables a plain optimizer or only plain tapes, or compute and "
             "apply their gradients in one tf.function."

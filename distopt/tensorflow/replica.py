@@ -12,13 +12,20 @@ from tensorflow.python.eager.record import could_possibly_record, stop_recording
 from distopt.base.kinds import ALLREDUCE
 from distopt.collectives.arguments import Average, Sum
 from distopt.tensorflow import gradients, native, order, variables, xla
-from distopt.tensorflow.variables import backend_variable, peek, repeat_while
-from distopt.traced import graph_calls, keras_models, keras_observer, keras_seeds
+from distopt.tensorflow.variables import backend_variable, peek, when
+from distopt.traced import (
+    graph_calls,
+    keras_hyperparameters,
+    keras_models,
+    keras_observer,
+    keras_seeds,
+)
 from distopt.traced.checks import Check, Item, Probe, Variable
-from distopt.traced.graph_calls import GraphCall, label_of
+from distopt.traced.graph_calls import GraphCall
 from distopt.traced.keras_models import Listing, Models
 from distopt.traced.keras_statistics import LABEL, Mean
 from distopt.traced.learners import Learner
+from distopt.traced.naming import label_of
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
@@ -131,7 +138,7 @@ class Replica(Learner):
     def shared(self) -> list[Any]:
         """The tape's own variables catch up one by one, so the first only helps to pair this up."""
         listing = self._list()
-        _, scalars = keras_models.hyperparameters(self._optimizers, False)
+        _, scalars = keras_hyperparameters.hyperparameters(self._optimizers, False)
         around = [item for item in listing.items if item.key[0] != "weight"]
         others = self._models.settled(self._models.comparable(around + scalars))
         return [self._trained[0], *others, *listing.statistics]
@@ -156,7 +163,7 @@ class Replica(Learner):
         if probe.is_compiled:
             needs_repair, first = results.pop() > 0, self.process_set.ranks[0]
             repaired = self._models.settled(probe.items())
-            repeat_while(lambda: needs_repair, lambda: self._take_from(first, "repair", repaired))
+            when(needs_repair, lambda: self._take_from(first, "repair", repaired))
         return results
 
     def _take_from(self, root_rank: int, name: str, chosen: list[Variable]) -> None:
@@ -166,7 +173,7 @@ class Replica(Learner):
             backend_variable(variable).assign(value)
 
     def _probe(self, listing: Listing) -> Probe:
-        plain, scalars = keras_models.hyperparameters(self._optimizers, False)
+        plain, scalars = keras_hyperparameters.hyperparameters(self._optimizers, False)
         is_traced = not tf.executing_eagerly()
         probe = self._models.probe(
             self.check, plain, scalars, listing, None if is_traced else self._list

@@ -16,8 +16,9 @@ from distopt.tensorflow.collectives import check_devices
 from distopt.tensorflow.reduced import remember
 from distopt.tensorflow.variables import backend_variable
 from distopt.traced import arguments, graph_calls
-from distopt.traced.graph_calls import GraphCall, label_of
+from distopt.traced.graph_calls import GraphCall
 from distopt.traced.keras_models import is_named, is_variable, keep_local
+from distopt.traced.naming import label_of
 from distopt.training.active import ActiveRanks
 from distopt.training.forms import ABSENT, DENSE, SPARSE, agree_on_forms
 from distopt.world.group import Group

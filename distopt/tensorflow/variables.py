@@ -56,11 +56,11 @@ def watched_by(probe: Probe | None) -> list[tf.Tensor]:
         return [described, *map(peek, probe.operands())]
 
 
-def repeat_while(condition: Callable[[], tf.Tensor], action: Callable[[], object]) -> None:
+def when(truth: tf.Tensor, action: Callable[[], object]) -> None:
     """A branch that XLA can skip for nothing. In `tf.cond` it would copy what the other writes."""
 
     def body(_: tf.Tensor) -> list[tf.Tensor]:
         action()
         return [tf.constant(False)]
 
-    tf.while_loop(lambda goes_on: goes_on, body, [condition()])
+    tf.while_loop(lambda goes_on: goes_on, body, [truth])

@@ -11,17 +11,18 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
+from distopt.base.identity import distinct
 from distopt.torch.compiling import untraced
 from distopt.torch.gradients.allreduce import Allreduce, Flags
 from distopt.torch.gradients.parameters import label_of
 from distopt.torch.gradients.rule import Rule, Terms
 from distopt.torch.memory import as_real
-from distopt.torch.optimizer_tensors import extra_weights_of, params_of
+from distopt.torch.optimizer_tensors import has_other_weights, params_of
 from distopt.torch.update import Evaluate, StepCall, Update, step_without_hooks
 
 
 def check_combinable(optimizer: Optimizer) -> None:
-    if extra_weights_of(optimizer):
+    if has_other_weights(optimizer):
         raise ValueError(
             f"{type(optimizer).__name__} also writes copies or averages of the weights, which "
             "op=Adasum would leave different on each rank. Use op=Average, or a plain optimizer."
@@ -44,7 +45,7 @@ class AdasumUpdate(Update):
     def _combined(self, plain_step: Any, optimizer: Any, /, *args: Any, **kwargs: Any) -> Any:
         """If this raises, the parameters are as they were."""
         local = set(map(id, self._window.parameters.local))
-        params = list({id(p): p for p in params_of(optimizer) if id(p) not in local}.values())
+        params = distinct(p for p in params_of(optimizer) if id(p) not in local)
         weights = [as_real(param.detach()) for param in params]
         changes = [
             weight.clone() if param.requires_grad or param.grad is not None else None

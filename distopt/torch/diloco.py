@@ -14,13 +14,13 @@ from distopt.torch.compiling import untraced
 from distopt.torch.gradients.exchange import Exchange
 from distopt.torch.host_arrays import as_arrays
 from distopt.torch.optimizer_state import broadcast_optimizer_state
-from distopt.torch.optimizer_tensors import extra_weights_of, params_of
+from distopt.torch.optimizer_tensors import has_other_weights, params_of
 from distopt.torch.replica.check import ReplicaCheck
 from distopt.torch.state import broadcast_tensors
 from distopt.torch.tensors import has_plain_values
 from distopt.torch.update import Evaluate, Skipped, StepCall, Update
 from distopt.training.diloco import OuterLoop
-from distopt.training.memory import average
+from distopt.training.merging import average
 from distopt.world.process_sets import global_process_set
 
 _KEEPS_COPIES = (
@@ -30,7 +30,7 @@ _KEEPS_COPIES = (
 
 
 def check_outer_steps(optimizer: Optimizer) -> None:
-    if extra_weights_of(optimizer):
+    if has_other_weights(optimizer):
         raise ValueError(_KEEPS_COPIES.format(type(optimizer).__name__))
 
 

@@ -14,7 +14,7 @@ from distopt.torch.compiling import untraced
 from distopt.torch.gradients import bucketed
 from distopt.torch.pipeline import Pipeline
 from distopt.training.catch_up import Learner
-from distopt.training.memory import keeping_residuals
+from distopt.training.merging import keeping_residuals
 from distopt.world.process_sets import ProcessSet, group_of
 
 _learners: weakref.WeakKeyDictionary[Pipeline, Learner] = weakref.WeakKeyDictionary()

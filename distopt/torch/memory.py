@@ -1,7 +1,7 @@
 """How a tensor lies in memory, and the forms in which it can travel."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -75,3 +75,18 @@ def export(tensors: Sequence[Tensor | None]) -> list[Any]:
     if HAS_EXCHANGE_API:
         return tensors if type(tensors) is list else list(tensors)
     return [None if tensor is None else _to_dlpack(tensor.detach()) for tensor in tensors]
+
+
+def gradient_dtype(param: Tensor) -> torch.dtype:
+    return getattr(param, "grad_dtype", None) or param.dtype
+
+
+def overlapping(tensors: Sequence[Tensor | None]) -> Iterator[tuple[int, int]]:
+    """Pairs of dense tensors that share memory. Without the second of each, none does."""
+    spans = [(t.data_ptr(), t.nbytes, i) for i, t in enumerate(tensors) if t is not None]
+    end = holder = 0
+    for start, length, position in sorted(spans):
+        if start < end:
+            yield holder, position
+        else:
+            end, holder = start + length, position

@@ -25,9 +25,9 @@ from distopt.torch.gradients.exchange import Exchange
 from distopt.torch.gradients.weighting import check_loss, check_weight
 from distopt.torch.gradients.window import State
 from distopt.torch.host_arrays import save_memory, saved_memory
+from distopt.torch.optimizer_state import undone_on_error
 from distopt.torch.optimizer_tensors import (
     compute_params_of,
-    inner_optimizers,
     is_optimizer,
     params_of,
     weights_of,
@@ -46,7 +46,7 @@ from distopt.torch.replica.local import Local
 from distopt.torch.sharding.safety import check_shardable
 from distopt.torch.sharding.update import ShardedUpdate
 from distopt.torch.update import StepCall, Update
-from distopt.training import memory
+from distopt.training import memory, merging
 from distopt.training.clipping import Clip, NoClip
 from distopt.training.diloco import DiLoCo, OuterLoop
 from distopt.training.loss_scale import LossScale
@@ -255,7 +255,7 @@ class DistributedOptimizer(Optimizer):
         """
         rule, update = self._distopt.options.rule, self._distopt.update
         if update.memory.kinds and not rule.is_alone:
-            update.merge(self, memory.merge_memory(update.memory.arrays, rule.process_set))
+            update.merge(self, merging.merge_memory(update.memory.arrays, rule.process_set))
 
     def synchronize(self) -> None:
         """Exchanges the gradients now, if that has not happened yet.
@@ -336,7 +336,7 @@ class DistributedOptimizer(Optimizer):
         load_scale = pipeline.unscale.prepare_load(state_dict, pipeline.window)
         arrays = saved_memory(state_dict)
         pipeline.update.check_load(self, state_dict)
-        with _undone_on_error(self):
+        with undone_on_error(self):
             super().load_state_dict({k: v for k, v in state_dict.items() if k not in _OWN_KEYS})
         pipeline.update.memory.load(arrays)
         pipeline.update.after_load()
@@ -447,23 +447,3 @@ def _distributed_class(plain_class: type) -> type:
     # An object can change only to a class whose first base is laid out like its own.
     bases = type(name, (plain_class,), {}), DistributedOptimizer, plain_class
     return type(name, bases, {"__new__": refuse})
-
-
-@contextlib.contextmanager
-def _undone_on_error(optimizer: Any) -> Iterator[None]:
-    """A load replaces containers or what they hold, so their contents are all that must be kept."""
-    optimizers = [optimizer, *inner_optimizers(optimizer)]
-    groups = [(each.param_groups, list(each.param_groups)) for each in optimizers]
-    states = [getattr(each, "state", {}) for each in optimizers]
-    tables = [*map(vars, optimizers), *states, *(group for _, some in groups for group in some)]
-    tables += [entry for state in states for entry in state.values() if isinstance(entry, dict)]
-    contents = list(map(dict, tables))
-    try:
-        yield
-    except BaseException:
-        for table, kept in zip(tables, contents, strict=True):
-            table.clear()
-            table.update(kept)
-        for own, some in groups:
-            own[:] = some
-        raise

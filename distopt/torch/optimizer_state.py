@@ -12,13 +12,23 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt.collectives.calls import require_same
+from distopt.collectives.objects import broadcast_object
 from distopt.torch.compiling import untraced
 from distopt.torch.memory import axis_order
-from distopt.torch.optimizer_tensors import inner_optimizers, is_optimizer, params_of
-from distopt.torch.state import Slots, broadcast_data, broadcast_state, is_dense, overwritten
+from distopt.torch.nested_state import Slots, broadcast_data, broadcast_state, is_dense, overwritten
+from distopt.torch.optimizer_tensors import (
+    inner_optimizers,
+    is_optimizer,
+    params_of,
+)
 from distopt.torch.tensors import check_tensor
-from distopt.training.memory import broadcast_memory
-from distopt.world.process_sets import ProcessSet, global_process_set, group_of, root_in
+from distopt.training.merging import broadcast_memory
+from distopt.world.process_sets import (
+    ProcessSet,
+    global_process_set,
+    group_of,
+    root_in,
+)
 
 
 @untraced
@@ -64,9 +74,12 @@ def broadcast_state_of(
         _broadcast_wrapper(optimizer, inner, root_rank, process_set, local_ids, local_keys)
         if pipeline:
             broadcast_memory(pipeline.update.memory, root_rank, process_set)
+            unscale, window = pipeline.unscale, pipeline.window
+            saved = broadcast_object(unscale.save(window), root_rank, "loss scale", process_set)
+            unscale.prepare_load(saved, window)()
         return
     if pipeline:
-        pipeline.update.before_broadcast(optimizer, root)
+        pipeline.update.before_broadcast(optimizer, root_rank)
     is_root = place.rank == root
     own = optimizer.state_dict() if is_root else None
     slots = _slots(optimizer, local_ids)
@@ -161,15 +174,19 @@ def load_exactly(optimizer: Optimizer, state: dict[str, Any]) -> None:
         entries.clear()
         entries.update(loaded_entries)
     # A class with its own way to load has already linked what it shares to the new objects.
-    pipeline = getattr(optimizer, "_distopt", None)
-    plain_class = pipeline.update.plain_class if pipeline else type(optimizer)
-    if plain_class.load_state_dict is Optimizer.load_state_dict:
+    if loads_as_torch_does(optimizer):
         optimizer.param_groups, optimizer.state = groups, entries
 
     for group, saved in zip(groups, state.get("param_groups", ()), strict=False):
         for param, index in zip(group["params"], saved["params"], strict=True):
             if (sent := state.get("state", {}).get(index)) and param in optimizer.state:
                 _uncast(optimizer.state[param], sent, param)
+
+
+def loads_as_torch_does(optimizer: Any) -> bool:
+    pipeline = getattr(optimizer, "_distopt", None)
+    plain_class = pipeline.update.plain_class if pipeline else type(optimizer)
+    return plain_class.load_state_dict is Optimizer.load_state_dict
 
 
 def _uncast(kept: Any, sent: Any, param: Tensor) -> Any:
@@ -185,3 +202,23 @@ def _uncast(kept: Any, sent: Any, param: Tensor) -> Any:
         if kept.dtype != sent.dtype:
             return sent.to(kept.device)
     return kept
+
+
+@contextlib.contextmanager
+def undone_on_error(optimizer: Any) -> Iterator[None]:
+    """A load replaces containers or what they hold, so their contents are all that must be kept."""
+    optimizers = [optimizer, *inner_optimizers(optimizer)]
+    groups = [(each.param_groups, list(each.param_groups)) for each in optimizers]
+    states = [getattr(each, "state", {}) for each in optimizers]
+    tables = [*map(vars, optimizers), *states, *(group for _, some in groups for group in some)]
+    tables += [entry for state in states for entry in state.values() if isinstance(entry, dict)]
+    contents = list(map(dict, tables))
+    try:
+        yield
+    except BaseException:
+        for table, kept in zip(tables, contents, strict=True):
+            table.clear()
+            table.update(kept)
+        for own, some in groups:
+            own[:] = some
+        raise

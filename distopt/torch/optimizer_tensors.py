@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 from torch.optim import Optimizer
 
+from distopt.base.identity import distinct
+
 _BUMPS_MANY_VERSIONS = torch.__version__ >= "2.5"
 
 
@@ -39,14 +41,26 @@ def extra_weights_of(optimizer: Any) -> list[Tensor]:
     return list(find()) if find else []
 
 
+def has_other_weights(optimizer: Any) -> bool:
+    """Whether its parameter groups hold less than all that it reads and writes."""
+    pairs = zip(params_of(optimizer), compute_params_of(optimizer), strict=True)
+    return bool(extra_weights_of(optimizer)) or any(param is not own for param, own in pairs)
+
+
 def weights_of(optimizer: Any) -> list[Tensor]:
     return [*params_of(optimizer), *extra_weights_of(optimizer)]
 
 
 def inner_optimizers(optimizer: Any) -> list[Optimizer]:
     """Those that a wrapper, such as Lookahead or SAM, has for its own work."""
-    found = {id(each): each for each in vars(optimizer).values() if isinstance(each, Optimizer)}
-    return [each for each in found.values() if each is not optimizer]
+    found = (each for each in vars(optimizer).values() if isinstance(each, Optimizer))
+    return distinct(found, without=[optimizer])
+
+
+def describe(optimizer: Any) -> str:
+    """Checkpoints hold this text."""
+    sizes = [len(group["params"]) for group in optimizer.param_groups]
+    return f"{type(optimizer).__name__} with groups of {sizes} parameters"
 
 
 def note_writes(tensors: list[Tensor]) -> None:

@@ -181,3 +181,7 @@ class TensorRequests(Requests[Tensor]):
 
 
 requests = TensorRequests()
+
+
+def nbytes_of(tensor: Tensor) -> int:
+    return tensor.nbytes if has_plain_values(tensor) else 0

@@ -100,7 +100,7 @@ class Update:
     def after_load(self) -> None:
         pass
 
-    def before_broadcast(self, optimizer: Any, root: int) -> None:
+    def before_broadcast(self, optimizer: Any, root_rank: int) -> None:
         pass
 
 

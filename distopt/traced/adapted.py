@@ -8,8 +8,8 @@ from typing import Any
 from distopt import _core
 from distopt.base.errors import MismatchError
 from distopt.collectives.objects import allgather_object
-from distopt.traced.graph_calls import label_of
 from distopt.traced.keras_models import is_layer
+from distopt.traced.naming import label_of
 from distopt.world.process_sets import ProcessSet
 
 _WEIGHTS = ["mean", "variance", "count"]

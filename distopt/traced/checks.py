@@ -16,6 +16,7 @@ import numpy as np
 
 from distopt import _core
 from distopt.base.errors import DistoptError, MismatchError
+from distopt.base.identity import distinct
 from distopt.training import same_data
 from distopt.training.active import ActiveRanks, Table
 from distopt.training.comparison import Array, Leaf, Plain, Repairs, compare, mismatch
@@ -144,8 +145,7 @@ class Probe:
         return self.hashed + self.others if self.is_compiled else self.hashed
 
     def watch(self, variables: Sequence[Variable]) -> None:
-        known = set(map(id, self.hashed))
-        self.others = list({id(v): v for v in variables if id(v) not in known}.values())
+        self.others = distinct(variables, without=self.hashed)
 
     def encode(self, is_traced: bool) -> Table:
         _probes[number := next(_numbers)] = self

@@ -14,7 +14,7 @@ from distopt import _core
 from distopt.base.checks import check_real
 from distopt.base.errors import DistoptError
 from distopt.base.kinds import ALLGATHER, BROADCAST
-from distopt.collectives import arguments, joining
+from distopt.collectives import arguments
 from distopt.collectives.arguments import ReduceOp, check_name
 from distopt.collectives.compression import (
     Compressor,
@@ -24,22 +24,18 @@ from distopt.collectives.compression import (
     wire_of,
 )
 from distopt.collectives.requests import Requests
-from distopt.traced.checks import Probe, look, sample  # noqa: F401  (the core calls both)
-from distopt.traced.routines import Routine, routine_named, run_routine  # noqa: F401  (and that)
+from distopt.traced.checks import Probe
+from distopt.traced.naming import members_of
+from distopt.traced.routines import Routine, routine_named
 from distopt.training.active import ActiveRanks
-from distopt.world import lifecycle, process_sets, queries
-from distopt.world.process_sets import ProcessSet, global_process_set, group_of, is_member, root_in
+from distopt.world import lifecycle
+from distopt.world.process_sets import ProcessSet, global_process_set, is_member, root_in
 
 T = TypeVar("T")
 
 XLA_TARGET = "distopt_exchange"
 _WEIGHTS = "batch sizes"  # as in csrc/bindings/graphs.cpp
 _FAILURE, _QUESTION, _ROUTINE = -1, -2, -3  # kinds of CallHeader in csrc/bindings/graphs.cpp
-_INNER = "inner"
-# What "included" answers in place of 0 or 1.
-PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET = -1, -2
-# For the question "error". TensorFlow would turn what a Python op raises into an UnknownError.
-unraised: list[Exception] = []
 
 
 @dataclass(frozen=True)
@@ -218,59 +214,6 @@ def question(name: str, process_set_id: int = 0) -> GraphCall:
 def routine(python: Routine) -> GraphCall:
     """No collective of its own, but lets Python rewrite the tensors as it runs."""
     return GraphCall(_ROUTINE, python.name)
-
-
-def answer(name: str, process_set_id: int) -> int:
-    if name == "error":
-        if unraised:
-            raise unraised.pop()
-        return 0
-    if name == "join":
-        return joining.join()
-    if name not in ("size", "included"):
-        return {
-            "rank": queries.rank,
-            "local_rank": queries.local_rank,
-            "local_size": queries.local_size,
-        }[name]()
-    if name == "included" and not lifecycle.is_initialized():
-        return PROCESS_SET_ERROR_INIT
-    known = process_sets.registered()
-    if name == "included":
-        chosen = known.get(process_set_id)
-        return PROCESS_SET_ERROR_UNKNOWN_SET if chosen is None else int(is_member(chosen))
-    if process_set_id not in known:
-        raise ValueError(f"process_set_id must be one of {list(known)}, not {process_set_id}.")
-    return len(known[process_set_id].ranks)
-
-
-def label_of(variable: Any) -> str:
-    """What errors call a variable, or a tensor whose gradient is taken."""
-    return check_name(getattr(variable, "path", None) or getattr(variable, "name", "a tensor"))
-
-
-def members_of(process_set: ProcessSet) -> str:
-    """Names a set in a graph or a file. Its id would not do, since ids are used again."""
-    if process_set is global_process_set:
-        return ""
-    if process_set is process_sets.inner_set:
-        return _INNER
-    if not isinstance(process_set, ProcessSet) or process_set.ranks is None:
-        is_member(process_set)  # which explains. A set that has been removed keeps its ranks.
-    return ",".join(map(str, process_set.ranks))
-
-
-def set_of(members: str) -> ProcessSet:
-    if members == _INNER:
-        return process_sets.inner_set
-    return process_sets.with_ranks(map(int, members.split(","))) if members else global_process_set
-
-
-def engine_of(members: str) -> _core.Engine:
-    """For the core, when a graph first needs the set."""
-    if not lifecycle.is_initialized():
-        raise DistoptError("distopt is not initialised; call init() first.")
-    return group_of(set_of(members)).engine
 
 
 def ranks_together(process_set: ProcessSet) -> int:

@@ -28,6 +28,17 @@ def backend_of(library: str | None) -> str:
     return str(sys.modules["keras"].backend.backend()) if library == "keras" else "tensorflow"
 
 
+def inner_of(optimizer: Any) -> Any:
+    """What a `LossScaleOptimizer` wraps, or any other optimizer itself."""
+    return getattr(optimizer, "inner_optimizer", optimizer)
+
+
+def variables_of(thing: Any) -> list[Any]:
+    """In tf_keras's legacy optimizers, `variables` is a method."""
+    listed = getattr(thing, "variables", [])
+    return list(listed() if callable(listed) else listed)
+
+
 def is_one_of_several() -> bool:
     """Whether this process is a rank of a job that has others. It may be asked at any time."""
     is_rank = lifecycle.is_initialized() and not lifecycle.is_worker()

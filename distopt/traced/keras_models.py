@@ -3,18 +3,16 @@
 It reads Keras 3 and tf_keras by the names that they share, and imports neither.
 """
 
-import functools
-import inspect
 import math
-import numbers
 import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from distopt.traced import keras_observer
-from distopt.traced.checks import Check, Item, Probe, Variable, setting
-from distopt.traced.graph_calls import label_of, members_of
+from distopt.traced.checks import Check, Item, Probe, Variable
+from distopt.traced.keras_library import variables_of
+from distopt.traced.naming import label_of, members_of
 from distopt.training.active import ActiveRanks
 from distopt.training.replica import SMALL_MODEL_BYTES
 from distopt.world.group import Group
@@ -25,9 +23,6 @@ _TRAINED_BY, _LOCAL = "_distopt_trained_by", "local"
 _OWN_SEED = "_distopt_own_seed"
 _AROUND = "model"  # begins the keys of what is not trained here
 _NOT_NUMBERS = ("string", "variant", "resource")
-_PLAIN = {type(None), bool, int, float, str}
-_NOT_SETTINGS = {"self", "args", "kwargs", "name", "jit_compile"}
-_CLIPS = ("clipnorm", "clipvalue", "global_clipnorm")  # which legacy optimizers take as **kwargs
 
 _unstarted: weakref.WeakKeyDictionary[Group, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
@@ -98,7 +93,7 @@ class Models:
         places = {id(self._inner(variable)): i for i, variable in enumerate(trained)}
         found, counts, is_training = [], Counter[Hashable](), False
         for model, takes_part in keras_observer.models_since(since, max(since, step_began)):
-            weights = [w for layer in model._flatten_layers() for w in _own_weights(layer)]
+            weights = [w for layer in model._flatten_layers() for w in own_weights(layer)]
             held = [places[key] for w in weights if (key := id(self._inner(w))) in places]
             # Names would not do: Keras numbers them by all the layers that a rank has made.
             kind = (type(model).__name__, min(held, default=None), len(weights))
@@ -134,7 +129,7 @@ class Models:
                     continue
                 seen.add(id(self._inner(variable)))
                 if _is_statistic(variable, layer):
-                    if all(map(self._is_ours, _own_weights(layer, "trainable"))):
+                    if all(map(self._is_ours, own_weights(layer, "trainable"))):
                         contents.statistics.append(variable)
                     continue
                 label = f"the {'weight' if layer else 'variable'} {label_of(variable)!r}"
@@ -170,8 +165,7 @@ class Models:
     def _variables_of(self, thing: Any) -> Iterator[tuple[Variable, Any]]:
         """Each with its layer. Metrics and seeds are no weights, and are meant to differ."""
         if not is_layer(thing):
-            variables = [thing] if is_variable(thing) else thing.variables
-            yield from ((v, None) for v in (variables() if callable(variables) else variables))
+            yield from ((v, None) for v in ([thing] if is_variable(thing) else variables_of(thing)))
             return
         layers = list(thing._flatten_layers())
         local = [layer for layer in layers if vars(layer).get(_TRAINED_BY) == _LOCAL]
@@ -179,7 +173,7 @@ class Models:
         for layer in layers:
             if id(layer) not in skipped:
                 own = set(map(id, _batch_state_of(layer)))
-                yield from ((w, layer) for w in _own_weights(layer) if id(w) not in own)
+                yield from ((w, layer) for w in own_weights(layer) if id(w) not in own)
 
     def _is_shared(self, variable: Variable) -> bool:
         return is_numeric(variable) and not self._is_local(variable) and self._is_ours(variable)
@@ -253,58 +247,7 @@ def listing(weights: list[Item], state: list[Item], statistics: list[Variable]) 
     return Listing(weights + state, statistics, hashed)
 
 
-def hyperparameters(
-    optimizers: Sequence[Any], is_synced: bool
-) -> tuple[dict[str, Any], list[Item]]:
-    """The plain ones by their labels, and those that are variables."""
-    plain, items = {}, []
-    for number, optimizer in enumerate(optimizers):
-        for name, value in _arguments_of(optimizer, 2):
-            label = _label_of_setting(name, number)
-            if type(value) in _PLAIN:
-                plain[label] = value
-            elif len(value.shape) == 0:
-                items.append(setting(label, value, is_synced))
-    return plain, items
-
-
-def plain_attributes(optimizer: Any) -> dict[str, Any]:
-    """The hyper-parameters that a script can set, and that are no variables."""
-    own = vars(optimizer)
-    names = _argument_names(optimizer.__class__)
-    return {name: own[name] for name in names if isinstance(own.get(name), float | int)}
-
-
-def _arguments_of(thing: Any, depth: int) -> Iterator[tuple[str, Any]]:
-    """The attributes that are named after its constructor's arguments, and those of schedules."""
-    own = getattr(thing, "__dict__", {})
-    values = {name: own.get(name, own.get(f"_{name}")) for name in _argument_names(thing.__class__)}
-    for name, value in (values | dict(own.get("_hyper", ()))).items():
-        if type(value) in _PLAIN or is_variable(value):
-            yield name, value
-        elif isinstance(value, numbers.Real):
-            yield name, float(value)
-        elif isinstance(value, list | tuple):
-            yield name, repr([float(each) for each in value if isinstance(each, numbers.Real)])
-        elif callable(value) and depth:
-            yield name, f"a {type(value).__name__}"
-            yield from ((f"{name}.{key}", each) for key, each in _arguments_of(value, depth - 1))
-
-
-@functools.lru_cache(64)
-def _argument_names(kind: type) -> list[str]:
-    makers = [vars(base).get("__init__") for base in kind.__mro__]
-    names = [n for m in makers if inspect.isfunction(m) for n in inspect.signature(m).parameters]
-    return [name for name in dict.fromkeys([*names, *_CLIPS]) if name not in _NOT_SETTINGS]
-
-
-@functools.cache
-def _label_of_setting(name: str, number: int) -> str:
-    what = "the learning rate" if name.startswith("learning_rate") else "the hyper-parameter"
-    return f"{what} ({name})" + f" of optimizer {number}" * bool(number)
-
-
-def _own_weights(layer: Any, *kinds: str) -> list[Variable]:
+def own_weights(layer: Any, *kinds: str) -> list[Variable]:
     """Not those of its sublayers. A frozen layer's stay in the list for trainable ones."""
     own, suffix = vars(layer), "variables" if "_trainable_variables" in vars(layer) else "weights"
     kinds = kinds or ("trainable", "non_trainable")
@@ -315,7 +258,7 @@ def _batch_state_of(layer: Any) -> list[Variable]:
     if hasattr(layer, "_window_variables") and layer.built:
         return list(layer._window_variables())
     is_stateful = vars(layer).get("stateful") or vars(layer).get("_stateful")
-    return _own_weights(layer, "non_trainable") if is_stateful else []
+    return own_weights(layer, "non_trainable") if is_stateful else []
 
 
 def _is_statistic(variable: Variable, layer: Any) -> bool:
@@ -324,7 +267,7 @@ def _is_statistic(variable: Variable, layer: Any) -> bool:
         and layer.trainable
         and not variable.trainable
         and "float" in _dtype_of(variable)
-        and any(variable is each for each in _own_weights(layer, "non_trainable"))
+        and any(variable is each for each in own_weights(layer, "non_trainable"))
     )
 
 

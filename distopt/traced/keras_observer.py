@@ -34,10 +34,9 @@ def start(library: Any, is_differentiating: Callable[[], bool], waiter: Any = No
     return next(_clock)
 
 
-def stop(waiter: Any = None) -> None:
+def stop(waiter: Any) -> None:
     """What was observed stays known, for the other optimizers and tapes of the same step."""
-    if waiter is not None:
-        _waiting.discard(waiter)
+    _waiting.discard(waiter)
     for kind, (original, wrapper) in () if _waiting else list(_wrapped.items()):
         if kind.__call__ is wrapper:
             kind.__call__ = original

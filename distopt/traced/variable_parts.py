@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from distopt.elastic.parts import Part
-from distopt.traced.graph_calls import label_of
+from distopt.traced.naming import label_of
 
 
 class Variables(Part):

@@ -14,6 +14,7 @@ import numpy as np
 
 from distopt import _core
 from distopt.base.errors import MismatchError
+from distopt.base.wording import abridged
 from distopt.training.active import ActiveRanks, Table
 
 FLOAT32_EPSILON = 2.0**-23
@@ -161,8 +162,7 @@ def mismatch(differences: Sequence[Difference], causes: str, remedy: str) -> Mis
     first, *others = differences
     ranks = ", ".join(map(str, first.ranks[:_MOST_RANKS_NAMED]))
     ranks += " and others" if len(first.ranks) > _MOST_RANKS_NAMED else ""
-    also = ", ".join(each.label for each in others[:3])
-    also += f" and {len(others) - 3} more" if len(others) > 3 else ""
+    also = abridged([each.label for each in others], 3)
     return MismatchError(
         f"The ranks are no longer training one model: {first.label} differs between rank "
         f"{first.first_rank} and rank{'s' * (len(first.ranks) > 1)} {ranks} ({first.detail}). "

@@ -23,14 +23,14 @@ from distopt.collectives.arguments import Average, ReduceOp, Sum
 from distopt.collectives.compression import Compression, Compressor, wire_of
 from distopt.training.active import ActiveRanks, Table
 from distopt.training.lossy import quantised_mean
-from distopt.training.memory import OUTER_ROUNDED, Arrays, Memory, share_of
+from distopt.training.memory import ITEMS, OUTER_ROUNDED, SENT, WEIGHED, Arrays, Memory
+from distopt.training.merging import share_of
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 Weights = Mapping[int, Table]  # by position, in float32 or float64
 
-UPDATES, ITEMS, TRAINED = "updates", "items", "trained"
-_WEIGHED = "weighed"
+UPDATES, TRAINED = "updates", "trained"
 _MOST_UPDATES = 2**31 - 1
 _OWN_PART = 0.5  # of a weight whose outer step arrives late, as in the paper
 _NAME = "DiLoCo's outer step, for which all ranks need the same number of updates"
@@ -115,7 +115,7 @@ class OuterLoop:
         self._is_quantised = compression == Compression.int8
         kinds = [UPDATES, ITEMS, TRAINED, "anchor", "momentum"]
         self.memory = Memory(
-            kinds + [_WEIGHED, "sent"] * bool(settings.delay) + [OUTER_ROUNDED] * self._is_quantised
+            kinds + [WEIGHED, SENT] * bool(settings.delay) + [OUTER_ROUNDED] * self._is_quantised
         )
         self._ranks = ActiveRanks(global_process_set, _NAME)
         self._under_way: dict[int, tuple[int, _Transfer]] = {}  # with what it was made of
@@ -125,9 +125,9 @@ class OuterLoop:
         by_fragment = (self._settings.fragments,)
         arrays: Arrays = {UPDATES: np.zeros((), np.int32)}
         arrays[TRAINED] = np.zeros(len(weights), np.float32)
-        for kind in {ITEMS, _WEIGHED} & self.memory.kinds:
+        for kind in {ITEMS, WEIGHED} & self.memory.kinds:
             arrays[kind] = np.zeros(by_fragment, np.float32)
-        for kind in self.memory.kinds - {UPDATES, ITEMS, TRAINED, _WEIGHED}:
+        for kind in self.memory.kinds - {UPDATES, ITEMS, TRAINED, WEIGHED}:
             for position, weight in weights.items():
                 dtype = np.float32 if kind == OUTER_ROUNDED else weight.dtype
                 arrays[f"{kind}_{position}"] = np.zeros(weight.shape, dtype)
@@ -177,9 +177,9 @@ class OuterLoop:
         self._by_fragment(ITEMS)[leaving] = 0
         if not self._settings.delay:
             return self._apply(self._send(changes, items), own, 0.0)
-        self._by_fragment(_WEIGHED)[leaving] = items
+        self._by_fragment(WEIGHED)[leaving] = items
         for position, change in changes.items():
-            self._array("sent", position, change)[...] = change
+            self._array(SENT, position, change)[...] = change
         made_of = _core.fingerprint([list(changes.values()), items])
         self._under_way[leaving] = made_of, self._send(changes, items)
 
@@ -243,8 +243,8 @@ class OuterLoop:
 
     def _collect(self, fragment: int, own: Weights) -> _Transfer:
         """The transfer under way, unless a load or a merge has changed some rank's memory."""
-        sent = {position: self._array("sent", position, each) for position, each in own.items()}
-        items = float(self._by_fragment(_WEIGHED)[fragment])
+        sent = {position: self._array(SENT, position, each) for position, each in own.items()}
+        items = float(self._by_fragment(WEIGHED)[fragment])
         made_of, transfer = self._under_way.pop(fragment, (None, None))
         if transfer and transfer.group is not group_of(global_process_set):
             made_of = None

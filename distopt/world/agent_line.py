@@ -9,11 +9,14 @@ import json
 import os
 import select
 import socket
+import threading
 from typing import Any
 
 from distopt.base.errors import DistoptError
 
 VARIABLE = "_DISTOPT_AGENT"  # the name of its socket, as in distopt/launching/agent.py
+
+_sending = threading.Lock()
 
 
 def exists() -> bool:
@@ -21,7 +24,9 @@ def exists() -> bool:
 
 
 def send(kind: str, *values: Any) -> None:
-    connection().sendall(json.dumps([kind, *values]).encode() + b"\n")
+    message = json.dumps([kind, *values]).encode() + b"\n"
+    with _sending:  # a long one leaves in parts, and an elastic rank's heartbeat has its own thread
+        connection().sendall(message)
 
 
 def receive(seconds: float | None) -> Any:
@@ -60,6 +65,8 @@ def connection() -> socket.socket:
 
 
 def _let_go_in_child() -> None:
+    global _sending
+    _sending = threading.Lock()
     if connection.cache_info().currsize:
         connection().close()
         connection.cache_clear()

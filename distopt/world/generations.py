@@ -61,6 +61,7 @@ def join_next(is_stopping: Callable[[], bool]) -> None:
     seat = lifecycle.seat()
     assert seat
     lifecycle.enter_generation(seat.join(is_stopping))
+    lifecycle.resume_timeline()
 
 
 @contextlib.contextmanager

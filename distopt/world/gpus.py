@@ -18,13 +18,13 @@ from distopt.world.topology import Place
 _place = Place()
 
 
-def share_among_ranks(place: Place) -> None:
+def share_among_ranks(place: Place, may_grow: bool) -> None:
     global _place
     _place = place
-    if place.size > 1:
+    if place.size > 1 or may_grow:
         # TensorFlow would reserve nearly all memory, and leave none to NCCL.
         os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    if place.local_size > 1:
+    if place.local_size > 1 or may_grow:
         _hook_frameworks()
 
 

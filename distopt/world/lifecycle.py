@@ -85,11 +85,15 @@ def init(
         shutdown()
         raise
     workers.hand_down(_place, is_launched=launcher is not None)
-    gpus.share_among_ranks(_place)
-    if _place.rank == 0:
+    gpus.share_among_ranks(_place, may_grow=False)
+    _tell_of_start(world)
+
+
+def _tell_of_start(world: Group) -> None:
+    if world.place.rank == 0:
         if warning := unknown_variables():
             log.logger.warning("%s", warning)
-        log.logger.info("%d ranks; transport: %s", _place.size, world.transport)
+        log.logger.info("%d ranks; transport: %s", world.place.size, world.transport)
 
 
 def _take_seat(ask: Callable[..., Any], settings: Settings) -> None:
@@ -98,9 +102,11 @@ def _take_seat(ask: Callable[..., Any], settings: Settings) -> None:
 
     _seat = Seat(ask, settings)
     enter_generation(_seat.found())
-    gpus.share_among_ranks(current_place())
-    if _world and settings.timeline:
-        _open(_world, [])
+    gpus.share_among_ranks(current_place(), may_grow=True)
+    if _world:
+        _tell_of_start(_world)
+        if settings.timeline:
+            _open(_world, [])
 
 
 def enter_generation(world: Group | None) -> None:
@@ -112,6 +118,17 @@ def enter_generation(world: Group | None) -> None:
     workers.hand_down(_place, is_launched=True)
     if world and world.bootstrap:
         exits.watch_over_exit(world.bootstrap, world.settings, lambda: _world)
+
+
+def resume_timeline() -> None:
+    """In a file of this generation's own, since its ranks have other numbers."""
+    if _seat and _world and (path := _world.settings.timeline):
+        stem, suffix = os.path.splitext(path)
+        own = os.fsencode(f"{stem}.{_seat.generation}{suffix}")
+        try:
+            _world.engine.start_timeline(own, _world.settings.marks_cycles)
+        except DistoptError as error:  # training matters more
+            log.logger.warning("%s", error)
 
 
 def seat() -> Seat | None:

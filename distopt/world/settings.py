@@ -98,6 +98,10 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings:
     )
 
 
+def is_setting(variable: str) -> bool:
+    return variable.startswith(_PREFIX) or variable in _HOROVOD_FALLBACKS.values()
+
+
 def unknown_variables(environment: Mapping[str, str] = os.environ) -> str | None:
     """A warning of those that resemble no setting. A script or Kubernetes may have made them."""
     names = [name for name in _others(environment) if name.startswith(_PREFIX)]

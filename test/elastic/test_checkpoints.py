@@ -249,6 +249,44 @@ def test_no_changed_byte_is_loaded(alone, tmp_path):
             flip(path, position)
 
 
+def test_a_manifest_past_its_limit_is_not_read(alone, tmp_path, caplog):
+    train_alone(2)
+    os.truncate(saved(tmp_path)[-1] / "manifest.json", checkpoints.LARGEST_MANIFEST_BYTES + 1)
+    distopt.base.log.logger.addHandler(caplog.handler)
+    found = checkpoints.read_latest(tmp_path / "run")
+    distopt.base.log.logger.removeHandler(caplog.handler)
+    assert found.path == saved(tmp_path)[-2] and "over 100 MiB" in caplog.text
+
+
+def random_value(generator, depth, is_key=False):
+    leaves = [None, True, -(2**70), 0.1, -0.0, math.inf, "é\0\udc80", b"\xff", np.float16(0.1)]
+    if not depth or generator.random() < 0.3:
+        return generator.choice(leaves)
+    kind = generator.choice([tuple, frozenset] + [list, set, dict, OrderedDict] * (not is_key))
+    are_keys = is_key or kind not in (tuple, list)
+    items = [random_value(generator, depth - 1, are_keys) for _ in range(generator.randrange(4))]
+    if issubclass(kind, dict):
+        return kind((key, random_value(generator, depth - 1)) for key in items)
+    return kind(items)
+
+
+def typed(value):
+    if isinstance(value, dict):
+        return type(value), [(typed(key), typed(each)) for key, each in value.items()]
+    if isinstance(value, list | tuple | set | frozenset):
+        items = list(map(typed, value))
+        return type(value), items if isinstance(value, list | tuple) else sorted(items, key=repr)
+    return type(value), repr(value)
+
+
+def test_any_nest_of_plain_values_comes_back_with_its_types():
+    generator = random.Random(0)
+    for _ in range(500):
+        value = random_value(generator, 4)
+        text = json.dumps(encoding.encode(value), allow_nan=False)
+        assert typed(encoding.decode(json.loads(text))) == typed(value)
+
+
 def test_what_is_refused_loads_nothing(alone, tmp_path):
     train_alone(3)
     before = sorted(tmp_path.glob("run/commit-*/*"))

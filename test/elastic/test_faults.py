@@ -1,5 +1,6 @@
 """Ranks are lost and added under distoptrun, and the result is that of one undisturbed process."""
 
+import json
 import os
 import re
 import signal
@@ -264,6 +265,36 @@ def test_launch_from_python(tmp_path, monkeypatch):
     assert distopt.launch(work, 2, min_np=2) == [(0, 7), (1, 7)]
     assert (tmp_path / "once-kill").exists()
     assert_undisturbed(tmp_path, 7)
+
+
+@pytest.mark.full
+def test_a_result_that_takes_several_heartbeats_to_send():
+    def work():
+        from distopt.world.elastic import seat
+
+        seat._BEAT_SECONDS = 0.001
+        distopt.init()
+        return bytes(20_000_000)
+
+    assert distopt.launch(work, 2, min_np=2) == [bytes(20_000_000)] * 2
+
+
+@pytest.mark.full
+def test_each_generation_writes_a_timeline_and_unknown_variables_are_named(tmp_path):
+    program = """
+        from elastic.plain import make_state, train
+        from elastic.support import die_once
+
+        train(make_state(), 7, lambda _, step: step == 3 and die_once("kill", 0))
+    """
+    job = run(
+        tmp_path, "-np 2 --min-np 2", program, {"DISTOPT_TIMELINE": "t.json", "DISTOPT_X": "1"}
+    )
+    assert job.status == 0 and "have no effect: ['DISTOPT_X']" in job.err
+    traces = sorted(tmp_path.glob("t*.json"))
+    assert len(traces) >= 2 and traces[-1].name == "t.json"
+    for trace in traces[-2:]:
+        assert {event["pid"] for event in json.loads(trace.read_text())} == {0, 1}
 
 
 @pytest.mark.parametrize(

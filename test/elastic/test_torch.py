@@ -24,11 +24,12 @@ ROOT = Path(__file__).parents[2]
     "env",
     [
         {"DISTOPT_OVERLAP": "on"},
-        pytest.param({"DISTOPT_TRANSPORT": "mpi"}, marks=pytest.mark.full),
-        pytest.param({"DISTOPT_TRANSPORT": "torch"}, marks=pytest.mark.full),
+        {"DISTOPT_TRANSPORT": "mpi"},
+        {"DISTOPT_TRANSPORT": "torch"},
     ],
     ids=["overlap", "network", "gloo"],
 )
+@pytest.mark.full
 def test_ranks_are_lost_and_added(tmp_path, env):
     program = """if True:
         def at(place, step):

@@ -120,6 +120,45 @@ def test_strangers_and_garbage_do_not_reach_a_rank(encrypts):
         assert first.take(1, 5, 30) == b"real" and first.lost() is second.lost() is None
 
 
+def test_of_random_frames_a_rank_gets_exactly_the_well_formed():
+    generator, expected = random.Random(0), []
+    key = hmac.digest(_SECRET.encode(), b"salt", "sha256")
+    password = [(zmq.PLAIN_USERNAME, b"distopt"), (zmq.PLAIN_PASSWORD, key)]
+    with pair_of_meshes(False) as ((first, _), address), dealers(address, password) as [insider]:
+        for _ in range(900):
+            channel, sender = (
+                generator.choice([1, 1, 7]),
+                generator.choice([1, 1, -1, 2, 2**31 - 1]),
+            )
+            head, body = envelope(channel, 5, sender), generator.randbytes(generator.randrange(40))
+            cut = generator.randrange(len(head))
+            forms = [[head + body], [head, body], [head[:cut]], [head[:cut], head[cut:] + body]]
+            insider.send_multipart(forms[form := generator.randrange(len(forms))])
+            expected += [body] * (channel == sender == 1 and form < 2)
+        insider.send(envelope(1, 5, 1) + b"the last")
+        assert [first.take(1, 5, 30) for _ in expected] == expected and len(expected) > 50
+        assert first.take(1, 5, 30) == b"the last"
+
+
+def test_random_offers_do_not_disturb_the_rendezvous():
+    generator, address = random.Random(0), f"tcp://127.0.0.1:{free_port()}"
+    keys, fields = mesh.curve_keys(b"secret"), [None, -1, 0, 2, 2**70, 0.5, "1", [], {"a": 1}]
+    with contextlib.ExitStack() as cleanup:
+        server, client = Server(address, 2, b"secret"), Client(address, 1, 2, b"secret")
+        for store, value in (server, "first"), (client, "second"):
+            cleanup.callback(store.close)
+            store.offer(value)
+        with dealers(address, *[curve_client(keys[0], keys)] * 2) as (insider, bloated):
+            bloated.send(json.dumps([1, 1, 2, "x" * (64 << 10)]).encode())
+            for _ in range(500):
+                offer = [1, generator.choice(fields), 2, *generator.choices(fields, k=2)]
+                text = json.dumps(offer[: generator.randrange(6)]).encode()
+                insider.send(text[: generator.choice([None, generator.randrange(len(text))])])
+            assert server.collect(0.5) is None
+        assert client.collect(0) is None
+        assert server.collect(30) == client.collect(30) == ["first", "second"]
+
+
 def test_strangers_and_garbage_do_not_reach_the_rendezvous():
     address = f"tcp://127.0.0.1:{free_port()}"
     with contextlib.ExitStack() as cleanup:

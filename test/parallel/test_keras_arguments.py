@@ -98,6 +98,21 @@ def test_settings_that_would_apply_twice_or_differ_between_ranks_are_refused(fam
         twins.step(noise(0))
     with pytest.raises(dist.MismatchError, match="flushed after 2 passes"):
         twins.optimizer.flush()
+    assert kit.iterations(twins.optimizer) == 1 + dist.rank()
+
+    built = kit.optimizers.SGD()
+    built.build([variable := kit.keras.Variable([1.0])])
+    variable.overwrite_with_gradient = True
+    with pytest.raises(dist.DistoptError, match="float8"):
+        dist.DistributedOptimizer(built)
+
+    twins = Twins(kit, lambda: kit.adam(gradient_accumulation_steps=4))
+    for _ in range(1 + dist.rank()):
+        twins.step(noise(0))
+    with pytest.raises(dist.MismatchError, match="flushed after 2 passes"):
+        twins.optimizer.flush()
+    twins.step(noise(0))
+    assert not twins.optimizer.stepped
 
 
 @families("torch", "tf_keras")

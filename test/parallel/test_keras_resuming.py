@@ -165,3 +165,35 @@ def test_a_damaged_or_newer_window_is_refused(family):
             np.save(file, array)
         with pytest.raises(dist.DistoptError, match=message):
             resuming.load(file.getvalue())
+
+
+@sampled("torch")
+def test_ranks_keep_their_own_sums_for_local_weights(family, tmp_path):
+    kit, path = kit_of(family), str(tmp_path / f"{dist.rank()}.{WEIGHTS.get(family, 'weights.h5')}")
+
+    def create():
+        model = kit.model()
+        optimizer = dist.DistributedOptimizer(kit.adam(), accumulate=3, local=[model.layers[-1]])
+        model.compile(optimizer, "mean_squared_error", run_eagerly=family != "jax")
+        if family != "legacy":
+            optimizer.build(model.trainable_variables)
+        return model
+
+    fit(model := create(), 4)
+    model.save_weights(path)
+    (resumed := create()).load_weights(path)
+    for each in model, resumed:
+        fit(each, 2)
+    for weights, expected in zip(resumed.get_weights(), model.get_weights(), strict=True):
+        np.testing.assert_array_equal(weights, expected)
+
+
+@families("tensorflow")
+def test_a_local_embedding_of_each_ranks_own_size_ends_an_epoch_within_a_window(family):
+    kit = kit_of(family)
+    table = kit.layers.Embedding(5 + dist.rank(), 2)
+    model = kit.keras.Sequential([kit.keras.Input((), dtype="int32"), table, kit.layers.Dense(1)])
+    optimizer = dist.DistributedOptimizer(kit.adam(), accumulate=2, local=[table])
+    model.compile(optimizer, "mean_squared_error", jit_compile=False)
+    model.fit(np.arange(3) + dist.rank(), np.ones(3), 1, epochs=2, verbose=0)
+    assert kit.iterations(optimizer) == 3

@@ -28,7 +28,7 @@ from collective_cases import (
 from devices import on_each_device, on_gloo, restart, traffic, use_device
 from distopt import Adasum, Max, Min, MismatchError, Sum, _core
 from distopt.base.kinds import ALLREDUCE
-from distopt.torch.distributed import Transfer, channel, gpus, link, scatter
+from distopt.torch.distributed import Transfer, channel, connecting, gpus, scatter
 from distopt.world.lifecycle import current_world
 
 
@@ -78,7 +78,7 @@ def test_reductions_of_any_dtype_op_shape_and_layout(device):
 @pytest.mark.parametrize("hosts", [[[0, 1], [2, 3]], [[0, 2, 3], [1]], [[0], [1, 3], [2]]])
 def test_reductions_within_each_host_first(device, hosts):
     def connect(group, device):
-        connected = link.connect(group, device)
+        connected = connecting.connect(group, device)
         connected.hosts = hosts
         return connected
 
@@ -149,7 +149,7 @@ def test_a_job_of_one(device):
 def test_one_rank_needs_no_backend_unless_it_asks_for_one(device):
     def connect(group, device):
         settings = dataclasses.replace(group.settings, transport="auto")
-        return link.connect(mock.Mock(place=group.place, settings=settings), device)
+        return connecting.connect(mock.Mock(place=group.place, settings=settings), device)
 
     restart(transport="torch")  # or no CPU tensor would come this way
     with mock.patch.object(channel, "connect", connect):
@@ -188,9 +188,9 @@ def test_the_store_that_nccl_polls_outlives_the_link_of_rank_0():
     with (
         mock.patch.object(torch.distributed, "is_nccl_available", lambda: True),
         mock.patch.object(gpus, "identity", lambda _: f"GPU {dist.rank()}"),
-        mock.patch.multiple(link, _nccl=lambda *_: mock.Mock(), _nccl_stores=[]),
+        mock.patch.multiple(connecting, _nccl=lambda *_: mock.Mock(), _nccl_stores=[]),
     ):
-        own = link.connect(current_world(), torch.device("cuda"))
+        own = connecting.connect(current_world(), torch.device("cuda"))
         dist.barrier()
         if dist.rank() == 0:
             own.close()
@@ -403,7 +403,7 @@ def test_where_the_backend_cannot_run_the_host_carries_all_after_one_warning():
             mock.patch.object(torch.distributed, "is_gloo_available", lambda: rank == 0)
         )
         stack.enter_context(
-            mock.patch.object(link.logger, "warning", lambda text, why: warnings.append(why))
+            mock.patch.object(connecting.logger, "warning", lambda text, why: warnings.append(why))
         )
         sent, own = stack.enter_context(traffic()), torch.arange(2.0) + 10 * rank
         assert dist.allreduce(own).tolist() == [5, 6]

@@ -8,7 +8,7 @@ import torch
 
 import distopt.torch as dist
 from devices import on_each_device, on_gloo, restart, traffic, use_device
-from distopt.torch.distributed import link
+from distopt.torch.distributed import connecting
 from gpu_marks import NEEDS_GPU, needs_gpu
 from sharded import adamw, state_elements
 from twins import (
@@ -48,9 +48,11 @@ def test_gradients_travel_in_one_bucket(device):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=NEEDS_GPU)])
 def test_ranks_that_share_a_gpu_train_through_the_host(device):
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(link.gpus, "identity", lambda _: "one GPU"))
+        stack.enter_context(mock.patch.object(connecting.gpus, "identity", lambda _: "one GPU"))
         if device == "cpu":
-            stack.enter_context(mock.patch.object(link, "find_obstacle", lambda *_: "they share."))
+            stack.enter_context(
+                mock.patch.object(connecting, "find_obstacle", lambda *_: "they share.")
+            )
         stack.enter_context(overlapping())
         sent = stack.enter_context(traffic())
         for shard in (False, True):

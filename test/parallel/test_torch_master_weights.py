@@ -90,3 +90,30 @@ def test_gradients_too_small_for_float16_reach_the_master_weights(shard, clip):
     moment = optimizer.state_dict()["state"][0]["exp_avg"]
     torch.testing.assert_close(moment, expected, rtol=1e-6, atol=0)
     assert shard or not model[0].grad.any()
+
+
+def on_the_weights_memory(model, averages=True):
+    masters = [param.detach().float() for param in model.parameters()]
+    copies = [master.clone() for master in masters] if averages else None
+    return dist.FusedAdamSWA(masters, model.parameters(), copies, 0.75, lr=0.01)
+
+
+@pytest.mark.ranks(1, 2)
+@pytest.mark.parametrize("clip", [None, dist.ClipNorm(1e6)])
+def test_sharded_masters_may_share_the_memory_of_float32_weights(clip):
+    model, reference = mlp(0).float(), mlp(0).float()
+    optimizer = dist.DistributedOptimizer(on_the_weights_memory(model), shard=True, clip=clip)
+    plain = torch.optim.Adam(reference.parameters(), lr=0.01)
+    for step in range(3):
+        for each, net in (optimizer, model), (plain, reference):
+            each.zero_grad()
+            net(batch(step, 0).float()).square().mean().backward()
+            each.step()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("options", [{"op": dist.Adasum}, {"local_steps": dist.DiLoCo(2)}])
+def test_what_combines_updates_refuses_such_masters(options):
+    with pytest.raises(ValueError, match="copies or averages of the weights"):
+        dist.DistributedOptimizer(on_the_weights_memory(mlp(0).float(), False), **options)

@@ -151,3 +151,34 @@ def test_the_state_of_another_model_is_refused():
 def test_the_manuals_example(jobs, tmp_path):
     assert jobs.run(recipe("sharding", 0)).status == 0
     assert torch.load(tmp_path / "checkpoint.pt")["optimizer"]["state"][0]["step"] == 10
+
+
+@pytest.mark.ranks(2)
+def test_a_pass_that_lacks_the_loss_scale_changes_no_weight():
+    model = torch.nn.Linear(4, 2)
+    plain = torch.optim.Adam(model.parameters())
+    optimizer = dist.DistributedOptimizer(plain, model, shard=True, loss_scale="dynamic")
+    before = model.weight.detach().clone()
+    model(torch.ones(4)).sum().backward()
+    with pytest.raises(dist.DistoptError, match=r"Call optimizer.backward\(loss\)"):
+        optimizer.step()
+    assert torch.equal(model.weight, before)
+    optimizer.zero_grad()
+    optimizer.backward(model(torch.ones(4)).sum())
+    optimizer.step()
+    torch.testing.assert_close(model.weight, before - 1e-3)
+
+
+@pytest.mark.ranks(4)
+def test_a_loaded_state_is_broadcast_beyond_the_optimizers_own_set():
+    sets = [dist.add_process_set(ranks) for ranks in ([0, 1], [2, 3])]
+    model = torch.nn.Linear(4, 2)
+    plain = torch.optim.Adam(model.parameters())
+    optimizer = dist.DistributedOptimizer(plain, shard=True, process_set=sets[dist.rank() // 2])
+    (model(torch.ones(4)).sum() * (1 + dist.rank() // 2)).backward()
+    optimizer.step()
+    saved = optimizer.state_dict()
+    if dist.rank() == 2:
+        optimizer.load_state_dict(saved)
+    dist.broadcast_optimizer_state(optimizer, 2)
+    assert torch.allclose(optimizer.state_dict()["state"][0]["exp_avg"], torch.tensor(0.2))

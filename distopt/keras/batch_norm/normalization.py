@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 from distopt.base.checks import check_integer
-from distopt.traced import graph_calls
+from distopt.traced import graph_calls, naming
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 Tensor = Any
@@ -36,7 +36,7 @@ class Normalization:
     def _is_shared(self) -> bool:
         if not self._synchronizes:
             return False
-        return graph_calls.ranks_together(graph_calls.set_of(self._members)) > 1
+        return graph_calls.ranks_together(naming.set_of(self._members)) > 1
 
     def _adopt(self, synchronized: bool, members: str) -> None:
         """All that a plain layer needs to become this one."""
@@ -60,7 +60,7 @@ class Normalization:
         def over_ranks(values: Tensor) -> Tensor:
             if not self._is_shared():
                 return values
-            return self._sum_over_ranks(values, NAME, graph_calls.set_of(self._members))
+            return self._sum_over_ranks(values, NAME, naming.set_of(self._members))
 
         def like_inputs(variable: Any) -> Tensor:
             return ops.reshape(ops.cast(variable, dtype), shape)
@@ -213,7 +213,7 @@ def check_accumulate(accumulate: Any) -> int:
 
 def _members_of(process_set: ProcessSet | str) -> str:
     """A saved configuration holds the text."""
-    return process_set if isinstance(process_set, str) else graph_calls.members_of(process_set)
+    return process_set if isinstance(process_set, str) else naming.members_of(process_set)
 
 
 def check_supported(layer: Any) -> None:
@@ -231,7 +231,7 @@ def convert(
     """Changes the layers' classes, since nothing can rebuild a subclassed model around new ones."""
     if check_accumulate(accumulate) == 1 and not synchronized:
         raise ValueError("There is nothing to convert to; pass synchronized=True or accumulate.")
-    members = graph_calls.members_of(process_set)
+    members = naming.members_of(process_set)
     known = (classes.Plain, classes.SyncBatchNormalization, classes.AccumBatchNormalization)
     everything = list(model._flatten_layers())
     layers = [layer for layer in everything if isinstance(layer, classes.ANY_BATCH_NORMALIZATION)]

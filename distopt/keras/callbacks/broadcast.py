@@ -9,7 +9,7 @@ from distopt.keras.frameworks import framework_named
 from distopt.keras.models import pipelines_of, shared_weights
 from distopt.keras.update.ranks import Ranks
 from distopt.traced import adapted, keras_models, learners
-from distopt.traced.keras_library import backend_of, library_of
+from distopt.traced.keras_library import backend_of, library_of, variables_of
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member, root_in
 
 _NAME = "BroadcastGlobalVariablesCallback"
@@ -72,7 +72,7 @@ def _build_alike(model: Any, root_rank: int, process_set: ProcessSet) -> bool:
 def _broadcast_model(model: Any, root_rank: int, process_set: ProcessSet, local: list[Any]) -> None:
     optimizer = model.optimizer
     # A rank that has loaded a checkpoint has slots that the others have yet to create.
-    if len(set(allgather_object(len(_state_of(optimizer)), _NAME, process_set))) > 1:
+    if len(set(allgather_object(len(variables_of(optimizer)), _NAME, process_set))) > 1:
         if not hasattr(optimizer, "build"):
             optimizer._create_all_weights(model.trainable_weights)
         elif not getattr(optimizer, "built", getattr(optimizer, "_built", False)):
@@ -81,7 +81,7 @@ def _broadcast_model(model: Any, root_rank: int, process_set: ProcessSet, local:
     excluded = set(map(id, local))
     weights = [w for w in model.weights if hasattr(w, "assign") and id(w) not in excluded]
     weights = shared_weights(model, weights)
-    state = [] if (pipelines := pipelines_of(model)) else _state_of(optimizer)
+    state = [] if (pipelines := pipelines_of(model)) else variables_of(optimizer)
     for pipeline in pipelines:
         state += pipeline.shared_state() + pipeline.scales()
     framework = framework_named(backend_of(library_of(model)))
@@ -97,8 +97,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return (tuple if isinstance(value, tuple) else list)(map(_plain, value))
     return value
-
-
-def _state_of(optimizer: Any) -> list[Any]:
-    variables = getattr(optimizer, "variables", [])
-    return list(variables if isinstance(variables, list) else variables())

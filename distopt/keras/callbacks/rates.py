@@ -8,7 +8,7 @@ from distopt.base.checks import check_integer, check_real
 from distopt.collectives.objects import allgather_object
 from distopt.keras.fit.callback import Callback, Logs, check_set
 from distopt.keras.models import pipelines_of
-from distopt.traced.keras_library import library_of
+from distopt.traced.keras_library import inner_of, library_of
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 
@@ -131,7 +131,7 @@ def _most_steps(model: Any, steps: int) -> int:
 
 
 def _check_settable(optimizer: Any) -> None:
-    inner = _inner(optimizer)
+    inner = inner_of(optimizer)
     rate = getattr(inner, "_hyper", {}).get("learning_rate", getattr(inner, "_learning_rate", None))
     if callable(rate) or hasattr(inner, "optimizers"):
         raise ValueError(
@@ -141,21 +141,17 @@ def _check_settable(optimizer: Any) -> None:
 
 
 def _rate_of(optimizer: Any) -> float:
-    return float(_inner(optimizer).learning_rate.numpy())
+    return float(inner_of(optimizer).learning_rate.numpy())
 
 
 def _change_rate(optimizer: Any, rate: float, corrects_momentum: bool) -> None:
-    optimizer, old = _inner(optimizer), _rate_of(optimizer)
+    optimizer, old = inner_of(optimizer), _rate_of(optimizer)
     optimizer.learning_rate.assign(rate)
     new = _rate_of(optimizer)
     # A traced step holds `momentum` as a constant, so the velocities are scaled instead.
     if corrects_momentum and old > 0 and new != old:
         for velocity in _velocities(optimizer):
             velocity.assign(velocity * (new / old))
-
-
-def _inner(optimizer: Any) -> Any:
-    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
 def _velocities(optimizer: Any) -> list[Any]:

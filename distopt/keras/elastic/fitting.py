@@ -9,7 +9,7 @@ from typing import Any
 from distopt.base.errors import DistoptError
 from distopt.collectives.objects import allgather_object
 from distopt.keras.fit.callback import Callback, EarlyCallback, Logs
-from distopt.keras.models import leaves
+from distopt.keras.objects import leaves
 from distopt.traced.keras_library import library_of
 from distopt.training.batches.sampler import BatchSampler, Update
 

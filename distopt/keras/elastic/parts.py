@@ -9,8 +9,8 @@ from distopt.keras.frameworks import framework_named
 from distopt.keras.frameworks.base import Variable
 from distopt.keras.models import has_local_variables
 from distopt.keras.update.pipeline import Pipeline
-from distopt.traced import adapted, keras_models
-from distopt.traced.keras_library import backend_of, library_of
+from distopt.traced import adapted, keras_hyperparameters, keras_models
+from distopt.traced.keras_library import backend_of, inner_of, library_of, variables_of
 from distopt.traced.variable_parts import Variables
 from distopt.training import memory
 from distopt.training.batches.plan import BatchPlan
@@ -33,7 +33,7 @@ def find_part(value: Any, model: Any) -> Part | None:
 
 def build(optimizer: Any, variables: Sequence[Variable]) -> None:
     """A newcomer needs the variables that the others' values go into."""
-    if not hasattr(inner := getattr(optimizer, "inner_optimizer", optimizer), "build"):
+    if not hasattr(inner := inner_of(optimizer), "build"):
         inner._create_all_weights(variables)
     elif not _is_built(optimizer):
         (optimizer if library_of(optimizer) == "keras" else inner).build(variables)
@@ -97,13 +97,13 @@ class OptimizerPart(_KerasVariables):
             variables = pipeline.family.state() + pipeline.scales()
             self._parts = pipeline.family.parts()
         else:
-            listed, self._parts = optimizer.variables, [optimizer]
+            self._parts = [optimizer]
             rate = getattr(optimizer, "_learning_rate", getattr(optimizer, "learning_rate", None))
-            variables = [*(listed() if callable(listed) else listed), rate]
+            variables = [*variables_of(optimizer), rate]
         super().__init__(optimizer, list(filter(keras_models.is_variable, variables)))
 
     def read(self) -> Any:
-        settings = list(map(keras_models.plain_attributes, self._parts))
+        settings = list(map(keras_hyperparameters.plain_attributes, self._parts))
         tree = {"variables": super().read(), "settings": settings}
         if self.pipeline and (arrays := self.pipeline.memory.arrays):
             tree[memory.KEY] = {"format": memory.FORMAT, "arrays": dict(arrays)}
@@ -169,5 +169,5 @@ def _pipeline_of(optimizer: Any) -> Pipeline | None:
 def _is_built(optimizer: Any) -> bool:
     if library_of(optimizer) == "keras":
         return bool(optimizer.built)
-    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    inner = inner_of(optimizer)
     return hasattr(inner, "_index_dict") if hasattr(inner, "build") else bool(inner.weights)

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from distopt.base.checks import check_integer
+from distopt.base.identity import distinct
 from distopt.collectives.joining import join
 from distopt.elastic import ObjectState
 from distopt.elastic.parts import Part
@@ -119,7 +120,6 @@ class KerasState(ObjectState):
         for leaf in leaves:
             if isinstance(leaf, OptimizerPart) and leaf.pipeline:
                 others += leaf.pipeline.replica.models.attached
-        known = {id(leaf.target) for leaf in leaves}
-        new = {id(each): each for each in others if id(each) not in known}.values()
+        new = distinct(others, without=(leaf.target for leaf in leaves))
         found = filter(None, map(self._find_part, new))
         return parts | {f"attached {i}": part for i, part in enumerate(found)}

@@ -11,7 +11,9 @@ from typing import Any, ClassVar
 from distopt.keras.families.saved import Saved, checkpoint_attributes
 from distopt.keras.frameworks.base import Variable
 from distopt.keras.update.pipeline import Pipeline
+from distopt.keras.update.scaling import Scaler
 from distopt.traced.arguments import check_attached
+from distopt.traced.keras_models import is_variable
 
 
 class Reading:
@@ -40,7 +42,7 @@ class Distributed:
 
     def register_local_var(self, var: Variable) -> None:
         """Keeps a variable out of the exchange and the broadcast: each rank trains its own."""
-        if not (hasattr(var, "assign") and hasattr(var, "trainable")):
+        if not is_variable(var):
             raise TypeError(f"var must be a variable, not {type(var).__name__}.")
         self._distopt.register_local(var)
 
@@ -109,6 +111,9 @@ class Distributed:
             pipeline.resuming, pipeline.family.has_loaded_state
         )
         return saved
+
+    def _distopt_scaler(self) -> Scaler | None:
+        return self._distopt.own_scaler
 
     def _distopt_plain_twin(self) -> Any:
         """The plain optimizer, with the very same state."""

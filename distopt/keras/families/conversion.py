@@ -72,6 +72,7 @@ def _check(family: Family, outermost: Any, settings: Settings) -> None:
             f"The optimizer's {replaced[0]} was replaced on the instance, and would bypass the "
             "exchange. Override it in a subclass instead."
         )
+    family.check(family.known_variables())
     is_scaling = outermost is not optimizer
     if is_scaling:
         _check_scaling(family, outermost)

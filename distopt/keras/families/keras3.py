@@ -16,11 +16,11 @@ from distopt.keras.families.base import Distributed
 from distopt.keras.families.saved import Saved
 from distopt.keras.frameworks import framework_named
 from distopt.keras.frameworks.base import Tensor, Variable
-from distopt.keras.update.family import Family, listed_slots
+from distopt.keras.update.family import Family, listed_slots, not_built_for
 from distopt.keras.update.pipeline import Update
 from distopt.keras.update.scaling import Scaler, policy_of
-from distopt.traced.graph_calls import label_of
 from distopt.traced.keras_models import is_layer
+from distopt.traced.naming import label_of
 
 if int(keras.__version__.partition(".")[0]) < 3:
     raise DistoptError(
@@ -128,9 +128,6 @@ class _Optimizer(Distributed):
     def _distopt_family(self) -> Keras3:
         return cast(Keras3, self._distopt.family)
 
-    def _distopt_scaler(self) -> Scaler | None:
-        return self._distopt.own_scaler
-
     def _distopt_add(self, grads: Any, variables: Any, update: Update, weight: Any) -> None:
         if len(grads) == 0:
             return
@@ -211,10 +208,7 @@ class Keras3(Family):
             optimizer.built = True
         known = set(map(self.framework.key, self.known_variables()))
         if unknown := [v for v in variables if self.framework.key(v) not in known]:
-            raise ValueError(
-                f"The optimizer was not built for the variable {label_of(unknown[0])!r}. Build it "
-                "with all variables first, or create a new one for the new set."
-            )
+            raise not_built_for(unknown[0])
 
     def update(self, gradients: list[Any], variables: list[Variable]) -> None:
         self.optimizer.apply(gradients, variables)

@@ -16,9 +16,8 @@ from distopt.keras.families.base import Distributed, Reading
 from distopt.keras.families.saved import Saved
 from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.frameworks.tensorflow import FRAMEWORK as _FRAMEWORK
-from distopt.keras.update.family import Family, listed_slots
+from distopt.keras.update.family import Family, listed_slots, not_built_for
 from distopt.keras.update.scaling import Scaler, policy_of
-from distopt.traced.graph_calls import label_of
 from distopt.training.loss_scale import NoScale
 
 _Pairs = list[tuple[Any, Variable]]
@@ -102,9 +101,6 @@ class _Optimizer(Distributed):
 
     def _distopt_family(self) -> _TfKeras:
         return cast(_TfKeras, self._distopt.family)
-
-    def _distopt_scaler(self) -> Scaler | None:
-        return self._distopt.own_scaler
 
     @_FRAMEWORK.untraced
     def _distopt_differentiate(self, method: str, loss: Any, *args: Any, tape: Any) -> _Pairs:
@@ -210,10 +206,7 @@ class New(_TfKeras):
         known = getattr(optimizer, "_index_dict", None)
         for variable in variables:
             if known is not None and optimizer._var_key(variable) not in known:
-                raise ValueError(
-                    f"The optimizer was not built for the variable {label_of(variable)!r}. Build "
-                    "it with all variables first, or create a new one for the new set."
-                )
+                raise not_built_for(variable)
 
     def is_built(self) -> bool:
         return hasattr(self.optimizer, "_index_dict")

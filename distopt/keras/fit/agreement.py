@@ -10,10 +10,11 @@ from distopt.base.errors import DistoptError, MismatchError
 from distopt.base.log import logger
 from distopt.collectives.arguments import Max
 from distopt.keras import samples
-from distopt.keras.fit import start, uneven, writers
+from distopt.keras.fit import first_step, start, uneven, writers
 from distopt.keras.fit.callback import Callback, Logs, in_order
 from distopt.keras.fit.logs import MetricAverageCallback
-from distopt.keras.models import has_local_variables, shadow, shared_weights
+from distopt.keras.models import has_local_variables, shared_weights
+from distopt.keras.objects import shadow
 from distopt.keras.update.pipeline import Pipeline
 from distopt.traced import keras_seeds
 from distopt.training import same_data
@@ -118,7 +119,9 @@ class Fit:
             self._resume(ranks, epochs[0])
         if ranks and is_new:
             self._undo.callback(
-                samples.around_first_step(model, self._data, self._compare, self._after_first_step)
+                first_step.around_first_step(
+                    model, self._data, self._compare, self._after_first_step
+                )
             )
 
     def agree(self, place: str) -> None:
@@ -317,7 +320,7 @@ class Guard(Callback):
         self._check, self._data, self._undo = check, data, undo
 
     def on_train_begin(self, logs: Logs = None) -> None:
-        undo = samples.around_first_step(self.model, self._data, self._check, lambda: None)
+        undo = first_step.around_first_step(self.model, self._data, self._check, lambda: None)
         self._undo.callback(undo)
 
 

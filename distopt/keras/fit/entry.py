@@ -9,7 +9,8 @@ from typing import Any
 from distopt.keras import samples
 from distopt.keras.batch_norm import synchronized
 from distopt.keras.fit import start, unwrapped
-from distopt.keras.models import is_keras_own, leaves, pipelines_of, shadow
+from distopt.keras.models import pipelines_of
+from distopt.keras.objects import is_keras_own, leaves, shadow
 from distopt.keras.update.pipeline import Pipeline
 from distopt.traced import keras_seeds
 from distopt.training.active import ActiveRanks

@@ -13,9 +13,11 @@ from distopt import _core
 from distopt.base.errors import DistoptError
 from distopt.keras import samples
 from distopt.keras.families.conversion import family_of
-from distopt.keras.models import is_keras_own, own_trainables, pipelines_of
+from distopt.keras.models import pipelines_of
+from distopt.keras.objects import is_keras_own
 from distopt.keras.values import to_array
-from distopt.traced.keras_library import is_one_of_several
+from distopt.traced.keras_library import inner_of, is_one_of_several
+from distopt.traced.keras_models import own_weights
 from distopt.training.active import ActiveRanks
 from distopt.world.process_sets import ProcessSet, global_process_set
 
@@ -59,7 +61,7 @@ def check_for(model: Any) -> Callable[[int | None], None] | None:
         return None
     # A step of the user's own may exchange through a tape, unless an optimizer did that before.
     has_plain_step = is_keras_own(type(model).train_step)
-    layers = filter(own_trainables, model._flatten_layers())
+    layers = (each for each in model._flatten_layers() if own_weights(each, "trainable"))
     known = (each for each in layers if each in _shared and (has_plain_step or each.trainable))
     ranks = next((_shared[layer] for layer in known), None)
     if ranks is not None:
@@ -75,7 +77,7 @@ def check_for(model: Any) -> Callable[[int | None], None] | None:
 def _has_state(model: Any) -> bool:
     """`evaluate` may build an optimizer too, but makes no update."""
     with contextlib.suppress(TypeError):  # no optimizer of Keras's
-        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
+        optimizer = inner_of(model.optimizer)
         if family_of(optimizer)(optimizer).is_built():
             return model.test_function is None or bool(to_array(optimizer.iterations))
     return False

@@ -18,7 +18,7 @@ from distopt.collectives.arguments import Sum
 from distopt.keras.batch_norm.synchronized import mixes_ranks
 from distopt.keras.families.base import Distributed
 from distopt.keras.frameworks.base import Framework, Tensor
-from distopt.keras.models import is_keras_own, leaves, shadow
+from distopt.keras.objects import is_keras_own, leaves, shadow
 from distopt.keras.update.exchange import Exchange
 from distopt.keras.update.pipeline import Pipeline
 from distopt.world.process_sets import global_process_set, registered

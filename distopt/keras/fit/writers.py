@@ -2,13 +2,11 @@
 
 import contextlib
 import os
-import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from distopt.keras.models import is_keras_own, shadow
-from distopt.traced.keras_library import is_one_of_several
+from distopt.keras.objects import is_keras_own, shadow
 from distopt.world.queries import rank
 
 Target = tuple[str, str]  # a class of callbacks, and where it writes
@@ -37,7 +35,7 @@ def target_of(callback: Any) -> Target | None:
 
 
 def period_of(callback: Any) -> Period | None:
-    if not isinstance(batches := getattr(callback, "save_freq", None), int):
+    if not isinstance(batches := getattr(callback, "save_freq", None), int) or not batches:
         return None
     return batches, getattr(callback, "_batches_seen_since_last_saving", 0)
 
@@ -68,37 +66,3 @@ def _divert(callback: Any, place: str, undo: contextlib.ExitStack) -> None:
         is_path = isinstance(value, str | os.PathLike) and name != "monitor"
         if is_path and f"{value}/".startswith(f"{place}/"):
             undo.callback(shadow(callback, name, other + str(value).removeprefix(place)))
-
-
-def around_save(original: Any) -> Callable[..., Any]:
-    """Ranks that all save a model each write a whole file, and then give it its name."""
-
-    def save(self: Any, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        if args or not (is_one_of_several() and _is_one_local_file(filepath, kwargs)):
-            return original(self, filepath, *args, **kwargs)
-        target = os.path.realpath(filepath)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=os.path.dirname(target)) as folder:
-            draft = os.path.join(folder, os.path.basename(filepath))
-            result = original(self, draft, **kwargs)
-            with contextlib.suppress(FileNotFoundError):
-                shutil.copymode(target, draft)
-            os.replace(draft, target)
-        return result
-
-    return save
-
-
-def _is_one_local_file(filepath: Any, options: Mapping[str, Any]) -> bool:
-    if not isinstance(filepath, str | os.PathLike):
-        return False
-    path, target = str(os.fspath(filepath)), os.path.realpath(filepath)
-    return (
-        path.endswith((".keras", ".h5", ".hdf5"))
-        and "://" not in path
-        and options.get("overwrite", True)
-        and options.get("zipped") is not False
-        and options.get("save_format") != "tf"
-        and options.get("max_shard_size") is None
-        and ((os.path.isfile(target) and os.access(target, os.W_OK)) or not os.path.exists(target))
-        and os.access(os.path.dirname(target), os.W_OK)
-    )

@@ -62,6 +62,9 @@ class Framework(ABC):
     @abstractmethod
     def zeros(self, shape: Sequence[int], dtype: str) -> Tensor: ...
 
+    def zeros_like(self, variable: Variable) -> Tensor:
+        return self.zeros(variable.shape, self.dtype(variable))
+
     @abstractmethod
     def sum(self, values: Tensor, axes: Sequence[int] | None = None) -> Tensor: ...
 
@@ -78,9 +81,9 @@ class Framework(ABC):
     def is_finite(self, values: Tensor) -> Tensor:
         """One bool for all of `values`."""
 
-    @abstractmethod
     def rows_of(self, values: Tensor) -> Any:
         """The length of the first axis."""
+        return values.shape[0] if values.shape else 1
 
     @abstractmethod
     def is_traced(self, value: Any) -> bool: ...

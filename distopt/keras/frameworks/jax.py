@@ -61,9 +61,6 @@ class Jax(Framework):
     def is_finite(self, values: Tensor) -> Tensor:
         return jnp.isfinite(values).all()
 
-    def rows_of(self, values: Tensor) -> Any:
-        return values.shape[0] if values.shape else 1
-
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         vector = jnp.concatenate([jnp.ravel(tensor) for tensor in tensors])
         return vector.astype(jnp.promote_types(vector.dtype, "float32"))

@@ -24,7 +24,7 @@ from distopt.keras.frameworks.base import (
     widened,
 )
 from distopt.tensorflow.reduced import is_reduced
-from distopt.tensorflow.variables import backend_variable, pack, repeat_while, to_array, unpack
+from distopt.tensorflow.variables import backend_variable, pack, to_array, unpack, when
 from distopt.tensorflow.xla import is_compiling
 from distopt.world.process_sets import ProcessSet
 
@@ -101,7 +101,7 @@ class TensorFlow(Framework):
         return not tf.executing_eagerly()
 
     def seldom(self, truth: Truth, action: Action, state: Sequence[Variable]) -> None:
-        repeat_while(lambda: truth, action)
+        when(truth, action)
 
     def weigh(self, tensors: Sequence[Tensor], weight: Tensor) -> list[Tensor]:
         weighed = []

@@ -70,9 +70,6 @@ class Torch(Framework):
     def is_finite(self, values: Tensor) -> Tensor:
         return values.isfinite().all()
 
-    def rows_of(self, values: Tensor) -> Any:
-        return values.shape[0] if values.shape else 1
-
     def pack(self, tensors: Sequence[Tensor]) -> Tensor:
         vector = torch.cat([tensor.reshape(-1) for tensor in tensors])
         return vector.to(torch.promote_types(vector.dtype, torch.float32))

@@ -15,13 +15,13 @@ from distopt.collectives.compression import Lossy, NoCompression
 from distopt.collectives.objects import broadcast_object
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, negated
 from distopt.keras.settings import Settings
-from distopt.keras.update.gradients import Gradient, are_finite, weigh
+from distopt.keras.update.gradients import Gradient, are_finite, fill_missing, weigh
 from distopt.keras.update.overlap import Overlap
 from distopt.keras.update.ranks import Ranks
 from distopt.traced import graph_calls
 from distopt.traced.checks import Probe
-from distopt.traced.graph_calls import label_of
 from distopt.traced.keras_statistics import LABEL, Mean
+from distopt.traced.naming import label_of
 from distopt.training.active import ActiveRanks
 from distopt.training.forms import ABSENT, DENSE, SPARSE, agree_on_forms
 from distopt.training.reducers import reducer_for
@@ -221,10 +221,7 @@ class Exchange:
     ) -> tuple[dict[str, Tensor], Tensor]:
         """Returns the reduced `extras` and "items", and on request how many ranks are active."""
         framework, settings = self._framework, self._settings
-        for gradient in dense:
-            if gradient.values is None:
-                variable = gradient.variable
-                gradient.values = framework.zeros(variable.shape, framework.dtype(variable))
+        fill_missing(framework, dense)
         wire, factor = self._reducer.wire, settings.gradient_predivide_factor
         if wire and factor != 1:  # these are flags, which must not be rounded to zero
             extras = {label: flags * factor for label, flags in extras.items()}

@@ -8,8 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
 from distopt.keras.frameworks.base import Framework, Tensor, Variable
+from distopt.keras.objects import leaves
 from distopt.keras.update.scaling import Scaler
-from distopt.traced.graph_calls import label_of
+from distopt.traced.naming import label_of
 
 
 class Family(ABC):
@@ -26,6 +27,9 @@ class Family(ABC):
     def __init__(self, optimizer: Any) -> None:
         self.optimizer = optimizer
         self.plain_class: Any = type(optimizer)
+
+    def check(self, variables: Sequence[Variable]) -> None:  # noqa: B027  (most take any)
+        """Refuses those that cannot be trained by several ranks."""
 
     @abstractmethod
     def prepare(self, variables: Sequence[Variable]) -> None:
@@ -96,6 +100,13 @@ class Family(ABC):
             undo()
 
 
+def not_built_for(variable: Variable) -> ValueError:
+    return ValueError(
+        f"The optimizer was not built for the variable {label_of(variable)!r}. Build it with all "
+        "variables first, or create a new one for the new set."
+    )
+
+
 def listed_slots(
     optimizer: Any, variable: Variable, index: int, count: int, others: Sequence[str]
 ) -> list[Variable]:
@@ -124,10 +135,4 @@ def listed_slots(
 
 
 def _held(value: Any) -> list[Variable]:
-    if isinstance(value, dict | list | tuple):
-        return [
-            v
-            for part in (value.values() if isinstance(value, dict) else value)
-            for v in _held(part)
-        ]
-    return [value] if hasattr(value, "assign") else []
+    return [leaf for leaf in leaves(value) if hasattr(leaf, "assign")]

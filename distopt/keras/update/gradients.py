@@ -6,8 +6,8 @@ from typing import Any
 
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
 from distopt.traced.arguments import Local
-from distopt.traced.graph_calls import label_of
 from distopt.traced.keras_models import is_named, keep_local
+from distopt.traced.naming import label_of
 
 
 @dataclass
@@ -96,3 +96,9 @@ class Variables:
                 "and list it once."
             )
         return positions
+
+
+def fill_missing(framework: Framework, gradients: Sequence[Gradient]) -> None:
+    for gradient in gradients:
+        if gradient.values is None:
+            gradient.values = framework.zeros_like(gradient.variable)

@@ -19,11 +19,11 @@ class ErrorFeedback:
     def __init__(self, framework: Framework, reducer: LossyReducer) -> None:
         self._framework, self._routine = framework, Routine(functools.partial(_reduce, reducer))
 
-    def reduce(self, gradients: Sequence[Gradient], counts: Truth, scale: Tensor = None) -> None:
-        """Unless the update `counts`, the memory stays as it is. The gradients carry `scale`."""
+    def reduce(self, gradients: Sequence[Gradient], counts: Truth) -> None:
+        """Unless the update `counts`, the memory stays as it is."""
         framework = self._framework
         dense = [g for g in gradients if g.rows is None and not g.is_local]
-        numbers = [counts, 1 if scale is None else scale, *(g.exists for g in dense)]
+        numbers = [counts, *(g.exists for g in dense)]
         sent = [
             framework.zeros(g.variable.shape, "float32")
             if g.values is None
@@ -77,10 +77,10 @@ class OuterSteps:
 
 
 def _reduce(reducer: LossyReducer, arrays: list[Table]) -> None:
-    positions, (counts, scale, *exist), *gradients = arrays
+    positions, (counts, *exist), *gradients = arrays
     listed = zip(positions.tolist(), gradients, exist, strict=True)
     present = {position: gradient for position, gradient, exists in listed if exists}
-    reducer.reduce_once(present, float(scale), bool(counts))
+    reducer.reduce_once(present, 1.0, bool(counts))
 
 
 def _lacks_anchor(loop: OuterLoop, arrays: list[Table]) -> None:

@@ -1,5 +1,6 @@
 """One optimizer's updates: accumulate, exchange once, unscale, agree on overflow, clip, apply."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -21,7 +22,7 @@ from distopt.keras.update.resuming import Resuming
 from distopt.keras.update.start import Start
 from distopt.keras.update.state import State
 from distopt.traced.arguments import Local
-from distopt.traced.graph_calls import label_of
+from distopt.traced.naming import label_of
 from distopt.training.clipping import NoClip
 from distopt.world.process_sets import group_of
 
@@ -138,7 +139,7 @@ class Pipeline(State):
             self.stepped.assign(False)
         close = functools.partial(self._close, is_reduced=is_reduced, may_be_empty=may_be_empty)
         self.window.add(given, weight, close, self._apply, self.all_variables)
-        self._end_pass()
+        self.replica.repair()
 
     def flush(self, is_joining: bool = False) -> None:
         """A rank that is about to join meets the others' full windows with its partial one."""
@@ -149,7 +150,7 @@ class Pipeline(State):
         self.stepped.assign(False)
         if self.variables.all:
             self.window.flush(self.variables.blank_gradients(), close)
-            self._end_pass()
+            self.replica.repair()
 
     def reduce(self, gradients: Sequence[Any], variables: Sequence[Variable]) -> list[Any]:
         """The exchange alone, for tf_keras's `aggregate_gradients`."""
@@ -159,7 +160,7 @@ class Pipeline(State):
             self.exchange.conform(given)
             weight = self.batch_weight if self.window.length == 1 else None
             self.exchange.run(given, weight, Weighing.MEAN)
-            self._reduce_lossily(given, True, self.family.scale_to_undo(self.scaler))
+            self._reduce_lossily(given, True)
             self.batch_weight = self.batch_weight if weight is None else None
         by_position = {gradient.position: gradient for gradient in given}
         return [self._native(by_position[p]) for p in self.variables.positions_of(variables)]
@@ -171,9 +172,6 @@ class Pipeline(State):
             if not (self.has_passes and self.replica.has_met):
                 self.replica.agree_on_models()
         self.has_passes = True
-
-    def _end_pass(self) -> None:
-        self.replica.repair()
 
     def _check_weight(self, weight: Any) -> Tensor:
         if weight is None:
@@ -280,11 +278,15 @@ class Pipeline(State):
             scaler = None
         combines_updates = self.settings.op is Adasum and self.ranks.size() > 1
         rider = self.replica.rider(weight, is_joining) if self.ranks.size() > 1 else None
-        if not (is_reduced or combines_updates):
-            how = (self.window.weighing, scaler is not None, note, rider)
-            weight, finite = self.exchange.run(gradients, weight, *how)
-        elif rider:
-            self.exchange.average(rider.statistics, rider)
+        try:
+            if not (is_reduced or combines_updates):
+                how = (self.window.weighing, scaler is not None, note, rider)
+                weight, finite = self.exchange.run(gradients, weight, *how)
+            elif rider:
+                self.exchange.average(rider.statistics, rider)
+        except DistoptError:
+            self.window.drop(is_counted=False)  # its sums are gone, so its passes must not count
+            raise
         if weight is not None and may_be_empty:
             is_valid = both(is_valid, weight > 0)
             if self.window.divides:
@@ -318,16 +320,14 @@ class Pipeline(State):
         if scaler:
             framework.cond(is_valid, lambda: scaler.advance(finite), nothing, self.all_variables)
 
-    def _reduce_lossily(
-        self, gradients: list[Gradient], counts: Truth, scale: Tensor = None
-    ) -> None:
+    def _reduce_lossily(self, gradients: list[Gradient], counts: Truth) -> None:
         if self.feedback and self.ranks.size() > 1:
-            self.feedback.reduce(gradients, counts, scale)
+            self.feedback.reduce(gradients, counts)
             self.exchange.fill_buffers(gradients)
 
     def _clip_and_apply(self, gradients: list[Gradient]) -> None:
         # A branch of a graph must not leave its tensors where the other can see them.
-        gradients = [Gradient(*vars(gradient).values()) for gradient in gradients]
+        gradients = list(map(copy.copy, gradients))
         if type(self.settings.clip) is not NoClip:
             clipped = clipping.Gradients(self.inner, gradients)
             self.settings.clip.apply(clipped)

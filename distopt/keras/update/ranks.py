@@ -8,9 +8,10 @@ import numpy as np
 
 from distopt.collectives.arguments import Max, ReduceOp
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable, widened
-from distopt.traced.graph_calls import label_of, ranks_together
+from distopt.traced.graph_calls import ranks_together
 from distopt.traced.keras_models import is_own_seed
-from distopt.training import memory
+from distopt.traced.naming import label_of
+from distopt.training import merging
 from distopt.world.process_sets import ProcessSet
 from distopt.world.queries import rank
 
@@ -47,7 +48,7 @@ class Ranks:
             dtypes = list(map(framework.dtype, group))
             values = map(framework.tensor, map(framework.peek, group), map(widened, dtypes))
             arrays = [np.array(framework.to_array(each), order="C") for each in values]
-            differed = memory.average(arrays, weight, self.process_set)
+            differed = merging.average(arrays, weight, self.process_set)
             for i in np.flatnonzero(differed):
                 group[i].assign(framework.tensor(arrays[i], dtypes[i]))
 

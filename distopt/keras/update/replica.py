@@ -12,13 +12,20 @@ from distopt.keras.frameworks.base import Tensor, Variable, nothing
 from distopt.keras.update.exchange import Rider
 from distopt.keras.update.resuming import Resuming
 from distopt.keras.update.state import State
-from distopt.traced import adapted, checks, keras_models, keras_observer, keras_seeds
+from distopt.traced import (
+    adapted,
+    checks,
+    keras_hyperparameters,
+    keras_models,
+    keras_observer,
+    keras_seeds,
+)
 from distopt.traced.checks import Check, Item, Probe
-from distopt.traced.graph_calls import label_of
 from distopt.traced.keras_library import backend_of
 from distopt.traced.keras_models import Contents, Listing, Models
 from distopt.traced.keras_statistics import Mean
-from distopt.training import memory
+from distopt.traced.naming import label_of
+from distopt.training import merging
 from distopt.training.active import ActiveRanks
 
 _REMEDY = "call optimizer.broadcast_replica() on all ranks"
@@ -38,8 +45,7 @@ class Replica:
         framework, process_set = state.framework, state.settings.process_set
         self.models = Models(process_set, framework.inner, state.variables.is_local)
         self._everyone = ActiveRanks(process_set, "the replica")
-        self.check = Check(state.inner.process_set, framework, _REMEDY)
-        self.check.on_failure = self._fail
+        self._begin_checks()
         self.has_met = False
         # Under JAX, the model's non-trainable variables and their values as a step of fit() began.
         self.lent: list[tuple[Variable, Tensor]] | None = None
@@ -66,8 +72,7 @@ class Replica:
 
     def restart(self, model: Any) -> None:
         """For a new generation. `model` is attached, unless one is."""
-        self.check = Check(self._state.inner.process_set, self._framework, _REMEDY)
-        self.check.on_failure = self._fail
+        self._begin_checks()
         self.has_met, self.lent, self.models.observed = False, None, []
         self.attach([] if self.models.has_model() else [model])
 
@@ -135,7 +140,7 @@ class Replica:
             framework.to_array(
                 framework.peek(counter)
             )  # which waits for the steps that JAX has queued
-        weight = memory.merge_memory(state.memory.arrays, state.ranks.process_set)
+        weight = merging.merge_memory(state.memory.arrays, state.ranks.process_set)
         if not state.outer_steps:
             return
         contents = self._contents(self._also())
@@ -152,7 +157,11 @@ class Replica:
     def _take_from(self, root_rank: int, name: str, observed: list[Variable]) -> None:
         """The plain hyper-parameters, and those variables if all ranks have them."""
         state, parts = self._state, self._state.family.parts()
-        own = (list(map(keras_models.plain_attributes, parts)), len(observed), self.has_met)
+        own = (
+            list(map(keras_hyperparameters.plain_attributes, parts)),
+            len(observed),
+            self.has_met,
+        )
         by_rank = self._everyone.gather_objects(own, name)
         settings, _, self.has_met = by_rank[root_rank]
         for part, values, present in zip(parts, settings, own[0], strict=True):
@@ -161,8 +170,8 @@ class Replica:
                     setattr(part, key, values[key])
         if observed and {count for _, count, _ in by_rank.values()} == {len(observed)}:
             state.ranks.broadcast(observed, name, root_rank=root_rank)
-        with memory.keeping_residuals(state.memory):
-            memory.broadcast_memory(state.memory, root_rank, state.ranks.process_set)
+        with merging.keeping_residuals(state.memory):
+            merging.broadcast_memory(state.memory, root_rank, state.ranks.process_set)
         self.changed()
 
     def given(self, with_covered: bool = True) -> Shared:
@@ -206,7 +215,7 @@ class Replica:
 
     def _hyperparameters(self) -> tuple[dict[str, Any], list[Item]]:
         state, is_synced = self._state, self._state.settings.broadcast
-        plain, scalars = keras_models.hyperparameters(state.family.parts(), is_synced)
+        plain, scalars = keras_hyperparameters.hyperparameters(state.family.parts(), is_synced)
         named = zip(("the loss scale", "its streak"), state.scales(), strict=False)
         scalars += [checks.setting(label, variable, is_synced) for label, variable in named]
         scalars.append(checks.setting("iterations", state.family.counters()[0], is_synced))
@@ -268,7 +277,7 @@ class Replica:
             for variable, values in rescued:
                 variable.assign(values)
             for buffer in state.exchange.buffers.values() if rescued else ():
-                buffer.assign(self._framework.zeros(buffer.shape, self._framework.dtype(buffer)))
+                buffer.assign(self._framework.zeros_like(buffer))
             if all(map(self._framework.holds_value, state.family.counters())):
                 state.window.clear()
         return error
@@ -289,6 +298,10 @@ class Replica:
                 for model in filter(keras_models.is_layer, things):
                     keras_seeds.separate(model, may_be_tracing=True)
                     keras_models.note_own_seeds(model, self._framework.inner)
+
+    def _begin_checks(self) -> None:
+        self.check = Check(self._state.inner.process_set, self._framework, _REMEDY)
+        self.check.on_failure = self._fail
 
     def _fail(self, probe: Probe) -> None:
         if not probe.is_compiled:

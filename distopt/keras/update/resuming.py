@@ -47,6 +47,9 @@ class Resuming:
             state.window.length > 1 or state.scaler or state.own_scaler or state.memory.kinds
         )
 
+    def is_under_way(self) -> bool:
+        return bool(self._state.window.passes() or self._state.memory.arrays)
+
     def dump(self) -> bytes:
         """This never communicates."""
         arrays = {"format": np.array(_FORMAT), **self._arrays()}
@@ -88,8 +91,7 @@ class Resuming:
         if not state.variables.all or not any(passes.values()):
             return
         arrays = window.export()
-        local = {f"sum_{g.position}" for g in state.variables.blank_gradients() if g.is_local}
-        for name in sorted(arrays.keys() - local - {"passes"}):
+        for name in sorted(arrays.keys() - self._local_names() - {"passes"}):
             is_flags = arrays[name].dtype.kind == "i"
             total = ranks.reduce(arrays[name].copy(), Max if is_flags else Sum, name)
             arrays[name] = total if is_flags else np.asarray(total / len(passes), total.dtype)
@@ -117,22 +119,30 @@ class Resuming:
     def take_loaded(self, loaded: tuple[bool, Arrays]) -> None:
         has_window, arrays = loaded
         arrays = self._take_memory(arrays, is_wanted=has_window and not self._is_loaded)
-        is_one_ranks = arrays.get("rank", _ALL_RANKS) != _ALL_RANKS
-        own = self._arrays() if self._is_loaded and is_one_ranks else {}
+        own = self._arrays() if self._is_loaded else {}
+        is_in_step = own.get("passes", 0) == arrays.get("passes", -1)
         # Ranks that have each loaded a file of their own keep their parts of the window.
-        if has_window and own.get("passes", 0) == arrays.get("passes", -1):
+        if is_in_step and arrays["rank"] != _ALL_RANKS:
             has_window = False
         if has_window:
             self._state.window.clear()
+            if local := self._local_names():
+                own = own if is_in_step else self._state.window.export()
+                arrays = {name: array for name, array in arrays.items() if name not in local}
+                arrays |= {name: own[name] for name in local & own.keys()}
         self._take(arrays if has_window else {k: v for k, v in arrays.items() if k == "loss_scale"})
         self._is_loaded = False
+
+    def _local_names(self) -> set[str]:
+        """The window's arrays for local variables, which no other rank's can stand for."""
+        local = (g.position for g in self._state.variables.blank_gradients() if g.is_local)
+        return {f"{kind}_{position}" for position in local for kind in ("sum", "rows")}
 
     def _scale(self) -> Arrays:
         scaler, framework = self._state.scaler, self._state.framework
         if not (scaler and scaler.policy.is_dynamic and framework.holds_value(scaler.scale)):
             return {}
-        numbers = [float(framework.read(scaler.scale)), int(framework.read(scaler.streak))]
-        return {"loss_scale": np.array(numbers, np.float64)}
+        return {"loss_scale": np.array(scaler.numbers(), np.float64)}
 
     def _take_memory(self, arrays: Arrays, is_wanted: bool = True) -> Arrays:
         """Returns the other arrays."""

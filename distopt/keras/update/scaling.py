@@ -36,6 +36,10 @@ class Scaler:
         self.streak.assign(streak)
         self.update_mirrors()
 
+    def numbers(self) -> list[float]:
+        """The arguments of `set`. Not for a graph."""
+        return [float(self.value()), int(self.framework.read(self.streak))]
+
     def set(self, scale: float, streak: int) -> None:
         self.scale.assign(check_scale("The saved loss scale", scale))
         self.streak.assign(int(streak))

@@ -11,7 +11,8 @@ from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.update.gradients import Gradient
 from distopt.tensorflow import slices
 from distopt.tensorflow.xla import is_compiling
-from distopt.traced.graph_calls import GraphCall, label_of
+from distopt.traced.graph_calls import GraphCall
+from distopt.traced.naming import label_of
 
 __all__ = ["is_compiling"]
 

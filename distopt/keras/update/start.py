@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from distopt.base.identity import distinct
 from distopt.base.log import logger
 from distopt.keras.frameworks.base import Moment, Truth, Variable, negated, nothing
 from distopt.keras.update.gradients import Gradient
@@ -73,7 +74,7 @@ class Start:
                 *self._state.all_variables(),
                 *(v for each in self._replica.given() for v in each),
             ]
-            return list({id(variable): variable for variable in variables}.values())
+            return distinct(variables)
 
         framework.cond(framework.read(self._state.has_started) == 0, run, nothing, changed)
         differed = framework.read(self._state.has_started) == 2

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+from distopt.base.identity import distinct
 from distopt.keras.frameworks.base import Variable
 from distopt.keras.settings import Settings
 from distopt.keras.update.exchange import Exchange
@@ -24,9 +25,9 @@ class State:
         self.framework = framework = family.framework
         self.ranks = Ranks(framework, settings.process_set)
         self.inner = Ranks(framework, settings.inner().process_set)  # that exchange gradients
+        self._make_stages(settings)  # which may refuse, before anything is marked as local
         self.variables = Variables(framework, local)
         self._make_lossy_stages(settings)
-        self._make_stages(settings)
 
         policy = settings.loss_scale
         self.own_scaler = Scaler.create(framework, policy) if policy.skips_overflows else None
@@ -80,4 +81,4 @@ class State:
         everything = [*self.variables.all, *self.family.state(), *self.own_variables()]
         everything += [*self.scales(), *(self.scaler.mirrors if self.scaler else ())]
         everything += [self.needs_repair, *filter(self.family.reaches, self.statistics)]
-        return list({id(variable): variable for variable in everything}.values())
+        return distinct(everything)

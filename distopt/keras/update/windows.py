@@ -13,7 +13,7 @@ from distopt.keras.frameworks.base import Tensor, Truth, Variable, widened
 from distopt.keras.settings import Settings
 from distopt.keras.update.exchange import Exchange, Weighing, sparse
 from distopt.keras.update.family import Family
-from distopt.keras.update.gradients import Gradient, multiply, weigh
+from distopt.keras.update.gradients import Gradient, fill_missing, multiply, weigh
 from distopt.training.active import Table
 
 Close = Callable[[list[Gradient], Tensor, str], None]
@@ -79,7 +79,7 @@ class Window:
         """With `keeps_count`, a count of passes that the optimizer itself holds stays."""
         framework = self._framework
         for cell in self.cells() + self.sums():
-            cell.assign(framework.zeros(cell.shape, framework.dtype(cell)))
+            cell.assign(framework.zeros_like(cell))
 
     def flush(self, blank: list[Gradient], close: Close) -> None:
         pass
@@ -282,10 +282,7 @@ class KerasAccumulation(Window):
         self, gradients: list[Gradient], weight: Tensor, close: Close, apply: Apply, state: State
     ) -> None:
         framework = self._framework
-        for gradient in gradients:
-            if gradient.values is None:
-                variable = gradient.variable
-                gradient.values = framework.zeros(variable.shape, framework.dtype(variable))
+        fill_missing(framework, gradients)
 
         def finish() -> None:
             close(self._take(gradients), framework.tensor(self.length, "float32"), "")
@@ -334,7 +331,7 @@ class KerasAccumulation(Window):
             values = values if gradient.values is None else values + gradient.values
             where = (gradient.variable, gradient.position, gradient.is_local)
             sums.append(Gradient(*where, values, None, gradient.exists))
-            total.assign(framework.zeros(total.shape, framework.dtype(total)))
+            total.assign(framework.zeros_like(total))
         return sums
 
 

@@ -11,7 +11,7 @@ from _distopt_torch import NAME
 from distopt.base.errors import DistoptError
 from distopt.torch import startup
 from distopt.torch.backend.process_group import ProcessGroup
-from distopt.torch.distributed.link import shared_store
+from distopt.torch.distributed.connecting import shared_store
 from distopt.world import lifecycle
 from distopt.world.launcher import Launcher, assign, find_launcher
 from distopt.world.process_sets import global_process_set

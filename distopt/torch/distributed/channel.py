@@ -22,8 +22,9 @@ from distopt.base.errors import DistoptError, PeerLostError
 from distopt.base.kinds import ALLGATHER, ALLREDUCE, BROADCAST, REDUCESCATTER
 from distopt.base.log import logger
 from distopt.torch.distributed import host, moves, reductions, shards
+from distopt.torch.distributed.connecting import connect
 from distopt.torch.distributed.gpus import Streams
-from distopt.torch.distributed.link import Link, connect
+from distopt.torch.distributed.link import Link
 from distopt.torch.distributed.transfer import Transfer
 from distopt.world import exits
 from distopt.world.group import Group

@@ -12,8 +12,8 @@ from distopt.base.errors import DistoptError
 from distopt.elastic.parts import Part, Parts, plain_part_of
 from distopt.elastic.snapshots import Snapshot
 from distopt.torch.gradients.window import State
-from distopt.torch.optimizer_state import load_exactly
-from distopt.torch.optimizer_tensors import inner_optimizers, is_optimizer, weights_of
+from distopt.torch.optimizer_state import load_exactly, loads_as_torch_does
+from distopt.torch.optimizer_tensors import describe, inner_optimizers, is_optimizer, weights_of
 from distopt.torch.replica.attached import Attached
 from distopt.torch.replica.modules import uncompiled
 from distopt.training.batches.plan import BatchPlan
@@ -96,9 +96,7 @@ class _Scaler(Part):
 class _Settings(Part):
     def restore(self, snapshot: Snapshot, branch: Any) -> None:
         """The old state goes first, to make room, unless the class may load into it."""
-        pipeline = getattr(self.target, "_distopt", None)
-        plain: Any = pipeline.update.plain_class if pipeline else type(self.target)
-        if plain.load_state_dict is torch.optim.Optimizer.load_state_dict:
+        if loads_as_torch_does(self.target):
             self.target.state.clear()
         super().restore(snapshot, branch)
 
@@ -106,8 +104,7 @@ class _Settings(Part):
         load_exactly(self.target, tree)
 
     def outline(self) -> dict[str, str]:
-        sizes = [len(group["params"]) for group in self.target.param_groups]
-        return {"": f"{type(self.target).__name__} with groups of {sizes} parameters"}
+        return {"": describe(self.target)}
 
 
 class OptimizerPart(Parts):

@@ -7,7 +7,7 @@ careful way first finds out what the ranks have.
 
 import numbers
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +19,15 @@ from distopt.base.kinds import ALLREDUCE
 from distopt.torch import launches
 from distopt.torch.gradients.rule import NAME, Rule, Terms
 from distopt.torch.gradients.sparse import Rows, find_rows
-from distopt.torch.memory import axis_order, dense_on_device, export, readable, row_major_copy
+from distopt.torch.memory import (
+    axis_order,
+    dense_on_device,
+    export,
+    gradient_dtype,
+    overlapping,
+    readable,
+    row_major_copy,
+)
 from distopt.torch.tensors import check_tensor
 from distopt.training.forms import ABSENT, DENSE, SPARSE, agree_on_forms
 
@@ -228,21 +236,6 @@ def reduce_loss(rule: Rule, loss: Any, weight: float | None) -> Any:
     request.over_active = True
     rule.group.engine.run(request)
     return total.to(given) if given is loss else total.item()
-
-
-def gradient_dtype(param: Tensor) -> torch.dtype:
-    return getattr(param, "grad_dtype", None) or param.dtype
-
-
-def overlapping(tensors: Sequence[Tensor | None]) -> Iterator[tuple[int, int]]:
-    """Pairs of dense tensors that share memory. Without the second of each, none does."""
-    spans = [(t.data_ptr(), t.nbytes, i) for i, t in enumerate(tensors) if t is not None]
-    end = holder = 0
-    for start, length, position in sorted(spans):
-        if start < end:
-            yield holder, position
-        else:
-            end, holder = start + length, position
 
 
 def _as_dense(param: Tensor, gradient: Tensor | None, rows: Rows | None) -> Tensor:

@@ -22,10 +22,11 @@ from distopt import _core
 from distopt.base.kinds import ALLREDUCE
 from distopt.collectives.arguments import Max
 from distopt.torch import distributed
-from distopt.torch.gradients.allreduce import Allreduce, Flags, Scatter, overlapping
+from distopt.torch.gradients.allreduce import Allreduce, Flags, Scatter
 from distopt.torch.gradients.buckets import Bucket
 from distopt.torch.gradients.rule import NAME, Rule, Terms
 from distopt.torch.gradients.snapshot import is_ordinary, unwatch, watch
+from distopt.torch.memory import overlapping
 from distopt.training.active import Table
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, group_of

@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distopt.torch.gradients.allreduce import gradient_dtype
 from distopt.torch.gradients.snapshot import is_ordinary
-from distopt.torch.memory import axis_order
+from distopt.torch.memory import axis_order, gradient_dtype
 from distopt.training.buckets import Candidate
 
 _form_of = operator.attrgetter("layout", "requires_grad", "dtype", "device", "shape")

@@ -10,10 +10,10 @@ from torch.amp.grad_scaler import GradScaler
 
 from distopt import _core
 from distopt.base.errors import DistoptError
-from distopt.torch.gradients.allreduce import Allreduce, Form, overlapping
+from distopt.torch.gradients.allreduce import Allreduce, Form
 from distopt.torch.gradients.window import Window
 from distopt.torch.host_arrays import as_arrays
-from distopt.torch.memory import axis_order
+from distopt.torch.memory import axis_order, overlapping
 from distopt.training.lossy import LossyReducer
 
 

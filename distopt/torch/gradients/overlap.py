@@ -17,11 +17,12 @@ from distopt.base.errors import DistoptError
 from distopt.collectives.compression import Lossy
 from distopt.torch.compiling import skip_frames_of, split_graphs, untraced
 from distopt.torch.distributed import Producers
-from distopt.torch.gradients.allreduce import Allreduce, Scatter, gradient_dtype
+from distopt.torch.gradients.allreduce import Allreduce, Scatter
 from distopt.torch.gradients.bucketed import BucketedAllreduce, BucketRequests
 from distopt.torch.gradients.buckets import Bucket, Grouping, candidates_of
 from distopt.torch.gradients.rule import Rule, Terms
-from distopt.torch.tensors import has_plain_values
+from distopt.torch.memory import gradient_dtype
+from distopt.torch.tensors import nbytes_of
 from distopt.training.buckets import agree_on_buckets, bucket_bytes_for
 from distopt.world.group import Group
 from distopt.world.settings import read_settings
@@ -67,7 +68,7 @@ class Overlap:
             return
         self.is_on = bool(self._setting) or rule.group.spans_hosts or by_torch
         if self.is_on:
-            nbytes = sum(param.nbytes for param in params if has_plain_values(param))
+            nbytes = sum(map(nbytes_of, params))
             split_graphs(bucket_bytes_for(nbytes) if self._threshold is None else self._threshold)
 
     def begin_pass(self, terms: Terms | None) -> None:

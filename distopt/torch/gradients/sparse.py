@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from distopt.torch.gradients.rule import Rule
-from distopt.training.sparse import union_of_rows
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,9 @@ def find_rows(
         for _, gradient, _ in sparse.values()
     ]
     shapes = [tuple(param.shape) for param, _, _ in sparse.values()]
-    unions = union_of_rows(rule.ranks, own, f"{purpose}, with sparse gradients of shapes {shapes}")
+    gathered = rule.ranks.gather(own, f"{purpose}, with sparse gradients of shapes {shapes}")
+    # Also rows whose values are zero, since some optimizers move just the rows that they are given.
+    unions = [np.unique(np.concatenate(by_rank)) for by_rank in gathered]
     return {
         position: Rows(
             param.shape, dims, torch.from_numpy(union).to(param.device), rule.sparse_as_dense

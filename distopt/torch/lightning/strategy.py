@@ -25,7 +25,8 @@ from distopt.base.attributes import replaced
 from distopt.collectives.calls import require_same
 from distopt.torch.gradients.lossy import attach_grad_scaler
 from distopt.torch.lightning import collectives, metrics
-from distopt.torch.lightning.environment import Environment, fit_devices
+from distopt.torch.lightning.devices import fit_devices
+from distopt.torch.lightning.environment import Environment
 from distopt.torch.lightning.layers import synchronized_batch_norms
 from distopt.torch.lightning.loaders import check_same_updates, without_padding
 from distopt.torch.lightning.logs import logs_by_key

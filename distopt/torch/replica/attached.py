@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from distopt.torch.state import broadcast_data
+from distopt.torch.nested_state import broadcast_data
 from distopt.training.replica import Entry
 from distopt.world.process_sets import ProcessSet, global_process_set
 

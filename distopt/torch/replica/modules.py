@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from distopt.collectives.objects import allgather_object
 from distopt.torch.state import broadcast_tensors
-from distopt.torch.tensors import has_plain_values
+from distopt.torch.tensors import has_plain_values, nbytes_of
 from distopt.training.replica import Entry
 from distopt.world.process_sets import ProcessSet
 
@@ -46,7 +46,7 @@ class Slot(NamedTuple):
 
     def entry(self) -> Entry:
         tensor = self.read()
-        nbytes = tensor.nbytes if has_plain_values(tensor) else 0
+        nbytes = nbytes_of(tensor)
         if self.is_buffer:
             size = None if nbytes <= _SMALL_BUFFER_BYTES else nbytes
             return Entry(self.key, f"the buffer {self.path!r}{self.owner}", self.read, size, True)

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from distopt.torch.gradients.parameters import label_of
 from distopt.torch.optimizer_state import broadcast_state_of
-from distopt.torch.optimizer_tensors import inner_optimizers, params_of, weights_of
+from distopt.torch.optimizer_tensors import describe, inner_optimizers, params_of, weights_of
 from distopt.torch.state import broadcast_tensors
-from distopt.torch.tensors import has_plain_values
+from distopt.torch.tensors import nbytes_of
 from distopt.training.replica import Entry
 from distopt.world.process_sets import ProcessSet
 
@@ -42,7 +42,7 @@ class Held:
         optimizer: Any = self._optimizer()
         for position, label, weight in self._weights():
             if id(weight) not in self.partial_ids:
-                read, nbytes = functools.partial(_itself, weight), _nbytes(weight)
+                read, nbytes = functools.partial(_itself, weight), nbytes_of(weight)
                 yield Entry(("weight", position), f"the weight {label!r}", read, nbytes, True)
         for depth, each in enumerate([optimizer, *inner_optimizers(optimizer)]):
             reference = weakref.ref(each)
@@ -69,8 +69,7 @@ class Held:
         optimizer: Any = self._optimizer()
         new = [(label, each) for _, label, each in self._weights() if id(each) not in known]
         labels, tensors = [label for label, _ in new], [tensor for _, tensor in new]
-        sizes = [len(group["params"]) for group in optimizer.param_groups]
-        context = f"{type(optimizer).__name__} with groups of {sizes} parameters"
+        context = describe(optimizer)
         broadcast_tensors(tensors, labels, root_rank, "parameters", self._process_set, context)
 
     def _weights(self) -> Iterator[tuple[int, str, Tensor]]:
@@ -88,7 +87,7 @@ class Held:
             if id(param) not in self.local_ids:
                 key, name = ("state", depth, position), label_of(param, position, self._names)
                 read = functools.partial(_state, optimizer, param)
-                yield Entry(key, f"{label} for {name!r}", read, 2 * _nbytes(param))
+                yield Entry(key, f"{label} for {name!r}", read, 2 * nbytes_of(param))
 
 
 def _itself(tensor: Tensor) -> Tensor:
@@ -107,7 +106,3 @@ def _state(optimizer: Any, param: Tensor) -> Any:
 
 def _named_state(optimizer: Any) -> Any:
     return getattr(optimizer(), "state", None)
-
-
-def _nbytes(tensor: Tensor) -> int:
-    return tensor.nbytes if has_plain_values(tensor) else 0

@@ -1,18 +1,19 @@
 """Buffers that each rank's forward passes change, and that are made equal at every update."""
 
 import operator
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 from torch.nn.modules.batchnorm import _NormBase
 
+from distopt.base.identity import distinct
 from distopt.base.log import logger
 from distopt.collectives.arguments import Sum
+from distopt.torch import launches
 from distopt.torch.gradients.rule import Rule, Terms
+from distopt.torch.memory import flatten, unflatten
 from distopt.torch.replica.modules import Slot
 from distopt.torch.replica.tensors import fingerprint_now
 from distopt.torch.state import broadcast_tensors
@@ -46,7 +47,7 @@ class Statistics:
             each.clear()
 
     def note_agreement(self, slots: Iterable[Slot]) -> None:
-        for module in {id(s.module()): s.module() for s in slots if s.is_buffer}.values():
+        for module in distinct(slot.module() for slot in slots if slot.is_buffer):
             self.note_module(module)
 
     def note_module(self, module: nn.Module | None) -> None:
@@ -106,12 +107,10 @@ class Statistics:
     @torch.no_grad()
     def _average(self, weight: float) -> None:
         """In float64, so that statistics which are equal stay exactly as they are."""
-        alike = defaultdict(list)
-        for slot in self._averaged:
-            if (buffer := slot.read()) is not None:
-                # Unseen by autograd: a graph that is still to be run may have saved the buffer.
-                alike[buffer.dtype, buffer.device].append(buffer.data)
-        if not (flat := list(map(_flatten_dense_tensors, alike.values()))):
+        buffers = (slot.read() for slot in self._averaged)
+        # Unseen by autograd: a graph that is still to be run may have saved the buffer.
+        groups = list(launches.alike(buffer.data for buffer in buffers if buffer is not None))
+        if not (flat := [flatten(group, group[0].device) for group in groups]):
             return
         one = flat[0].new_ones(1, dtype=torch.float64)
         total = torch.cat([one, *(each.to(one) for each in flat)])
@@ -122,9 +121,8 @@ class Statistics:
         request = rule.request([total], _NAME, Terms(), rule.uses_torch_distributed([total]))
         rule.runner_of(request).run(request)
         means = (total[1:] / total[0]).split(list(map(len, flat)))
-        for buffers, own, mean in zip(alike.values(), flat, means, strict=True):
-            merged = (mean if own.is_floating_point() else mean.round()).to(own)
-            torch._foreach_copy_(buffers, _unflatten_dense_tensors(merged, buffers))
+        for group, own, mean in zip(groups, flat, means, strict=True):
+            unflatten((mean if own.is_floating_point() else mean.round()).to(own), group)
 
     def _copy(self, weight: float) -> None:
         """From the first rank that made passes. There is no broadcast while one is in `join()`."""

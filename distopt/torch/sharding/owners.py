@@ -13,9 +13,10 @@ from distopt.base.errors import DistoptError
 from distopt.collectives.objects import allgather_object
 from distopt.torch.distributed import Transfer, uses_torch_distributed
 from distopt.torch.gradients.snapshot import Gradients
+from distopt.torch.nested_state import broadcast_state
 from distopt.torch.optimizer_tensors import compute_params_of
 from distopt.torch.sharding.layout import Layout, State, Step
-from distopt.torch.state import broadcast_state, broadcast_tensors
+from distopt.torch.state import broadcast_tensors
 from distopt.torch.tensors import requests
 from distopt.world.process_sets import ProcessSet
 

@@ -19,7 +19,7 @@ from distopt.torch.distributed import uses_torch_distributed
 from distopt.torch.fused.weight_lists import DTYPES
 from distopt.torch.gradients.snapshot import Gradients
 from distopt.torch.memory import HAS_EXCHANGE_API, axis_order, export, is_plain
-from distopt.torch.optimizer_tensors import note_writes, params_of
+from distopt.torch.optimizer_tensors import compute_params_of, note_writes, params_of
 from distopt.torch.sharding.kernels import Kernel, copies_and_averages
 from distopt.torch.sharding.layout import Layout, State
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
@@ -161,7 +161,7 @@ class Parts(Layout):
         """Prepares one for gradients of which at least this rank's parts are reduced already."""
         gradients = [
             None if (gradient := compute.grad) is None else _laid_out_like(gradient, param)
-            for compute, param in zip(self._computes(), self.params, strict=True)
+            for compute, param in zip(compute_params_of(optimizer), self.params, strict=True)
         ]
         try:
             request = _core.Request(ALLREDUCE, export(gradients), None, "sharded update")

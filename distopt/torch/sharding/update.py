@@ -185,15 +185,15 @@ class ShardedUpdate(Update):
         self._layout, self._is_half_done = None, False
         self._replica.share_state(True)
 
-    def before_broadcast(self, optimizer: Any, root: int) -> None:
+    def before_broadcast(self, optimizer: Any, root_rank: int) -> None:
         ranks = self._process_set.ranks
         are_whole = allgather_object(self.is_whole, "optimizer state", self._process_set)
         if not any(are_whole):
             self._make_whole(optimizer)
-        elif not are_whole[root]:
+        elif root_rank in ranks and not are_whole[ranks.index(root_rank)]:
             raise DistoptError(
                 f"Rank {ranks[are_whole.index(True)]} has loaded a state in place of its shard, so "
-                f"the state of rank {ranks[root]} cannot be completed. Broadcast from the rank "
+                f"the state of rank {root_rank} cannot be completed. Broadcast from the rank "
                 "that loaded it."
             )
         elif self._layout:

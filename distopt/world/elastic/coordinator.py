@@ -7,7 +7,6 @@ they get an answer; the coordinator never calls them. Questions and answers are 
 import itertools
 import time
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -66,17 +65,16 @@ class Coordinator:
         self,
         bounds: Bounds,
         drop_seconds: float = DROP_SECONDS,
-        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.is_open = True  # to newcomers
         self.failure: str | None = None  # once no generation can follow
-        self._bounds, self._drop_seconds, self._clock = bounds, drop_seconds, clock
+        self._bounds, self._drop_seconds = bounds, drop_seconds
         self._workers: dict[int, _Worker] = {}
         self._generation = _Generation()
         self._commit = NO_COMMIT
         self._drops: list[Drop] = []
         self._fruitless = 0  # generations in a row that made no commit
-        self._now, self._last_tick = 0.0, clock()
+        self._now, self._last_tick = 0.0, time.monotonic()
         self._short_since: float | None = None
         self._has_news = False
 
@@ -128,7 +126,7 @@ class Coordinator:
 
     def tick(self) -> list[Drop]:
         """Call this several times a second."""
-        before, self._last_tick = self._last_tick, self._clock()
+        before, self._last_tick = self._last_tick, time.monotonic()
         self._now += min(self._last_tick - before, _LONGEST_TICK_SECONDS)
         self._drop_the_silent()
         self._try_to_form()
