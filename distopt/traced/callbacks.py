@@ -3,9 +3,14 @@
 from distopt import _core
 from distopt.base.errors import DistoptError
 from distopt.collectives import joining
+from distopt.traced.checks import look, sample
 from distopt.traced.naming import set_of
+from distopt.traced.routines import run_routine
 from distopt.world import lifecycle, process_sets, queries
 from distopt.world.process_sets import group_of, is_member
+
+# By these names, in csrc/bindings/graphs.cpp.
+__all__ = ["answer", "engine_of", "look", "run_routine", "sample"]
 
 # What "included" answers in place of 0 or 1.
 PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET = -1, -2

@@ -94,11 +94,11 @@ def test_settings_that_would_apply_twice_or_differ_between_ranks_are_refused(fam
         twins.step(noise(0))
 
     twins = Twins(kit, backward_passes_per_step=4)
-    for _ in range(1 + dist.rank()):
+    for _ in range(5 + dist.rank()):
         twins.step(noise(0))
     with pytest.raises(dist.MismatchError, match="flushed after 2 passes"):
         twins.optimizer.flush()
-    assert kit.iterations(twins.optimizer) == 1 + dist.rank()
+    assert kit.iterations(twins.optimizer) == 5 + dist.rank()
 
     built = kit.optimizers.SGD()
     built.build([variable := kit.keras.Variable([1.0])])
@@ -107,7 +107,7 @@ def test_settings_that_would_apply_twice_or_differ_between_ranks_are_refused(fam
         dist.DistributedOptimizer(built)
 
     twins = Twins(kit, lambda: kit.adam(gradient_accumulation_steps=4))
-    for _ in range(1 + dist.rank()):
+    for _ in range(5 + dist.rank()):
         twins.step(noise(0))
     with pytest.raises(dist.MismatchError, match="flushed after 2 passes"):
         twins.optimizer.flush()

@@ -77,6 +77,7 @@ def test_diloco_refuses_unequal_numbers_of_batches_and_a_moving_average(family):
 def test_a_whole_model_in_hdf5_keeps_the_memory(family, tmp_path):
     model = compiled(kit := kit_of(family), 0, kit.adam(), local_steps=dist.DiLoCo(2))
     train(model, 0, 1, 2, 3)
+    model.optimizer.merge()
     model.save(path := str(tmp_path / f"{dist.rank()}.h5"))
     resumed = dist.load_model(path)
     resumed.run_eagerly = model.run_eagerly

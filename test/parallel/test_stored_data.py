@@ -1,5 +1,6 @@
 """From what the first release saved, training goes on as it would have there."""
 
+import importlib
 import json
 import pickle
 from pathlib import Path
@@ -54,6 +55,7 @@ def test_a_loss_scale_and_a_sampler_resume_within_an_epoch():
 def test_a_keras_file_resumes_with_its_scale_and_its_local_weights(name):
     import distopt.keras
 
+    importlib.import_module(stored_runs.KERAS_FILES[name])
     # The ranks have the same data, so a local gradient is halved unless that is turned off.
     model = distopt.keras.load_model(RUNS / name, scale_local_gradients=False)
     assert_ends_alike(name, *stored_runs.train_in_keras(model, 3))

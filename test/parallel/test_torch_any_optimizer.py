@@ -317,11 +317,11 @@ def test_a_load_that_fails_leaves_the_optimizer_as_it_was(options):
 @pytest.mark.ranks(2)
 def test_the_loss_scale_of_a_wrapper_is_broadcast():
     model = torch.nn.Linear(4, 2)
-    wrapper = Lookahead(torch.optim.SGD(model.parameters(), 0.1))
+    wrapper = Lookahead(model.parameters())
     optimizer = dist.DistributedOptimizer(wrapper, model, loss_scale="dynamic")
     if dist.rank() == 0:
         saved = optimizer.state_dict()
         saved["distopt_loss_scale"]["scale"] = 8.0
-        optimizer.load_state_dict(saved)
+        optimizer.load_state_dict(saved | {"count": 0})
     dist.broadcast_optimizer_state(optimizer, 0)
     assert optimizer.loss_scale == 8

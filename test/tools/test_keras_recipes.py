@@ -92,7 +92,7 @@ def test_evaluating():
     data = {"x": X[:64], "y": Y[:64], "validation": (X, Y), "test_x": X[:101], "test_y": Y[:101]}
     results = run(recipe("evaluation", 1), **compiled(**data))["results"]
     expected = np.mean((one_process(1, slice(64))(X[:101]) - Y[:101]) ** 2)
-    assert results == pytest.approx(expected, rel=1e-5)
+    assert results == {"loss": pytest.approx(expected, rel=1e-5)}
 
 
 def test_synchronized_batch_normalisation():
