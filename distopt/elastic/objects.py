@@ -74,7 +74,12 @@ class ObjectState(State):
         view = self._view()
         borrowed = self._saver.borrowed() if self._saver else ()
         spares = [None if id(each) in borrowed else each for each in self._snapshot.arrays]
-        self._snapshot = view.copied(spares)
+        try:
+            self._snapshot = view.copied(spares)
+        except Exception:
+            # A signal's handler may raise at any moment, and the last commit is half overwritten.
+            self._snapshot = view.copied(spares)
+            raise
 
     def restore(self) -> None:
         self._apply(self._snapshot)
@@ -135,7 +140,7 @@ class ObjectState(State):
             leaf.settle()
 
     def _check(self, commits: bool) -> None:
-        for leaf in self._leaves() if commits else ():
+        for leaf in self._leaves():
             leaf.check(bool(self._order_guard))
         if self._order_guard:
             self._order_guard.check(commits)

@@ -185,6 +185,8 @@ class _Run:
     def _stop(self, save: Callable[[], None]) -> NoReturn:
         """In an elastic job, the ranks that were not sent the signal go on."""
         self._is_saving = True
+        if self._has_sigterm:  # a loader's handler would raise for each worker that has got it too
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         save()
         if self._seat and not self._has_sigterm:
             raise HostsUpdatedInterrupt

@@ -43,7 +43,7 @@ def allreduce(
     """
     how = (op, prescale_factor, postscale_factor)
     call = graph_calls.reduction(ALLREDUCE, name, *how, process_set=process_set)
-    return _on_leaves(tree, call, lambda call, sent: call.compressed(compression, sent, bind))
+    return on_leaves(tree, call, lambda call, sent: call.compressed(compression, sent, bind))
 
 
 def broadcast(
@@ -54,7 +54,7 @@ def broadcast(
     process_set: ProcessSet = global_process_set,
 ) -> Tree:
     """Returns the pytree of `root_rank`. All ranks pass one with those shapes and dtypes."""
-    return _on_leaves(tree, graph_calls.broadcast(root_rank, name, process_set), bind)
+    return on_leaves(tree, graph_calls.broadcast(root_rank, name, process_set), bind)
 
 
 def allgather(
@@ -70,7 +70,7 @@ def allgather(
         return bind(call, sent, rows=tuple(len(each) * call.size for each in sent))
 
     call = graph_calls.move(ALLGATHER, name, process_set=process_set)
-    return _on_leaves(jax.tree.map(jnp.atleast_1d, tree), call, gather)
+    return on_leaves(jax.tree.map(jnp.atleast_1d, tree), call, gather)
 
 
 def reducescatter(
@@ -90,7 +90,7 @@ def reducescatter(
 
     how = (op, prescale_factor, postscale_factor)
     call = graph_calls.reduction(REDUCESCATTER, name, *how, process_set=process_set)
-    return _on_leaves(tree, call, scatter)
+    return on_leaves(tree, call, scatter)
 
 
 def alltoall(
@@ -107,7 +107,7 @@ def alltoall(
         call = dataclasses.replace(_with_equal_rows(call, sent), labels=())
         return [bind(call, [each], rows=(len(each),))[0] for each in sent]
 
-    return _on_leaves(tree, graph_calls.move(ALLTOALL, name, process_set=process_set), deal)
+    return on_leaves(tree, graph_calls.move(ALLTOALL, name, process_set=process_set), deal)
 
 
 def broadcast_parameters(
@@ -135,7 +135,7 @@ def describe(tree: Tree) -> dict[str, Any]:
     return {"labels": paths, "context": f"leaves whose paths hash to {_core.fingerprint(paths):x}"}
 
 
-def _on_leaves(
+def on_leaves(
     tree: Tree, call: GraphCall, run: Callable[[GraphCall, list[Array]], list[Array]]
 ) -> Tree:
     leaves, structure = jax.tree.flatten(tree)

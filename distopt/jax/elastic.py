@@ -52,7 +52,10 @@ class JaxState(ObjectState):
         return super()._parts() | self._trees
 
     def _merge(self) -> None:
-        for name, tree in merge({name: getattr(self, name) for name in self._trees}).items():
+        bare = [name for name, value in self._values().items() if isinstance(value, jax.Array)]
+        for name, tree in merge(
+            {name: getattr(self, name) for name in [*self._trees, *bare]}
+        ).items():
             setattr(self, name, tree)
 
     def _settle(self) -> None:

@@ -319,7 +319,9 @@ def _mean_of(
         fixed = jax.lax.stop_gradient(params)
         own = jax.value_and_grad(value_fn)(fixed, *args, **kwargs)
         shares = jax.tree.map(lambda each: weighed(each, share), own)
-        value, gradient = collectives.allreduce(shares, name="value_fn", process_set=process_set)
+        among: dict[str, Any] = {"process_set": process_set, "over_active": True}
+        call = graph_calls.reduction(ALLREDUCE, "value_fn", Average, **among)
+        value, gradient = collectives.on_leaves(shares, call, bind)
         # Zero, but with that gradient.
         terms = jax.tree.map(lambda g, p, f: jnp.sum(g * (p - f)).real, gradient, params, fixed)
         return value + jnp.asarray(sum(jax.tree.leaves(terms)), value.dtype)

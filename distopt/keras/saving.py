@@ -84,7 +84,7 @@ def _record(model: Any) -> dict[str, Any]:
                 "settings": to_json(pipeline.settings),
                 "loss_scale": pipeline.scaler and pipeline.scaler.numbers(),
                 "local_weights": [i for i, w in weights if pipeline.variables.is_local(w)],
-                "passes": pipeline.window.passes(),
+                "passes": pipeline.resuming.passes(),
                 "has_memory": bool(pipeline.memory.arrays),
             }
     return {KEY: {"format": FORMAT, "optimizers": entries}} if entries else {}

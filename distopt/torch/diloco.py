@@ -19,6 +19,7 @@ from distopt.torch.replica.check import ReplicaCheck
 from distopt.torch.state import broadcast_tensors
 from distopt.torch.tensors import has_plain_values
 from distopt.torch.update import Evaluate, Skipped, StepCall, Update
+from distopt.training.active import Table
 from distopt.training.diloco import OuterLoop
 from distopt.training.merging import average
 from distopt.world.process_sets import global_process_set
@@ -50,19 +51,29 @@ class DiLoCoUpdate(Update):
     ) -> None:
         super().__init__(optimizer, exchange)
         self.memory, self._replica, self._loop = loop.memory, replica, loop
+        self._has_made_outer_step = False
         # A script may freeze what it has just differentiated, as GANs do.
         self._trainable = {id(param) for param in params_of(optimizer) if param.requires_grad}
 
     def step(self, call: StepCall, evaluate: Evaluate) -> Any:
         """A skipped update counts too, or a worker would miss the others' outer step."""
         self._before_update(call.optimizer)
+        items, trained = 0.0, np.zeros(0, bool)
+
+        def evaluate_and_note() -> Any:
+            """A hook, or the optimizer's own step, may clear the gradients."""
+            nonlocal items, trained
+            loss, total = evaluate(), self._window.total_weight
+            items = 1.0 if total is None else total / self._window.rule.process_set.size()
+            trained = np.array([param.grad is not None for param in params_of(call.optimizer)])
+            return loss
+
         try:
-            result = super().step(call, evaluate)
+            result = super().step(call, evaluate_and_note)
         except Skipped:
-            self._after_update(call.optimizer, 0.0)
+            self._after_update(call.optimizer, 0.0, np.zeros(len(params_of(call.optimizer)), bool))
             raise
-        total, ranks = self._window.total_weight, self._window.rule.process_set.size()
-        self._after_update(call.optimizer, 1.0 if total is None else total / ranks)
+        self._after_update(call.optimizer, items, trained)
         return result
 
     def check_grad_scaler(self) -> None:
@@ -97,9 +108,12 @@ class DiLoCoUpdate(Update):
                 self._loop.anchor(weights)
 
     @untraced
-    def _after_update(self, optimizer: Any, items: float) -> None:
-        params = params_of(optimizer)
-        if self._loop.count(items, np.array([param.grad is not None for param in params])):
+    def _after_update(self, optimizer: Any, items: float, trained: Table) -> None:
+        params, is_due = params_of(optimizer), self._loop.count(items, trained)
+        if not self._has_made_outer_step:  # a copy may equal its weight only at some updates
+            _refuse_copies(optimizer, self._shared(optimizer).values())
+        if is_due:
+            self._has_made_outer_step = True
             due = {position: params[position] for position in self._loop.due_positions()}
             _refuse_copies(optimizer, due.values())
             with as_arrays(due, keeps_float64=True) as weights:

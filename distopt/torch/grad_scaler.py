@@ -3,6 +3,7 @@
 It has unscaled that step's gradients, and would take the next ones as unscaled already.
 """
 
+import traceback
 from collections.abc import Iterable
 
 from torch.amp.grad_scaler import GradScaler, OptState
@@ -20,7 +21,10 @@ class GradScalerGuard:
 
     def before_step(self) -> bool:
         """Returns whether a scaler has called it."""
-        self._is_stepping, self.is_about_to_step = self.is_about_to_step, False
+        # Others ask too, such as Lightning before it clips.
+        callers = traceback.walk_stack(None) if self.is_about_to_step else ()
+        self._is_stepping = any(frame.f_code is GradScaler.step.__code__ for frame, _ in callers)
+        self.is_about_to_step = False
         self.has_seen_one |= self._is_stepping
         if self._is_stale:
             raise DistoptError(

@@ -89,7 +89,7 @@ def broadcast_data(
 ) -> Any:
     """The root's numbers and tensors, in nested containers. It overwrites what it can of `own`."""
     data = _data_in(own, local_keys, set(map(id, params)))
-    return _filled(broadcast_state(data, root_rank, process_set, params=params), own, set())
+    return filled(broadcast_state(data, root_rank, process_set, params=params), own, set())
 
 
 def _data_in(value: Any, local_keys: frozenset[str], param_ids: set[int]) -> Any:
@@ -107,18 +107,18 @@ def _data_in(value: Any, local_keys: frozenset[str], param_ids: set[int]) -> Any
     return value if isinstance(value, _DATA) else _Own
 
 
-def _filled(received: Any, own: Any, taken: set[int]) -> Any:
+def filled(received: Any, own: Any, taken: set[int]) -> Any:
     """Two places may share a container here and not on the root, so each is `taken` once."""
     if received is _Own:
         return own
     if type(received) in (list, tuple):
         items = dict(enumerate(own)) if isinstance(own, list | tuple) else {}
         received = type(received)(
-            _filled(each, items.get(i), taken) for i, each in enumerate(received)
+            filled(each, items.get(i), taken) for i, each in enumerate(received)
         )
     elif isinstance(received, dict):
         for key, each in received.items():
-            received[key] = _filled(each, own.get(key) if isinstance(own, dict) else None, taken)
+            received[key] = filled(each, own.get(key) if isinstance(own, dict) else None, taken)
     if id(own) in taken:
         return received
     taken.add(id(own))

@@ -20,6 +20,8 @@ from distopt.torch.optimizer_tensors import (
     inner_optimizers,
     is_optimizer,
     params_of,
+    saves_weights,
+    weights_of,
 )
 from distopt.torch.tensors import check_tensor
 from distopt.training.merging import broadcast_memory
@@ -29,6 +31,8 @@ from distopt.world.process_sets import (
     group_of,
     root_in,
 )
+
+STATE = "optimizer.state"  # in `local=`
 
 
 @untraced
@@ -82,7 +86,7 @@ def broadcast_state_of(
         pipeline.update.before_broadcast(optimizer, root_rank)
     is_root = place.rank == root
     own = optimizer.state_dict() if is_root else None
-    slots = _slots(optimizer, local_ids)
+    slots = {} if STATE in local_keys else _slots(optimizer, local_ids)
     state = broadcast_state(own, root_rank, process_set, slots, params_of(optimizer))
     if not is_root:
         with _keeping(optimizer, local_ids, local_keys):
@@ -100,7 +104,7 @@ def _broadcast_wrapper(
     """Wrappers have formats of their own, and loading one often parts it from its inner one."""
     shared = {id(each) for one in inner for each in (one.state, one.param_groups, one.defaults)}
     state = getattr(wrapper, "state", inner[0].state)
-    params = [param for param in params_of(wrapper) if id(param) not in local_ids]
+    params = [p for p in params_of(wrapper) if id(p) not in local_ids and STATE not in local_keys]
     groups = [{**group, "params": None} for group in wrapper.param_groups]
     attributes = {
         name: value
@@ -119,10 +123,15 @@ def _broadcast_wrapper(
 @contextlib.contextmanager
 def _keeping(optimizer: Any, local_ids: Container[int], keys: frozenset[str]) -> Iterator[None]:
     """Puts back what is local after a load."""
-    entries = {p: optimizer.state.get(p) for p in params_of(optimizer) if id(p) in local_ids}
+    own = (p for p in params_of(optimizer) if id(p) in local_ids or STATE in keys)
+    entries = {param: optimizer.state.get(param) for param in own}
+    saved = weights_of(optimizer) if saves_weights(optimizer) else []
+    weights = [(each.detach(), each.detach().clone()) for each in saved if id(each) in local_ids]
     groups = optimizer.param_groups
     values = [{key: copy.copy(group[key]) for key in keys & group.keys()} for group in groups]
     yield
+    for weight, before in weights:
+        weight.copy_(before)
     for group, kept in zip(optimizer.param_groups, values, strict=True):
         group.update(kept)
     for param, entry in entries.items():

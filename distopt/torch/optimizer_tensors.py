@@ -1,7 +1,7 @@
 """Where an optimizer's gradients are.
 
 An optimizer with master weights, such as `FusedAdamSWA`, takes them from other tensors than those
-in its parameter groups. It says so with the methods `_compute_params` and `_extra_weights`.
+in its parameter groups. It says so with `_compute_params`, `_extra_weights` and `_all_weights`.
 """
 
 from typing import Any
@@ -45,6 +45,18 @@ def has_other_weights(optimizer: Any) -> bool:
     """Whether its parameter groups hold less than all that it reads and writes."""
     pairs = zip(params_of(optimizer), compute_params_of(optimizer), strict=True)
     return bool(extra_weights_of(optimizer)) or any(param is not own for param, own in pairs)
+
+
+def forms_of(optimizer: Any) -> list[list[Tensor]]:
+    """For each parameter, itself and whatever compute copy and average it has."""
+    if find := getattr(optimizer, "_all_weights", None):
+        return [[each for each in forms if each is not None] for forms in find()]
+    return [[param] for param in params_of(optimizer)]
+
+
+def saves_weights(optimizer: Any) -> bool:
+    """Whether its `state_dict()` has them."""
+    return hasattr(optimizer, "_all_weights")
 
 
 def weights_of(optimizer: Any) -> list[Tensor]:

@@ -47,6 +47,7 @@ class _WeightedPass(NamedTuple):
     reached: list[Pipeline]
 
 
+_MOST_WRITES_BEFORE_STEP = 16
 _NO_DEMAND, _NO_OUTCOME = Demand(), Outcome()
 _live: weakref.WeakKeyDictionary[Pipeline, None] = weakref.WeakKeyDictionary()  # oldest first
 _weighted_pass: _WeightedPass | None = None  # during `Pipeline.weighted_backward`
@@ -87,6 +88,7 @@ class Pipeline:
         self.stepped = False
         self.grad_norm: Tensor | None = None
         self._evaluations = 0
+        self._versions_seen: set[int] = set()  # of the weights, in passes before the first update
         self._until_updated = contextlib.ExitStack()
         _live[self] = None
         self.parameters.on_change = weakref.WeakMethod(self._follow_parameters)
@@ -158,7 +160,18 @@ class Pipeline:
     def end_pass(self) -> bool:
         """Returns whether the exchange is due."""
         self.replica.note_pass(self.window)
+        if self.update.memory.kinds and not self.window.updates:
+            self._check_for_updates_without_step()
         return self.window.end_pass()
+
+    def _check_for_updates_without_step(self) -> None:
+        self._versions_seen.add(sum(param._version for param in self.parameters.held))
+        if len(self._versions_seen) > _MOST_WRITES_BEFORE_STEP:
+            raise DistoptError(
+                "The weights keep changing, but step() is never called, as in SAM's loop of "
+                "first_step() and second_step(). Lossy compression and local_steps do their work "
+                "in step(): call step(closure), or drop them."
+            )
 
     # Exchange, unless the window's last pass has made it.
 
@@ -172,6 +185,9 @@ class Pipeline:
         try:
             run_exchanges([exchange, *exchange.owners_due()], in_step)
             self.unscale.check_passes(self.window)
+            if not in_step and self._may_overflow() and (optimizer := self.parameters.optimizer()):
+                with self.update.gradients(optimizer, _NO_OUTCOME) as gradients, torch.no_grad():
+                    self.window.has_overflowed |= not gradients.are_finite()
             return exchange.outcome
         finally:
             # A route would keep the gradients alive through the next pass.
@@ -205,7 +221,7 @@ class Pipeline:
     def _prepare(self, optimizer: Any, loss: Any, is_moved: bool) -> Any:
         window, clip = self.window, self.options.clip
         self._evaluations += 1
-        is_inspected = clip != NoClip() or self.unscale.may_overflow(window)
+        is_inspected = clip != NoClip() or self._may_overflow()
         demand = self.update.demand(optimizer, is_inspected)
         condition = self.replica.begin(window) if demand.route else ""
         try:
@@ -228,8 +244,11 @@ class Pipeline:
         self._until_updated.enter_context(self.update.applying(optimizer, gradients))
         return loss
 
+    def _may_overflow(self) -> bool:
+        return self.unscale.may_overflow(self.window) or self.exchange.owners_may_overflow()
+
     def _overflows(self, gradients: WholeGradients) -> bool:
-        if not self.unscale.may_overflow(self.window) or gradients.are_finite():
+        if not self.window.has_overflowed and (not self._may_overflow() or gradients.are_finite()):
             return False
         self.grad_norm = gradients.norm()
         return True

@@ -51,13 +51,8 @@ class Unscale:
             )
 
     def may_overflow(self, window: Window) -> bool:
-        """Whether the passes were scaled up, by a loss scale or by a unit that lagged.
-
-        With a loss scale they always count as that, or plain ones would be refused too late.
-        """
-        weighting, unit = window.weighting, window.unit
-        is_scaled = weighting and (weighting.scale or weighting.multiplier * unit.wanted > 1)
-        return bool(self.scale or is_scaled)
+        """A loss scale counts whatever the passes were, or plain ones would be refused too late."""
+        return bool(self.scale) or window.is_scaled_up()
 
     def after_update(self) -> None:
         self.scaler = self.scaler.after_update(finite=True)

@@ -165,6 +165,9 @@ class OuterLoop:
         if self._settings.delay and arriving is not None:
             own = {position: weights[position] for position in self._positions(arriving)}
             self._apply(self._collect(arriving, own), own, _OWN_PART)
+            # New weights move the fragments' bounds, and no other fragment may send these again.
+            for position, weight in own.items():
+                self._array(SENT, position, weight)[...] = 0
         if leaving is None:
             return
         own = {position: weights[position] for position in self._positions(leaving)}

@@ -13,6 +13,7 @@ from torch import nn
 
 import commands
 import distopt.torch as dist
+from distopt.elastic.snapshots import Snapshot
 from elastic.support import QUICK, run
 from elastic.torch_training import assert_undisturbed
 
@@ -236,3 +237,86 @@ def test_what_a_state_cannot_hold(alone):
         dist.elastic.TorchState(commit=1)
     with pytest.raises(TypeError, match="must be a state"):
         dist.elastic.run(bool)(model)
+
+
+def test_an_attached_dict_keeps_its_tensors(alone):
+    model, optimizer = small(attach=[{"center": (center := torch.zeros(2))}])
+
+    def train(state):
+        center.add_(1)
+        state.commit()
+        center.add_(1)
+        state.restore()
+
+    dist.elastic.run(train)(dist.elastic.TorchState(model, optimizer))
+    assert center.tolist() == [1, 1]
+
+
+def test_what_a_recovery_could_not_repeat_is_refused(alone):
+    def within_a_window(state):
+        for _ in state.sampler.steps():
+            state.optimizer.backward(state.model(torch.ones(2)).sum())
+            state.check_host_updates()
+
+    def with_a_new_group(state):
+        state.optimizer.add_param_group({"params": [nn.Parameter(torch.ones(1))]})
+        state.commit()
+
+    for train, words in (within_a_window, "between the passes"), (with_a_new_group, "unfreeze"):
+        sampler = dist.BatchSampler(8, dist.plan_batches(4, 4))
+        with pytest.raises(dist.DistoptError, match=words):
+            dist.elastic.run(train)(dist.elastic.TorchState(*small(), sampler=sampler))
+
+
+def test_a_commit_that_a_handler_interrupts_is_whole(alone):
+    state = dist.elastic.TorchState(weights=torch.zeros(2), step=0)
+    state.weights, state.step, copied = torch.ones(2), 1, Snapshot.copied
+
+    def interrupted(view, spares):
+        patch.undo()
+        copied(view, spares)
+        raise RuntimeError("a worker has died")
+
+    (patch := pytest.MonkeyPatch()).setattr(Snapshot, "copied", interrupted)
+    with pytest.raises(RuntimeError, match="a worker"):
+        state.save()
+    state.restore()
+    assert state.weights.tolist() == [state.step] * 2
+
+
+@pytest.mark.full
+def test_a_newcomer_to_a_gan_gets_the_buffers_that_are_not_saved(tmp_path):
+    program = """
+        import torch
+        import distopt.torch as dist
+        from elastic.support import await_ranks, die_once
+
+        dist.init()
+        maker, judge = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+        maker.register_buffer("noise", torch.randn(2), persistent=False)
+        making, judging = (
+            dist.DistributedOptimizer(torch.optim.SGD(net.parameters(), 0.1), net)
+            for net in (maker, judge)
+        )
+
+        @dist.elastic.run
+        def train(state):
+            await_ranks(state, 2)
+            while state.step < 6:
+                judging.zero_grad()
+                judge(torch.ones(2)).sum().backward()
+                judge(maker(maker.noise).detach()).neg().sum().backward()
+                judging.step()
+                making.zero_grad()
+                judge(maker(maker.noise)).sum().backward()
+                making.step()
+                state.step += 1
+                state.commit()
+                if state.step == 2:
+                    die_once("kill", 1)
+            print("equal", torch.equal(*dist.allgather(maker.noise[None])))
+
+        train(dist.elastic.TorchState(maker, making, judge=judge, judging=judging, step=0))
+    """
+    job = run(tmp_path, "-np 2 --min-np 1", program)
+    assert job.status == 0 and job.out.count("equal True") == 2

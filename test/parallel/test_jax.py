@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 
+import distopt
 import distopt.jax as dist
 from jax_models import (
     assert_close,
@@ -200,3 +201,32 @@ def test_it_loads_no_other_framework_and_keras_needs_no_optax(jobs):
     """
     outcome = jobs.run(program, None, timeout=120)
     assert outcome.status == 0 and "[-1. -1.]" in outcome.output
+
+
+@on_ranks(2)
+def test_an_elastic_state_merges_params_that_are_one_array():
+    optimizer = dist.DistributedOptimizer(optax.sgd(1.0), local_steps=dist.DiLoCo(50))
+    state = dist.elastic.JaxState(params := jnp.zeros(3), optimizer.init(params))
+
+    @dist.elastic.run
+    def train(state):
+        gradient = jnp.full(3, 1.0 * dist.rank())
+        updates, state.opt_state = optimizer.update(gradient, state.opt_state, state.params)
+        state.params = optax.apply_updates(state.params, updates)
+
+    train(state)
+    np.testing.assert_array_equal(state.params, -0.5)
+
+
+@on_ranks(2)
+def test_the_value_function_is_a_mean_over_the_ranks_that_have_not_joined():
+    def update(updates, state, params, value_fn):
+        return updates * 0 + value_fn(params), state
+
+    telling = optax.GradientTransformationExtraArgs(lambda _: (), update)
+    optimizer, params = dist.DistributedOptimizer(telling), jnp.ones(2)
+    state = optimizer.init(params)
+    for _ in range(1 + dist.rank()):
+        seen, state = optimizer.update(params, state, params, value_fn=jnp.sum)
+        np.testing.assert_array_equal(seen, 2)
+    distopt.join()

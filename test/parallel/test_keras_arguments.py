@@ -140,3 +140,30 @@ def test_gradients_that_are_still_scaled_are_refused(family):
     twins.optimizer.get_scaled_loss(kit.tf.constant(1.0))
     with pytest.raises(dist.DistoptError, match="get_unscaled_gradients"):
         kit.stepper(twins.optimizer, twins.variables)(noise(0))
+
+
+@families("torch", "tensorflow")
+def test_a_local_nan_without_weight_is_no_overflow(family):
+    kit = kit_of(family)
+    shared, local = variables = [kit.keras.Variable([1.0]) for _ in range(2)]
+    optimizer = dist.DistributedOptimizer(
+        kit.optimizers.SGD(0.5), loss_scale="dynamic", local=[local]
+    )
+    value = np.nan if dist.rank() else optimizer.loss_scale
+    optimizer.apply(kit.tensors([np.float32([value])] * 2), variables, weight=1 - dist.rank())
+    assert optimizer.stepped and shared.numpy() == 0.5 and local.numpy() == (0.5, 1)[dist.rank()]
+
+
+@families("tensorflow")
+def test_a_weight_for_a_tapes_gradients_is_refused_in_a_window_too(family):
+    import tensorflow as tf
+
+    from distopt.tensorflow import DistributedGradientTape
+
+    kit = kit_of(family)
+    variable = kit.keras.Variable([1.0])
+    optimizer = dist.DistributedOptimizer(kit.optimizers.SGD(), accumulate=2)
+    with DistributedGradientTape(tf.GradientTape()) as tape:
+        loss = tf.reduce_sum(variable * 2)
+    with pytest.raises(ValueError, match="already reduced"):
+        optimizer.apply(tape.gradient(loss, [variable]), [variable], weight=3)

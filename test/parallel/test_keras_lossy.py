@@ -5,7 +5,7 @@ import pytest
 
 import distopt.keras as dist
 from keras_kits import arrays, assert_in_step, assert_same_on_all_ranks, data, kit_of, own, sampled
-from test_keras_resuming import WEIGHTS, compiled, train
+from test_keras_resuming import WEIGHTS, compiled, fit, train
 from test_lossy import METHODS
 
 pytestmark = pytest.mark.ranks(2)
@@ -84,3 +84,22 @@ def test_a_whole_model_in_hdf5_keeps_the_memory(family, tmp_path):
     for each in model, resumed:
         train(each, 4, 5)
     assert_in_step(resumed.weights, model.weights, 0)
+
+
+@sampled("torch")
+def test_checkpoints_of_an_epoch_with_a_join_callback_stand_for_all_ranks(family):
+    model = compiled(
+        kit := kit_of(family), 0, kit.adam(), compression=dist.Compression.powersgd(1, 0)
+    )
+    seen = []
+
+    def look(*_):
+        seen.extend(each.tobytes() for each in model.optimizer._distopt.memory.arrays.values())
+
+    fit(
+        model,
+        3,
+        dist.callbacks.JoinCallback(),
+        kit.keras.callbacks.LambdaCallback(on_epoch_end=look),
+    )
+    assert seen and dist.allgather_object(seen) == [seen] * 2

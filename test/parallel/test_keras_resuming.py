@@ -197,3 +197,56 @@ def test_a_local_embedding_of_each_ranks_own_size_ends_an_epoch_within_a_window(
     model.compile(optimizer, "mean_squared_error", jit_compile=False)
     model.fit(np.arange(3) + dist.rank(), np.ones(3), 1, epochs=2, verbose=0)
     assert kit.iterations(optimizer) == 3
+
+
+@sampled("torch", of=KERAS3)
+@pytest.mark.parametrize("scale", [None, 128])
+def test_an_open_window_does_not_depend_on_the_loss_scale(family, scale, tmp_path):
+    fit(model := compiled(kit_of(family)), 4)
+    model.save(path := str(tmp_path / f"{dist.rank()}.keras"))
+    resumed = dist.load_model(path, loss_scale=scale)
+    for each in model, resumed:
+        fit(each, 2)
+    assert_in_step(resumed.weights, model.weights)
+
+
+@sampled("torch", of=KERAS3)
+def test_the_window_of_keras_resumes_without_a_broadcast(family, tmp_path):
+    kit = kit_of(family)
+    fit(model := compiled(kit, 0, kit.adam(gradient_accumulation_steps=3)), 4)
+    model.save(path := str(tmp_path / f"{dist.rank()}.keras"))
+    resumed = dist.load_model(path, broadcast=False)
+    for each in model, resumed:
+        fit(each, 5)
+    assert_in_step(resumed.weights, model.weights)
+
+
+@families("tf_keras")
+def test_a_broadcast_after_a_load_leaves_the_slots_of_local_weights(family, tmp_path):
+    kit = kit_of(family)
+    model = kit.model()
+    optimizer = dist.DistributedOptimizer(kit.adam(), local=[model.layers[-1]])
+    model.compile(optimizer, "mean_squared_error", run_eagerly=True)
+    train(model, 0, 1)
+    model.save(path := str(tmp_path / f"{dist.rank()}.keras"))
+    resumed = dist.load_model(path)
+    resumed.optimizer.broadcast_replica()
+    for ours, saved in zip(*(kit.state(each.optimizer) for each in (resumed, model)), strict=True):
+        np.testing.assert_array_equal(ours.numpy(), saved.numpy())
+
+
+@families("tensorflow")
+def test_ranks_count_a_window_that_only_the_first_has_built(family, tmp_path):
+    kit, path = kit_of(family), str(tmp_path / "0.weights.h5")
+    fit(model := compiled(kit), 5)
+    if dist.rank() == 0:
+        model.save_weights(path)
+        (resumed := compiled(kit, 1)).load_weights(path)
+    else:
+        resumed = kit.model(1)
+        scale = dist.LossScale(4, growth_interval=1)
+        optimizer = dist.DistributedOptimizer(kit.adam(), accumulate=3, loss_scale=scale)
+        resumed.compile(optimizer, "mean_squared_error", run_eagerly=True)
+    for each in model, resumed:
+        fit(each, 4, kit.keras.callbacks.TerminateOnNaN())
+    assert_resumed(resumed, model)

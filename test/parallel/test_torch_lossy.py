@@ -271,3 +271,61 @@ def test_a_wrapper_of_an_optimizer_broadcasts_the_memory_too():
     train(model, optimizer, range(2))
     dist.broadcast_optimizer_state(optimizer, 1)
     assert_same_on_all_ranks(optimizer.state_dict()["distopt_memory"]["arrays"].values())
+
+
+def test_diloco_with_a_hook_that_clears_the_gradients():
+    (model, optimizer), (cleared, clearing) = wrapped("diloco"), wrapped("diloco")
+    clearing.register_step_post_hook(lambda each, *_: each.zero_grad())
+    train(model, optimizer, range(7))
+    train(cleared, clearing, range(7))
+    assert_equal_models(cleared, model)
+
+
+@EACH_METHOD
+def test_a_loop_that_never_calls_step_is_refused(method):
+    model, optimizer = wrapped(method)
+    with pytest.raises(DistoptError, match=r"step\(\) is never called"):
+        for step in range(30):
+            optimizer.zero_grad()
+            loss_at(model, step).backward()
+            with torch.no_grad():
+                model[0].bias -= 0.01
+
+
+@EACH_METHOD
+def test_asking_about_amp_is_not_taken_for_a_grad_scaler(method):
+    model, optimizer = wrapped(method)
+    assert not optimizer._step_supports_amp_scaling  # as Lightning does before it clips
+    train(model, optimizer, range(1))
+    assert optimizer.stepped
+
+
+def test_a_change_is_applied_once_when_new_weights_move_the_fragments():
+    model = nn.ParameterList([torch.zeros(size) for size in (100, 10, 10)])
+    model[0].requires_grad_(False)
+    local_steps = DiLoCo(every=8, lr=1, momentum=0, fragments=2, delay=2)
+    optimizer = dist.DistributedOptimizer(
+        torch.optim.SGD(model.parameters(), 1.0), model, local_steps=local_steps
+    )
+    for update in range(1, 11):
+        model[0].requires_grad_(update > 8)
+        optimizer.zero_grad()
+        (model[0].sum() * 0 + (model[1].sum() + model[2].sum()) * (update <= 4)).backward()
+        optimizer.step()
+    assert model[1].tolist() == [-4] * 10
+
+
+def test_a_copy_that_equals_the_weights_only_at_times_is_refused():
+    class Slow(torch.optim.SGD):
+        count = 0
+
+        def step(self, closure=None):
+            super().step(closure)
+            self.count += 1
+            for param in self.param_groups[0]["params"] if self.count % 3 == 0 else ():
+                self.state[param]["slow"] = param.detach().clone()
+
+    model = mlp()
+    optimizer = dist.DistributedOptimizer(Slow(model.parameters(), 0.1), local_steps=DiLoCo(4))
+    with pytest.raises(DistoptError, match="copies or averages"):
+        train(model, optimizer, range(4))

@@ -117,3 +117,51 @@ def test_sharded_masters_may_share_the_memory_of_float32_weights(clip):
 def test_what_combines_updates_refuses_such_masters(options):
     with pytest.raises(ValueError, match="copies or averages of the weights"):
         dist.DistributedOptimizer(on_the_weights_memory(mlp(0).float(), False), **options)
+
+
+def train(model, optimizer, steps):
+    for step in range(steps):
+        optimizer.zero_grad()
+        mean_loss(model, batch(step, dist.rank(), dtype=torch.float32)).backward()
+        optimizer.step()
+
+
+@pytest.mark.ranks(2)
+def test_broadcasting_the_replica_keeps_sharded_averages():
+    results = []
+    for shard in False, True:
+        optimizer, _, averages = wrap(model := mlp(0).float(), shard=shard)
+        train(model, optimizer, 3)
+        optimizer.broadcast_replica()
+        results.append(averages)
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("has_masters", [False, True])
+def test_a_local_layer_keeps_all_its_forms(has_masters):
+    model = mlp(dist.rank()).float()
+    head = model[2].weight.detach().clone()
+    masters = [p.detach().clone() if has_masters else p for p in model.parameters()]
+    averages = [master.detach().clone() for master in masters]
+    plain = dist.FusedAdamSWA(masters, model.parameters(), averages, 0.75, lr=0.01)
+    optimizer = dist.DistributedOptimizer(plain, model, local=[model[2]])
+    forms = model[2].weight, masters[2], averages[2]
+    assert all(torch.equal(each, head) for each in forms)
+    train(model, optimizer, 3)
+    before = [each.detach().clone() for each in forms]
+    optimizer.broadcast_replica()
+    assert all(map(torch.equal, forms, before))
+    assert_same_on_all_ranks([model[0].weight, masters[0], averages[0]])
+
+
+@pytest.mark.ranks(2)
+def test_a_sharded_step_refuses_each_ranks_own_clip():
+    optimizer, masters, _ = wrap(model := mlp(0).float(), shard=True)
+    before = masters[0].clone()
+    mean_loss(model, batch(0, dtype=torch.float32)).backward()
+    with pytest.raises(dist.MismatchError, match="grad_clip_scale differs"):
+        optimizer.step(grad_clip_scale=1 / (1 + dist.rank()))
+    assert torch.equal(masters[0], before)
+    optimizer.step(grad_clip_scale=0.5)
+    assert optimizer.stepped

@@ -150,8 +150,9 @@ class OptimizerPart(_KerasVariables):
     def check(self, is_exact: bool) -> None:
         if is_exact and self.pipeline and self.pipeline.window.passes():
             raise DistoptError(
-                "commit() was called between the passes of an update, whose gradients a recovery "
-                "would lose. Take the micro-batches from state.steps(), and commit after the last."
+                "check_host_updates() or commit() was called between the passes of an update, "
+                "whose gradients a recovery would lose. Take the micro-batches from state.steps(), and "
+                "commit after the last."
             )
 
     def progress(self) -> object:

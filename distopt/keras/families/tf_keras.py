@@ -215,8 +215,9 @@ class New(_TfKeras):
         return [*self.optimizer.variables, *self.rates()]
 
     def slots_of(self, variable: Variable) -> list[Variable]:
-        indices = self.optimizer._index_dict
-        index = indices[self.optimizer._var_key(variable)]
+        indices = getattr(self.optimizer, "_index_dict", {})
+        if (index := indices.get(self.optimizer._var_key(variable))) is None:
+            return []
         return listed_slots(self.optimizer, variable, index, len(indices), ["_variables"])
 
 

@@ -11,7 +11,7 @@ from distopt.base.log import logger
 from distopt.collectives.arguments import Max
 from distopt.keras import samples
 from distopt.keras.fit import first_step, start, uneven, writers
-from distopt.keras.fit.callback import Callback, Logs, in_order
+from distopt.keras.fit.callback import Callback, EarlyCallback, Logs, in_order
 from distopt.keras.fit.logs import MetricAverageCallback
 from distopt.keras.models import has_local_variables, shared_weights
 from distopt.keras.objects import shadow
@@ -95,6 +95,8 @@ class Fit:
             chosen.append(_Metrics(self, ranks))
         if self._broadcasting and any(plan.stops_on_nan for plan in plans.values()):
             chosen.append(_Stopping(self._broadcasting[0], ranks))
+        if self._joins and any(each.feedback for each in self.pipelines):
+            chosen.append(_Merging(self))
         periods = [period for plan in plans.values() for period in plan.periods]
         if periods and any(p.window.length > 1 or p.memory.kinds for p in self.pipelines):
             chosen.insert(0, _Saving(self, periods))
@@ -249,6 +251,20 @@ class _Metrics(MetricAverageCallback):
         return super()._size() if self._fit.is_whole else 1
 
 
+class _Merging(EarlyCallback):
+    """Follows a `JoinCallback`, which takes the place of `_First`."""
+
+    _place = 0
+
+    def __init__(self, fit: Fit) -> None:
+        super().__init__()
+        self._fit = fit
+
+    def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
+        if self._fit.is_whole and self.model is not None:
+            self._fit.merge()
+
+
 class _Saving(Callback):
     """Comes before a checkpoint that is written every so many batches."""
 
@@ -264,7 +280,9 @@ class _Saving(Callback):
         self._periods = [(n, 0 if seen + new >= n else seen + new) for n, seen in self._periods]
         is_due = any(seen == 0 for _, seen in self._periods)
         # Reading the model takes JAX's values back into the variables.
-        if is_due and self._fit.is_even and self._fit.is_whole and self.model is not None:
+        # DiLoCo needs equal numbers of batches, even if they are not known in advance.
+        is_even = self._fit.is_even or any(each.outer_steps for each in self._fit.pipelines)
+        if is_due and is_even and self._fit.is_whole and self.model is not None:
             self._fit.merge()
 
 
@@ -281,7 +299,7 @@ class _Stopping(Callback):
         self._wants_to = False
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
-        self._open_passes, self._windows = self._pipeline.window.passes(), 0
+        self._open_passes, self._windows = self._pipeline.resuming.passes(), 0
 
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._wants_to |= bool(self._model.stop_training)

@@ -115,6 +115,8 @@ class Exchange:
         framework, settings = self._framework, self._settings
         local = [gradient for gradient in gradients if gradient.is_local]
         finite = are_finite(framework, local) if checks_overflow else True
+        if finite is not True and weight is not None and weighing is Weighing.MEAN:
+            finite = finite | (weight == 0)  # a mean over no items is NaN, and is dropped
         if self._ranks.size() == 1:
             return weight, finite
         shared = [gradient for gradient in gradients if not gradient.is_local]

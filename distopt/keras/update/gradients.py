@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from distopt.base.identity import distinct
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
 from distopt.traced.arguments import Local
 from distopt.traced.keras_models import is_named, keep_local
@@ -83,6 +84,12 @@ class Variables:
         if self.local_names and is_named(label_of(variable), self.local_names):
             return True
         return bool(self._local) and self._framework.key(variable) in self._local
+
+    def known_as_local(self) -> list[Variable]:
+        """Also before the first pass, when an optimizer that was loaded has slots for them."""
+        self.notice_local_layers()
+        declared = (each for each in self._local.values() if hasattr(each, "assign"))
+        return distinct([*filter(self.is_local, self.all), *declared])
 
     def blank_gradients(self) -> list[Gradient]:
         return [Gradient(v, position, self.is_local(v)) for position, v in enumerate(self.all)]

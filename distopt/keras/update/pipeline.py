@@ -125,11 +125,14 @@ class Pipeline(State):
         """Without a `weight`, the pass has the `batch_weight` that `fit` has found, if any."""
         # A batch of `fit` always counts, which spares its graph a branch around the update.
         may_be_empty = weight is not None or self.window.length > 1
-        weight = self._check_weight(weight)
+        is_explicit, weight = weight is not None, self._check_weight(weight)
         given = self._collect(gradients, variables)
         self._update = update
         self._begin_training()
-        is_reduced = self._undo_or_keep_reduction(given, gradients, variables, is_reduced, weight)
+        is_weighted = is_explicit or (weight is not None and self.window.length == 1)
+        is_reduced = self._undo_or_keep_reduction(
+            given, gradients, variables, is_reduced, is_weighted
+        )
         if self.window.length > 1 or not (is_reduced or self.ranks.size() == 1):
             self.exchange.conform(given)
         self.start.before_pass(given)
@@ -156,7 +159,7 @@ class Pipeline(State):
         """The exchange alone, for tf_keras's `aggregate_gradients`."""
         given = self._collect(gradients, variables)
         self._begin_training()
-        if not self._undo_or_keep_reduction(given, gradients, variables, False, None):
+        if not self._undo_or_keep_reduction(given, gradients, variables, False, False):
             self.exchange.conform(given)
             weight = self.batch_weight if self.window.length == 1 else None
             self.exchange.run(given, weight, Weighing.MEAN)
@@ -231,7 +234,7 @@ class Pipeline(State):
         gradients: Sequence[Any],
         variables: Sequence[Variable],
         is_reduced: bool,
-        weight: Tensor,
+        is_weighted: bool,
     ) -> bool:
         """Whether the exchange can be left out. If not, it will not change reduced gradients."""
         if self.inner.size() == 1:
@@ -245,8 +248,10 @@ class Pipeline(State):
             )
         if not any(answers):
             return False
-        if weight is not None and self.window.length == 1:
-            raise ValueError("weight= cannot apply to gradients that are already reduced.")
+        if is_weighted:
+            raise ValueError(
+                "weight= cannot apply to gradients that are already reduced. Use a plain tape."
+            )
         positions = self.variables.positions_of(variables)
         known = {position for position, answer in zip(positions, answers, strict=True) if answer}
         reduced = [gradient for gradient in given if gradient.position in known]

@@ -47,8 +47,12 @@ class Resuming:
             state.window.length > 1 or state.scaler or state.own_scaler or state.memory.kinds
         )
 
+    def passes(self) -> int:
+        """In the open window, which may still wait for the optimizer to be built."""
+        return int(self._pending.get("passes", 0)) or self._state.window.passes()
+
     def is_under_way(self) -> bool:
-        return bool(self._state.window.passes() or self._state.memory.arrays)
+        return bool(self.passes() or self._state.memory.arrays)
 
     def dump(self) -> bytes:
         """This never communicates."""

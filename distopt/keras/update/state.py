@@ -59,7 +59,9 @@ class State:
             purpose += f", and gradient_accumulation_steps={family.own_window()}"
             settings = dataclasses.replace(settings, sparse_as_dense=True)
         self.exchange = Exchange(self.inner, settings.inner(), purpose)
-        self.window = window_for(family, settings, self.exchange)
+        self.window = window_for(
+            family, settings, self.exchange, lambda: family.scale_to_undo(self.scaler)
+        )
 
     def scales(self) -> list[Variable]:
         return [self.scaler.scale, self.scaler.streak] if self.scaler else []
@@ -67,7 +69,7 @@ class State:
     def shared_state(self) -> list[Variable]:
         """The plain optimizer's variables that must be the same on every rank."""
         unshared = self.window.sums()
-        for variable in filter(self.variables.is_local, self.variables.all):
+        for variable in self.variables.known_as_local():
             unshared += self.family.slots_of(variable)
         excluded = set(map(id, unshared))
         return [variable for variable in self.family.state() if id(variable) not in excluded]

@@ -19,6 +19,7 @@ from distopt.training.active import Table
 Close = Callable[[list[Gradient], Tensor, str], None]
 Apply = Callable[[list[Gradient]], None]
 State = Callable[[], list[Variable]]
+Scale = Callable[[], Tensor]  # what the gradients are multiplied by at present, if anything
 
 
 class Window:
@@ -109,8 +110,10 @@ class Accumulation(Window):
 
     weighing, divides = Weighing.WEIGHTED_SUM, True
 
-    def __init__(self, family: Family, length: int, exchange: Exchange) -> None:
+    def __init__(self, family: Family, length: int, exchange: Exchange, scale: Scale) -> None:
+        """The sums are kept without the loss `scale`, which a load or a merge may replace."""
         super().__init__(family)
+        self._scale = scale
         self.length = length
         self._exchange = exchange
         self._passes = self._framework.cell("passes", (), "int32")
@@ -188,6 +191,8 @@ class Accumulation(Window):
         close(*self._take(blank), "")
 
     def _weighted(self, gradients: list[Gradient], weight: Tensor) -> list[Gradient]:
+        if (scale := self._scale()) is not None:
+            weight = self._framework.tensor((1 if weight is None else weight) / scale, "float32")
         if weight is not None:
             dense = [gradient for gradient in gradients if gradient.values is not None]
             for gradient in dense:
@@ -237,6 +242,8 @@ class Accumulation(Window):
             sums.append(Gradient(*where, framework.peek(total), None, exists))
         for position, touched in self._touched.items():
             sparse().keep_touched_rows(sums[position], touched)
+        if (scale := self._scale()) is not None:
+            multiply(framework, sums, scale)
         weight = framework.peek(self._weight)
         self.clear()
         return sums, weight
@@ -247,8 +254,10 @@ class CountedPasses(Accumulation):
 
     takes_weights, weighing = False, Weighing.SUM
 
-    def __init__(self, family: Family, settings: Settings, exchange: Exchange) -> None:
-        super().__init__(family, settings.backward_passes_per_step, exchange)
+    def __init__(
+        self, family: Family, settings: Settings, exchange: Exchange, scale: Scale
+    ) -> None:
+        super().__init__(family, settings.backward_passes_per_step, exchange, scale)
         self.divides = settings.average_aggregated_gradients
 
     def flush(self, blank: list[Gradient], close: Close) -> None:
@@ -300,6 +309,10 @@ class KerasAccumulation(Window):
     def passes(self) -> int:
         return int(self._passes())
 
+    def restore(self, arrays: Mapping[str, Table]) -> None:
+        super().restore(arrays)
+        self._family.count(int(arrays["passes"]) - self.passes())
+
     def clear(self, keeps_count: bool = False) -> None:
         super().clear()
         if not keeps_count:
@@ -335,7 +348,7 @@ class KerasAccumulation(Window):
         return sums
 
 
-def window_for(family: Family, settings: Settings, exchange: Exchange) -> Window:
+def window_for(family: Family, settings: Settings, exchange: Exchange, scale: Scale) -> Window:
     if steps := family.own_window():
         if max(settings.accumulate, settings.backward_passes_per_step) > 1:
             raise ValueError(
@@ -344,7 +357,7 @@ def window_for(family: Family, settings: Settings, exchange: Exchange) -> Window
             )
         return KerasAccumulation(family, steps)
     if settings.accumulate > 1:
-        return Accumulation(family, settings.accumulate, exchange)
+        return Accumulation(family, settings.accumulate, exchange, scale)
     if settings.backward_passes_per_step > 1:
-        return CountedPasses(family, settings, exchange)
+        return CountedPasses(family, settings, exchange, scale)
     return Window(family)

@@ -12,6 +12,7 @@ from distopt.base.errors import DistoptError
 from distopt.elastic.parts import Part, Parts, plain_part_of
 from distopt.elastic.snapshots import Snapshot
 from distopt.torch.gradients.window import State
+from distopt.torch.nested_state import filled
 from distopt.torch.optimizer_state import load_exactly, loads_as_torch_does
 from distopt.torch.optimizer_tensors import describe, inner_optimizers, is_optimizer, weights_of
 from distopt.torch.replica.attached import Attached
@@ -68,6 +69,17 @@ class _Module(Part):
             torch.cuda.synchronize()
 
 
+def unsaved_buffers(part: Part) -> dict[tuple[str, str], tuple[nn.Module, Tensor]]:
+    """Those that `state_dict()` leaves out, with their modules, by the paths of both."""
+    modules = part.target.named_modules() if isinstance(part.target, nn.Module) else ()
+    return {
+        (path, name): (module, buffer)
+        for path, module in modules
+        for name in module._non_persistent_buffers_set
+        if (buffer := module._buffers.get(name)) is not None
+    }
+
+
 class _Weights(_Module):
     def read(self) -> Any:
         return dict(enumerate(self.target))
@@ -83,8 +95,7 @@ class _Table(Part):
         return self.target
 
     def write(self, tree: Any) -> None:
-        self.target.clear()
-        self.target.update(tree)
+        filled(tree, self.target, set())  # the script may hold its tensors
 
 
 class _Scaler(Part):
@@ -155,8 +166,8 @@ class OptimizerPart(Parts):
     def check(self, is_exact: bool) -> None:
         if is_exact and self._pipeline and self._pipeline.window.state is State.LOCAL:
             raise DistoptError(
-                "commit() was called between the passes of an update, whose gradients a recovery "
-                "would lose. Call it after optimizer.step()."
+                "check_host_updates() or commit() was called between the passes of an update, "
+                "whose gradients a recovery would lose. Call it after optimizer.step()."
             )
 
     def check_company(self, others: list[Any], is_exact: bool) -> None:

@@ -3,12 +3,23 @@
 from collections.abc import Iterable
 from typing import Any
 
+from distopt.base.errors import DistoptError
+from distopt.collectives.objects import allgather_object, broadcast_object
 from distopt.elastic import ObjectState
 from distopt.elastic.arrays import KINDS
 from distopt.elastic.parts import Part
-from distopt.torch.elastic.parts import OptimizerPart, attached_part, attached_to, find_part
+from distopt.torch.elastic.parts import (
+    OptimizerPart,
+    attached_part,
+    attached_to,
+    find_part,
+    unsaved_buffers,
+)
 from distopt.torch.elastic.tensors import Tensors
+from distopt.torch.nested_state import overwritten
+from distopt.torch.optimizer_tensors import describe
 from distopt.torch.replica.modules import uncompiled
+from distopt.world.queries import rank
 
 KINDS[Tensors.name] = Tensors()
 
@@ -61,6 +72,7 @@ class TorchState(ObjectState):
 
     def __init__(self, model: Any = None, optimizer: Any = None, **values: Any) -> None:
         values = {"model": model, "optimizer": optimizer, **values}
+        self._groups: list[str] = []  # as the function first found them
         self._handlers: dict[str, StateHandler] = {}
         for name, value in values.items():
             if handler := next((h for kind, h in _registry if isinstance(value, kind)), None):
@@ -95,8 +107,27 @@ class TorchState(ObjectState):
             setattr(self, name, handler.value)
 
     def _enter_generation(self, is_reset: bool) -> None:
+        are_new = allgather_object(not self._has_been_shared, "who is new")
         super()._enter_generation(is_reset)
         self._sync_handled()
+        if any(are_new) and not all(are_new):
+            self._send_unsaved_buffers(are_new.index(False), are_new[rank()])
+
+    def _send_unsaved_buffers(self, root_rank: int, is_new: bool) -> None:
+        """Wrapping has given them to the first ranks."""
+        for own in map(unsaved_buffers, self._leaves()):
+            sent = {key: buffer.cpu() for key, (_, buffer) in own.items() if rank() == root_rank}
+            received = broadcast_object(sent, root_rank, "buffers that are not saved")
+            for key in own.keys() & received.keys() if is_new else ():
+                module, buffer = own[key]
+                setattr(module, key[1], overwritten(buffer, received[key].to(buffer.device)))
+
+    def _begin(self) -> None:
+        super()._begin()
+        self._groups = self._groups or self._describe_optimizers()
+
+    def _describe_optimizers(self) -> list[str]:
+        return [describe(leaf.target) for leaf in self._leaves() if isinstance(leaf, OptimizerPart)]
 
     def _find_part(self, value: Any) -> Part | None:
         return find_part(value)
@@ -114,6 +145,12 @@ class TorchState(ObjectState):
 
     def _check(self, commits: bool) -> None:
         leaves = self._leaves()
+        if (self._order_guard or self._saver) and self._describe_optimizers() != self._groups:
+            raise DistoptError(
+                f"The state began with {self._groups}, and now has {self._describe_optimizers()}, "
+                "which a newcomer or a resumed job could not load. Give the optimizers all their "
+                "parameters at the start, and unfreeze those later."
+            )
         for leaf in leaves:
             if isinstance(leaf, OptimizerPart):
                 leaf.check_company([each.target for each in leaves], bool(self._order_guard))

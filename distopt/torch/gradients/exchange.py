@@ -52,6 +52,7 @@ class Exchange:
         self.feedback = feedback
         self.demand, self.outcome = Demand(), Outcome()
         self.count = 0  # of those that have left the gradients whole
+        self._was_scaled_up = False  # the last one, which outlasts its window
         self._settings, self._on_end = settings, on_end
         self._last_kind: tuple[Source | None, bool] = None, False  # and whether it kept the scale
         self._used: Snapshot | None = None  # the last update's gradients, if others share any
@@ -93,6 +94,7 @@ class Exchange:
         self.overlap.after_exchange(allreduce, route.scatter if route else None)
         self.follow_overlap()
         self._last_kind = window.source, keeps_scale
+        self._was_scaled_up = window.is_scaled_up()
         kept_scale, multiplier = 1.0, allreduce.terms.multiplier
         if multiplier is not None:
             window.total_weight, kept_scale = allreduce.total_weight, self._scale_kept(keeps_scale)
@@ -135,13 +137,15 @@ class Exchange:
                 due.append(owner)
         return due
 
+    def owners_may_overflow(self) -> bool:
+        return any(owner._was_scaled_up for owner in self._owners())
+
     def end_update(self, is_applied: bool) -> None:
-        own = self.window.parameters
         for feedback in filter(None, (each.feedback for each in (self, *self._owners()))):
             memory = feedback.reducer.memory
             memory.commit() if is_applied else memory.drop_drafts()
         if len(_live) > 1:
-            if any(own in each.window.parameters.owners for each in all_exchanges()):
+            if self.window.parameters.is_shared():
                 self._used = self.window.read()[1]
             self._counts_seen.update((owner, owner.count) for owner in self._owners())
 

@@ -62,6 +62,10 @@ class Parameters:
         _assign_owners(changed=self)
         return unhooked
 
+    def is_shared(self) -> bool:
+        """Whether another optimizer relies on gradients that this one exchanges."""
+        return len(_live) > 1 and any(self in each.owners for each in all_parameters())
+
     def _take(self, owners: Mapping[int, Parameters], is_changed: bool) -> None:
         self.owners = weakref.WeakSet({owners[id(param)] for param in self.held} - {self})
         own = {id(p): p for p in self.held if owners[id(p)] is self}

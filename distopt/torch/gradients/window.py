@@ -10,12 +10,12 @@ import enum
 from collections import defaultdict
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from distopt.base.errors import DistoptError
 from distopt.collectives.compression import NoCompression
 from distopt.torch.gradients.hooks import Hooks
+from distopt.torch.gradients.local import LocalGradients, scale_gradients
 from distopt.torch.gradients.parameters import Parameters
 from distopt.torch.gradients.snapshot import (
     Change,
@@ -72,12 +72,13 @@ class Window:
         # Passes count towards the total even if they miss this optimizer's parameters.
         self.weight_by_source: defaultdict[Source, float] = defaultdict(float)
         self.total_weight: float | None = None  # over all ranks, after a weighted exchange
+        self.has_overflowed = False  # as seen before the script could clamp the gradients
         self.holds_reduced = False  # some of what the gradients hold has been exchanged
         self.fault: str | None = None  # why the gradients are unusable until they are cleared
 
         self._snapshot: Snapshot | None = None
         self._restore_parts: Callable[[], None] | None = None
-        self._local_divisor: float | None = None  # that the local gradients are divided by
+        self._local = LocalGradients(parameters)
         self._would_count_twice = False
         self._others_have_stepped = False
 
@@ -95,6 +96,11 @@ class Window:
         """How much this rank's passes count."""
         weighting = self.weighting
         return self.weight_by_source[weighting.source] if weighting else self.has_plain_passes
+
+    def is_scaled_up(self) -> bool:
+        """By a loss scale, or by a unit that lagged."""
+        weighting = self.weighting
+        return bool(weighting and (weighting.scale or weighting.multiplier * self.unit.wanted > 1))
 
     def is_in_last_pass(self) -> bool:
         """Whether the exchange follows it at once."""
@@ -118,9 +124,7 @@ class Window:
     def before_pass(self) -> None:
         if self._snapshot or self._restore_parts:
             self._look_back()
-        if self._local_divisor:  # the next exchange divides the sum
-            _scale(self.parameters.local, self._local_divisor)
-            self._local_divisor = None
+        self._local.undo_division()
 
     def begin_plain_pass(self) -> None:
         if self.waits_for_step and self.state is State.LOCAL and self._snapshot:
@@ -166,11 +170,11 @@ class Window:
         if self.weighting is None:
             # What an earlier update has left is no part of this one's mean.
             left = first_nonzero(self.gradients(), parameters.smallest_first)
-            if not self.fault and left is not None:
+            if not self.fault and (left is not None or self._local.hold_values()):
                 for param in (*parameters.exchanged, *parameters.local):
                     param.grad = None
         elif (factor := weighting.multiplier / self.weighting.multiplier) != 1:
-            _scale([*parameters.exchanged, *parameters.local], factor)
+            scale_gradients([*parameters.exchanged, *parameters.local], factor)
         self.weighting, self.state, self._snapshot = weighting, State.LOCAL, None
 
     def end_pass(self) -> bool:
@@ -187,7 +191,7 @@ class Window:
         """Multiplies the plain passes so far, for a window that turns out to be short."""
         if self.state is State.LOCAL and not self.weighting:
             self.before_pass()
-            _scale([*self.parameters.exchanged, *self.parameters.local], factor)
+            scale_gradients([*self.parameters.exchanged, *self.parameters.local], factor)
             self._snapshot = self._guard()
 
     def fail_pass(self) -> None:
@@ -218,6 +222,7 @@ class Window:
         unwatch(gradients)
         if self.state is not State.REDUCED or is_required:
             return gradients, now
+        self._local.redo_division()  # torch.autograd.grad() announces a pass, and makes none
         # The script may have assigned gradients, or added parameters, since the exchange.
         assert self._snapshot
         late = set(self._snapshot.find(Change.NEW if self.rule.can_repeat else Change.ADDED, now))
@@ -243,20 +248,20 @@ class Window:
 
     def divide_local(self, divisor: float) -> None:
         """As in the mean of the ranks' losses, of which only one depends on these parameters."""
-        if self._local_divisor is None:
-            self._local_divisor = divisor or 1
-            _scale(self.parameters.local, 1 / self._local_divisor)
+        self._local.divide(divisor or 1)
 
     # The end
 
     def end_update(self) -> None:
         self.updates += 1
+        self._local.end_update()
         self._begin()
         self._snapshot = None if self.rule.can_repeat else self._guard()
 
     def clear(self) -> None:
         self._begin()
-        self._snapshot = self._restore_parts = self._local_divisor = None
+        self._snapshot = self._restore_parts = None
+        self._local.clear()
         self.holds_reduced = self._would_count_twice = False
 
     def restart(self) -> None:
@@ -307,7 +312,7 @@ class Window:
 
     def _begin(self) -> None:
         self.state, self.passes = State.FRESH, 0
-        self.has_plain_passes = self._others_have_stepped = False
+        self.has_plain_passes = self._others_have_stepped = self.has_overflowed = False
         self.weighting = self.total_weight = self.fault = None
         self.weight_by_source.clear()
 
@@ -377,13 +382,6 @@ class Window:
             f"The gradient of {label!r} was changed {cause}. Call optimizer.synchronize() on every "
             "rank before you clip, unscale or otherwise edit gradients."
         )
-
-
-def _scale(params: list[Tensor], factor: float) -> None:
-    for param in params:
-        if param.grad is not None:
-            with torch.enable_grad():
-                param.grad = param.grad * factor
 
 
 def _memory_of(gradient: Tensor) -> int:

@@ -29,6 +29,14 @@ _READS_AHEAD = (
     "a time inside accumulate(), and count tokens with backward(loss, weight=tokens), or give the "
     "loader drop_last=True."
 )
+_RUNS_OUT = (
+    "With even_batches=False this rank has fewer batches than rank 0, and so would miss its last "
+    "pass. Give the loader a number of batches that the ranks divide, or use even_batches=True."
+)
+_ANY_SIZES = (
+    "The loader's batches differ in size, so a sum of their mean losses would count some samples "
+    "more than others. Accumulate inside accelerator.accumulate(), or give backward() a weight."
+)
 _NEEDS_WEIGHTS = (
     "An optimizer with a loss_scale takes the mean of its passes, where accelerate takes their "
     "sum. Accumulate inside accelerator.accumulate(), or call backward(mean_loss, weight=items)."
@@ -179,7 +187,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             if weight is None:
                 loss.backward(**kwargs)
             else:
-                (scaling or optimizers)[0].backward(loss, weight, **kwargs)
+                optimizers = _reached_by(loss, optimizers)
+                first = next((each for each in optimizers if each in scaling), None)
+                (first or (scaling or optimizers)[0]).backward(loss, weight, **kwargs)
         for optimizer in optimizers if is_last else ():
             # The script may clip next. A sharded step is faster if nothing has looked.
             if self.scaler if optimizer._distopt.options.shard else weight is not None:
@@ -191,11 +201,19 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         active = self.gradient_state.active_dataloader
         if isinstance(active, loaders.Loader):
             self._trained_on = active
+        reads_ahead = False
         if (loader := self._trained_on) is not None:
             reads_ahead, loader.unused = loader.unused > (loader is active), 0
             if reads_ahead and loader.share != loaders.FULL and self.use_distributed:
                 raise DistoptError(_READS_AHEAD)
+            if not (loader.share.own or loader.has_fillers):
+                raise DistoptError(_RUNS_OUT)
         share, steps = loaders.share_of(active), self.gradient_accumulation_steps
+        is_one_pass = self._window is not None or (steps == 1 and is_last and not reads_ahead)
+        if weight is None and loader is not None and loader is active and loader.has_any_sizes:
+            if not is_one_pass:
+                raise DistoptError(_ANY_SIZES)
+            weight = loader.samples
         if weight is not None:
             return Pass(1.0, weight if share.own else 0.0)
         if not is_scaled:
@@ -244,6 +262,20 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                 use_gather_object = True
             input_data = [] if use_gather_object else none
         return super().gather_for_metrics(input_data, use_gather_object)
+
+
+def _reached_by(loss: Tensor, optimizers: list[Any]) -> list[Any]:
+    """Each of several may have a loss of its own, whose weight must not count for the others."""
+    if len(optimizers) == 1:
+        return optimizers
+    nodes, seen = [loss.grad_fn], {None, loss.grad_fn}
+    for node in filter(None, nodes):
+        new = {each for each, _ in node.next_functions} - seen
+        nodes += new
+        seen |= new
+    leaves = {id(getattr(node, "variable", None)) for node in nodes}
+    found = [o for o in optimizers if not leaves.isdisjoint(map(id, compute_params_of(o)))]
+    return found or optimizers
 
 
 def _gather_rows(tensor: Tensor) -> Tensor:

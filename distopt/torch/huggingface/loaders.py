@@ -4,10 +4,12 @@ In a *round*, each rank gets one batch. accelerate fills an epoch's last round w
 samples. Here its batches stay short, and a rank that has none runs a *filler* that does not count.
 """
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from accelerate.data_loader import (
     BatchSamplerShard,
     DataLoaderShard,
@@ -15,10 +17,11 @@ from accelerate.data_loader import (
     SeedableRandomSampler,
 )
 from accelerate.utils import slice_tensors
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 
 import distopt.torch as dist
 from distopt.base.attributes import replaced
+from distopt.base.errors import MismatchError
 
 
 class Share(NamedTuple):
@@ -100,7 +103,26 @@ class _Dealer:
 
 class _Indices(_Dealer, BatchSamplerShard):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
-        return self._deal(self._rounds(self.batch_sampler, lambda batch, part: batch[part]))
+        rounds = self._rounds(self.batch_sampler, lambda batch, part: batch[part])
+        is_agreed = isinstance(self.sampler, SequentialSampler | SeedableRandomSampler)
+        return self._deal(rounds if is_agreed or self.num_processes == 1 else self._alike(rounds))
+
+    def _alike(self, rounds: Iterator[list[Any]]) -> Iterator[list[Any]]:
+        """accelerate sees only to the order of torch's `RandomSampler`."""
+        with contextlib.ExitStack() as undo:
+            if getattr(self.sampler, "generator", True) is None:  # so it draws from torch's own
+                state = dist.broadcast_object(torch.get_rng_state(), 0, "a sampler's generator")
+                undo.enter_context(
+                    replaced(self.sampler, "generator", torch.Generator().set_state(state))
+                )
+            first = list(itertools.islice(rounds, 1))
+        firsts = dist.allgather_object(repr(first), "an epoch's first samples")
+        if others := [rank for rank, each in enumerate(firsts) if each != firsts[0]]:
+            raise MismatchError(
+                f"The loader's sampler gives another order on rank {others[0]} than on rank 0, so "
+                "samples would be repeated and left out. Seed it alike on all ranks."
+            )
+        yield from itertools.chain(first, rounds)
 
     def set_epoch(self, epoch: int) -> None:
         for each in (self.batch_sampler, self.sampler):
@@ -144,14 +166,25 @@ def _from_first_rank(rounds: Iterator[list[Any]]) -> Iterator[list[Any]]:
 class Loader(DataLoaderShard):  # type: ignore[misc]
     unused = 0  # the batches that it has given since the last backward pass
     share = FULL  # of the latest, also when the epoch is over
+    has_any_sizes = False  # and not only in an epoch's last round
+    has_fillers = True
+    samples = 0  # of the latest, if it has any sizes
+    _epoch: object = None
 
     def __iter__(self) -> Iterator[Any]:
         self.unused = 0
-        for batch in super().__iter__():
-            self.unused, self.share = self.unused + 1, share_of(self)
-            if self.end_of_dataloader:
-                self.remainder = self.share.samples
-            yield batch
+        self._epoch = epoch = object()
+        try:
+            for batch in super().__iter__():
+                self.unused, self.share = self.unused + 1, share_of(self)
+                self.samples = count_samples(batch) if self.has_any_sizes else 0
+                if self.end_of_dataloader:
+                    self.remainder = self.share.samples
+                yield batch
+        except GeneratorExit:
+            if self._epoch is epoch:  # or accelerate would go on taking it for the active loader
+                self.end()
+            raise
 
 
 def divide(
@@ -182,6 +215,10 @@ def divide(
         vars(prepared.base_dataloader)[key] = indices  # a DataLoader refuses the assignment
     divided: Loader = object.__new__(Loader)
     divided.__dict__.update(vars(prepared))
+    if is_stream:  # each worker ends with a short batch of its own
+        divided.has_any_sizes = bool(loader.batch_size and loader.num_workers > 1)
+    else:
+        divided.has_any_sizes, divided.has_fillers = not indices.batch_size, indices.even_batches
     return divided
 
 

@@ -13,8 +13,9 @@ from distopt.collectives.arguments import Adasum
 from distopt.torch.gradients.allreduce import Flags
 from distopt.torch.gradients.rule import Rule
 from distopt.torch.gradients.window import State, Window
+from distopt.torch.optimizer_state import STATE
 from distopt.torch.optimizer_tensors import compute_params_of
-from distopt.torch.replica.local import STATE, Local
+from distopt.torch.replica.local import Local
 from distopt.torch.replica.modules import holding
 from distopt.torch.replica.observer import Observer
 from distopt.torch.replica.optimizers import NOT_HYPER_PARAMETERS
@@ -118,6 +119,7 @@ class ReplicaCheck:
         """For a new generation."""
         _waiting.pop(self, None)
         self._group, self._data = None, DataWatch()
+        self._restart()
         self.end()
 
     def note_agreement(self) -> None:

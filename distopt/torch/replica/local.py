@@ -5,7 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-STATE, BUFFERS = "optimizer.state", "model.buffers"
+from distopt.torch.optimizer_state import STATE
+
+BUFFERS = "model.buffers"
 
 
 class Local:

@@ -9,7 +9,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from distopt.torch.gradients.parameters import all_parameters
-from distopt.torch.optimizer_tensors import compute_params_of, weights_of
+from distopt.torch.optimizer_state import STATE
+from distopt.torch.optimizer_tensors import compute_params_of, forms_of, weights_of
 from distopt.torch.replica.attached import Attached
 from distopt.torch.replica.local import BUFFERS, Local
 from distopt.torch.replica.modules import Outline, Root, Slot, broadcast_slots, holding, uncompiled
@@ -59,10 +60,11 @@ class Parts:
 
     def check_local(self, may_be_held: bool) -> None:
         optimizer: Any = self._optimizer()
-        if (ids := self.find_local_parameters()) and not may_be_held:
+        ids = self.find_local_parameters()
+        if (ids or STATE in self.local.names) and not may_be_held:
             raise ValueError(
                 "With shard=True every rank updates a part of each parameter, so the optimizer "
-                "cannot hold local ones. Give those a plain optimizer of their own."
+                "cannot hold local ones, or local state. Give those a plain optimizer of their own."
             )
         if ids and ids.issuperset(map(id, compute_params_of(optimizer))):
             raise ValueError("All of the optimizer's parameters are local: leave it unwrapped.")
@@ -73,13 +75,14 @@ class Parts:
             self.local.check_names([*self.names.values(), *(slot.path for slot in slots)], keys)
 
     def find_local_parameters(self) -> set[int]:
-        """The `id`s of those that the optimizer holds, and of their compute copies."""
-        optimizer = self._optimizer()
-        held = [*weights_of(optimizer), *compute_params_of(optimizer)]
-        given = set(map(id, self.local.tensors()))
-        self.held.local_ids = {
-            key for key in map(id, held) if key in given or self.local.has_name(self.names.get(key))
-        }
+        """The `id`s of those that the optimizer holds, with their compute copies and averages."""
+        local = self.local
+        models: list[Any] = [root.module() for root in self.model if local.names]
+        named = [(name, id(each)) for model in models for name, each in model.named_parameters()]
+        named += [(name, key) for key, name in self.names.items()]
+        given = {*map(id, local.tensors()), *(key for name, key in named if local.has_name(name))}
+        by_param = (set(map(id, forms)) for forms in forms_of(self._optimizer()))
+        self.held.local_ids = set().union(*(ids for ids in by_param if ids & given))
         return self.held.local_ids
 
     def entries(self) -> list[Entry]:
@@ -111,6 +114,8 @@ class Parts:
         return len(before) > len(self.observed)
 
     def sync(self, root_rank: int) -> None:
+        if pipeline := getattr(optimizer := self._optimizer(), "_distopt", None):
+            pipeline.update.before_broadcast(optimizer, root_rank)  # it completes sharded averages
         self.held.sync(root_rank)
         self._sync_modules(self._roots([]), root_rank, with_caches=False)
         self.sync_attached(self.attached, root_rank)

@@ -24,15 +24,17 @@ class ShardedGradients(WholeGradients):
         super().__init__(optimizer, factor)
         self._layout = layout
         gradients = [compute.grad for compute in compute_params_of(optimizer)]
-        self._positions = [i for i, gradient in enumerate(gradients) if gradient is not None]
+        positions = [i for i, gradient in enumerate(gradients) if gradient is not None]
+        # Now, since the optimizer's step may clear them.
+        self._wholes = [(i, whole) for i, (_, _, whole) in zip(positions, self._found, strict=True)]
 
     @functools.cached_property
     def _tensors(self) -> list[Tensor]:
-        parts = (self._layout.own_part(position, whole) for position, whole in self._wholes())
+        parts = (self._layout.own_part(position, whole) for position, whole in self._wholes)
         return [part for part in parts if part is not None]
 
     def _unit_norms(self) -> list[Tensor]:
-        if not (wholes := self._wholes()):
+        if not (wholes := self._wholes):
             return []
         _clear_all_but_own(self._layout, wholes)
         own = super()._unit_norms()
@@ -43,7 +45,7 @@ class ShardedGradients(WholeGradients):
     def leftover(self) -> Callable[[], None]:
         """What makes the gradients fit to be added to and averaged again, should they be kept."""
         layout, factor = self._layout, self.factor * self._layout.size
-        left = [(i, weakref.ref(whole), whole._version) for i, whole in self._wholes()]
+        left = [(i, weakref.ref(whole), whole._version) for i, whole in self._wholes]
 
         @torch.no_grad()
         def restore() -> None:
@@ -57,9 +59,6 @@ class ShardedGradients(WholeGradients):
                 torch._foreach_mul_(alike, factor)
 
         return restore
-
-    def _wholes(self) -> list[tuple[int, Tensor]]:
-        return [(i, whole) for i, (_, _, whole) in zip(self._positions, self._found, strict=True)]
 
     def _measure(self, norm_type: float) -> Tensor:
         own = super()._measure(norm_type).reshape(1)

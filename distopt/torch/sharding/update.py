@@ -31,6 +31,7 @@ from distopt.torch.sharding.parts import Parts, Plan, can_cut, check_shapes
 from distopt.torch.update import Evaluate, StepCall, Update, step_without_hooks, with_closure
 from distopt.world.process_sets import group_of
 
+_ROUNDING = 1e-4  # between the norms that unlike processors find
 _HALF_DONE = (
     "A sharded step failed halfway, so some parameters may be updated and others not. Load a "
     "checkpoint into the model and, with load_state_dict(), into the optimizer, on every rank."
@@ -81,6 +82,8 @@ class ShardedUpdate(Update):
     ) -> Any:
         has_kernel = kernel_for(self.plain_class) and not self.patched_step
         step = self._step = _Step(_factor_in(*args, **kwargs) if has_kernel else 1.0)
+        if has_kernel and (args or kwargs):
+            self._require_same_factor(step.factor)
         with torch.enable_grad():
             loss = evaluate()
         layout, result = self._layout, None
@@ -116,8 +119,11 @@ class ShardedUpdate(Update):
         # The update would overwrite a weight that differs before the check has come to it.
         self._replica.first_bytes = layout.first_bytes() if self._window.may_read() else None
         demand = super().demand(optimizer, is_inspected)
-        owns_all = len(self._window.parameters.exchanged) == len(layout.params)
-        return demand._replace(route=route) if owns_all else demand
+        parameters = self._window.parameters
+        is_only_user = (
+            len(parameters.exchanged) == len(layout.params) and not parameters.is_shared()
+        )
+        return demand._replace(route=route) if is_only_user else demand
 
     def exchange(self, synchronize: Callable[[Demand], Outcome], demand: Demand) -> Outcome:
         try:
@@ -230,6 +236,17 @@ class ShardedUpdate(Update):
         averages = (id(average) for _, average in self._layout.extras if average is not None)
         self._replica.share_state(False, frozenset(averages))
         return self._layout
+
+    def _require_same_factor(self, factor: float) -> None:
+        """Each rank applies its own to its part, which the replica's check cannot see."""
+        factors = allgather_object(factor, "grad_clip_scale", self._process_set)
+        if max(factors) - min(factors) > _ROUNDING * max(factors):
+            raise MismatchError(
+                f"grad_clip_scale differs between the ranks, from {min(factors):g} to "
+                f"{max(factors):g}. With shard=True the gradients are each rank's own until "
+                "step(): use clip=, or call synchronize() before you measure them. No parameter "
+                "was changed."
+            )
 
     def _make_whole(self, optimizer: Any) -> None:
         with self.whole_state(optimizer):
