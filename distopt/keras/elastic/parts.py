@@ -151,8 +151,8 @@ class OptimizerPart(_KerasVariables):
         if is_exact and self.pipeline and self.pipeline.window.passes():
             raise DistoptError(
                 "check_host_updates() or commit() was called between the passes of an update, "
-                "whose gradients a recovery would lose. Take the micro-batches from state.steps(), and "
-                "commit after the last."
+                "whose gradients a recovery would lose. Take the micro-batches from "
+                "state.steps(), and commit after the last."
             )
 
     def progress(self) -> object:
