@@ -278,7 +278,7 @@ def test_diloco_with_a_hook_that_clears_the_gradients():
     clearing.register_step_post_hook(lambda each, *_: each.zero_grad())
     train(model, optimizer, range(7))
     train(cleared, clearing, range(7))
-    assert_equal_models(cleared, model)
+    torch.testing.assert_close(cleared.state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 @EACH_METHOD
