@@ -100,6 +100,7 @@ class Pipeline:
 
     def restart(self) -> None:
         """For a new generation, whose ranks have had different pasts."""
+        self._versions_seen.clear()
         self.window.restart()
         self.replica.restart()
         self.grad_scaler.restart()
@@ -160,7 +161,7 @@ class Pipeline:
     def end_pass(self) -> bool:
         """Returns whether the exchange is due."""
         self.replica.note_pass(self.window)
-        if self.update.memory.kinds and not self.window.updates:
+        if self.update.memory.kinds and not self.window.updates and self.window.is_filled_by_pass():
             self._check_for_updates_without_step()
         return self.window.end_pass()
 
@@ -183,11 +184,10 @@ class Pipeline:
             self.window.check_unhooked(unhooked)
         exchange.demand, exchange.outcome = demand or _NO_DEMAND, _NO_OUTCOME
         try:
-            run_exchanges([exchange, *exchange.owners_due()], in_step)
+            run_exchanges(exchanges := [exchange, *exchange.owners_due()], in_step)
             self.unscale.check_passes(self.window)
-            if not in_step and self._may_overflow() and (optimizer := self.parameters.optimizer()):
-                with self.update.gradients(optimizer, _NO_OUTCOME) as gradients, torch.no_grad():
-                    self.window.has_overflowed |= not gradients.are_finite()
+            for each in () if in_step else exchanges:
+                each.note_peak()
             return exchange.outcome
         finally:
             # A route would keep the gradients alive through the next pass.
@@ -248,7 +248,9 @@ class Pipeline:
         return self.unscale.may_overflow(self.window) or self.exchange.owners_may_overflow()
 
     def _overflows(self, gradients: WholeGradients) -> bool:
-        if not self.window.has_overflowed and (not self._may_overflow() or gradients.are_finite()):
+        if not self._may_overflow() or (
+            gradients.are_finite() and not self.exchange.had_overflowed()
+        ):
             return False
         self.grad_norm = gradients.norm()
         return True
@@ -294,6 +296,8 @@ class Pipeline:
         self._end_window()
 
     def _end_window(self) -> None:
+        for each in _live:  # another optimizer may hold the same weights
+            each._versions_seen.clear()
         self.window.end_update()
         self.exchange.end_update(self.stepped)
 

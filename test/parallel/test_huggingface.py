@@ -475,10 +475,11 @@ def test_batches_of_any_size_count_by_their_rows():
     batches = [[0], [1, 2, 3, 4], [5, 6, 7], [8], [9, 10]]
     model = fit_line(accelerator, DataLoader(ROWS, batch_sampler=batches[:4]))
     assert_updated_by(model, [ROWS[:5], ROWS[5:9]])
-    if dist.rank() == 1:
-        with pytest.raises(dist.DistoptError, match="even_batches=False"):
-            for rows in accelerator.prepare(DataLoader(ROWS, batch_sampler=batches[2:])):
-                accelerator.backward(model(rows).sum())
+    rest = accelerator.skip_first_batches(accelerator._dataloaders[-1], 1)
+    assert rest.has_any_sizes and [len(rows) for rows in rest] == [len(batches[2 + dist.rank()])]
+    with pytest.raises(dist.DistoptError, match=r"even_batches=False|rank 1 .* exited"):
+        for rows in accelerator.prepare(DataLoader(ROWS, batch_sampler=batches[2:])):
+            accelerator.backward(model(rows).sum())
 
 
 @on_ranks(2)
@@ -501,11 +502,16 @@ def test_ranks_divide_one_order_whatever_their_seeds():
     )
     torch.manual_seed(dist.rank())
     sampler = torch.utils.data.SubsetRandomSampler(range(12))
-    loader = accelerator.prepare(DataLoader(range(12), 2, sampler=sampler))
+    loader = accelerator.prepare(
+        DataLoader(range(12), 2, sampler=sampler, generator=torch.Generator())
+    )
     epochs = [dist.allgather(torch.cat(list(loader))).tolist() for _ in range(2)]
     assert sorted(epochs[0]) == sorted(epochs[1]) == list(range(12)) and epochs[0] != epochs[1]
+    loader = DataLoader(ROWS, 2, sampler=torch.randperm(12).tolist())
+    if dist.rank() == 0:
+        assert len(list(accelerator.prepare(loader))) == 3
     with pytest.raises(dist.MismatchError, match="another order"):
-        list(accelerator.prepare(DataLoader(range(12), 2, sampler=torch.randperm(12).tolist())))
+        fit_line(accelerator, loader)
 
 
 @on_ranks(2)

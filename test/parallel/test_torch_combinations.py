@@ -48,6 +48,7 @@ def test_an_optimizer_skips_an_overflow_in_the_parameters_that_it_shares(order):
 
 def test_clamping_the_gradients_does_not_hide_an_overflow():
     weight = nn.Parameter(torch.ones(2))
+    sharing = dist.DistributedOptimizer(SGD([weight], 0.1))
     optimizer = dist.DistributedOptimizer(SGD([weight], 0.1), loss_scale="dynamic")
     for factor, is_applied in (1e38, False), (1.0, True):
         optimizer.zero_grad()
@@ -55,8 +56,9 @@ def test_clamping_the_gradients_does_not_hide_an_overflow():
         optimizer.synchronize()
         nn.utils.clip_grad_value_([weight], 0.5)
         optimizer.step()
-        assert optimizer.stepped == is_applied
-    assert_close(weight.data, torch.full([2], 0.95))
+        sharing.step()
+        assert optimizer.stepped == sharing.stepped == is_applied
+    assert_close(weight.data, torch.full([2], 0.9))
 
 
 def test_a_hook_may_clear_the_gradients_of_a_sharded_step():

@@ -329,3 +329,11 @@ def test_a_copy_that_equals_the_weights_only_at_times_is_refused():
     optimizer = dist.DistributedOptimizer(Slow(model.parameters(), 0.1), local_steps=DiLoCo(4))
     with pytest.raises(DistoptError, match="copies or averages"):
         train(model, optimizer, range(4))
+
+
+def test_an_optimizer_for_a_later_phase_waits_for_its_first_step():
+    model, optimizer = wrapped("int8")
+    _, later = wrapped("int8", model)
+    train(model, optimizer, range(20))
+    train(model, later, range(1))
+    assert later.stepped

@@ -6,8 +6,12 @@ import weakref
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
+
 from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Average
+from distopt.torch import norms
 from distopt.torch.gradients.allreduce import Allreduce, Flags, Route
 from distopt.torch.gradients.lossy import ErrorFeedback
 from distopt.torch.gradients.overlap import Overlap
@@ -53,6 +57,7 @@ class Exchange:
         self.demand, self.outcome = Demand(), Outcome()
         self.count = 0  # of those that have left the gradients whole
         self._was_scaled_up = False  # the last one, which outlasts its window
+        self._peak: Tensor | None = None  # of its gradients, before the script could clamp them
         self._settings, self._on_end = settings, on_end
         self._last_kind: tuple[Source | None, bool] = None, False  # and whether it kept the scale
         self._used: Snapshot | None = None  # the last update's gradients, if others share any
@@ -94,7 +99,7 @@ class Exchange:
         self.overlap.after_exchange(allreduce, route.scatter if route else None)
         self.follow_overlap()
         self._last_kind = window.source, keeps_scale
-        self._was_scaled_up = window.is_scaled_up()
+        self._was_scaled_up, self._peak = window.is_scaled_up(), None
         kept_scale, multiplier = 1.0, allreduce.terms.multiplier
         if multiplier is not None:
             window.total_weight, kept_scale = allreduce.total_weight, self._scale_kept(keeps_scale)
@@ -139,6 +144,18 @@ class Exchange:
 
     def owners_may_overflow(self) -> bool:
         return any(owner._was_scaled_up for owner in self._owners())
+
+    @torch.no_grad()
+    def note_peak(self) -> None:
+        """It does not communicate, and the host does not wait."""
+        if self._was_scaled_up and self._peak is None:
+            gradients = (each for each in self.window.gradients() if each is not None)
+            values = [each._values() if each.is_sparse else each for each in gradients]
+            self._peak = norms.total_norm(values, torch.inf)
+
+    def had_overflowed(self) -> bool:
+        peaks = (each._peak for each in (self, *self._owners()))
+        return any(peak is not None and not peak.isfinite() for peak in peaks)
 
     def end_update(self, is_applied: bool) -> None:
         for feedback in filter(None, (each.feedback for each in (self, *self._owners()))):

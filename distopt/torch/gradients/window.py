@@ -72,7 +72,6 @@ class Window:
         # Passes count towards the total even if they miss this optimizer's parameters.
         self.weight_by_source: defaultdict[Source, float] = defaultdict(float)
         self.total_weight: float | None = None  # over all ranks, after a weighted exchange
-        self.has_overflowed = False  # as seen before the script could clamp the gradients
         self.holds_reduced = False  # some of what the gradients hold has been exchanged
         self.fault: str | None = None  # why the gradients are unusable until they are cleared
 
@@ -312,7 +311,7 @@ class Window:
 
     def _begin(self) -> None:
         self.state, self.passes = State.FRESH, 0
-        self.has_plain_passes = self._others_have_stepped = self.has_overflowed = False
+        self.has_plain_passes = self._others_have_stepped = False
         self.weighting = self.total_weight = self.fault = None
         self.weight_by_source.clear()
 

@@ -113,6 +113,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         self._dataloaders[-1] = divided
         return divided
 
+    def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
+        """The rest of an epoch, whose batches count as they would have."""
+        rest = super().skip_first_batches(dataloader, num_batches)
+        if isinstance(dataloader, loaders.Loader):
+            rest = loaders.as_loader(rest)
+            rest.has_any_sizes, rest.has_fillers = dataloader.has_any_sizes, dataloader.has_fillers
+        return rest
+
     def _wrap(self, optimizer: Any) -> dist.DistributedOptimizer:
         if isinstance(optimizer, AcceleratedOptimizer):
             optimizer = optimizer.optimizer
@@ -178,6 +186,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                     "to accelerator.prepare(), and use the one that is returned."
                 )
             return super().backward(loss, **kwargs)  # type: ignore[no-any-return]
+        loaders.check_order(self.gradient_state.active_dataloader)
         scaling = [each for each in optimizers if each._distopt.unscale.scale is not None]
         is_last = self.sync_gradients and optimizers[0]._distopt.window.counts_passes
         factor, weight = self._trainers_pass or self._weigh(weight, bool(scaling), is_last)
@@ -187,9 +196,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             if weight is None:
                 loss.backward(**kwargs)
             else:
-                optimizers = _reached_by(loss, optimizers)
-                first = next((each for each in optimizers if each in scaling), None)
-                (first or (scaling or optimizers)[0]).backward(loss, weight, **kwargs)
+                reached = _reached_by(loss, optimizers)
+                # The largest is the one that all passes and ranks are likeliest to reach.
+                candidates = [each for each in scaling if each in reached] or scaling or reached
+                first = max(candidates, key=lambda each: len(each._distopt.parameters.held))
+                first.backward(loss, weight, **kwargs)
+                source = first._distopt.window.source
+                optimizers = [each for each in optimizers if each._distopt.window.source == source]
         for optimizer in optimizers if is_last else ():
             # The script may clip next. A sharded step is faster if nothing has looked.
             if self.scaler if optimizer._distopt.options.shard else weight is not None:

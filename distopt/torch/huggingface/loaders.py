@@ -37,14 +37,29 @@ FULL = Share()
 
 def share_of(loader: Any) -> Share:
     """That of the batch which a prepared loader has just given."""
-    if loader is None or not loader.end_of_dataloader:
-        return FULL
+    dealer = _dealer_of(loader) if loader is not None and loader.end_of_dataloader else None
+    return dealer.latest if dealer else FULL
+
+
+def check_order(loader: Any) -> None:
+    """Before a backward pass, which all ranks make. One of them may iterate a loader alone."""
+    if (dealer := _dealer_of(loader) if loader is not None else None) and dealer.first_round:
+        own, dealer.first_round = dealer.first_round, ""
+        firsts = dist.allgather_object(own, "an epoch's first samples")
+        if others := [rank for rank, each in enumerate(firsts) if each != firsts[0]]:
+            raise MismatchError(
+                f"The loader's sampler gives another order on rank {others[0]} than on rank 0, so "
+                "samples would be repeated and left out. Seed it alike on all ranks."
+            )
+
+
+def _dealer_of(loader: Any) -> "_Dealer | None":
     for holder in (loader.dataset, loader.sampler, loader.batch_sampler):
         # A loader that skips its first batches has one more sampler around the dealer.
         for each in (holder, getattr(holder, "batch_sampler", None)):
             if isinstance(each, _Dealer):
-                return each.latest
-    return FULL
+                return each
+    return None
 
 
 def count_samples(batch: Any) -> int:
@@ -70,6 +85,7 @@ class _Dealer:
     process_index: int
     split_batches: bool
     even_batches = True
+    first_round = ""  # of this epoch, until the ranks have compared it
     latest = FULL  # the loader reads ahead, so this is of use only once it has ended
 
     def _rounds(self, batches: Iterable[Any], cut: Callable[[Any, slice], Any]) -> Iterator[Any]:
@@ -111,17 +127,11 @@ class _Indices(_Dealer, BatchSamplerShard):  # type: ignore[misc]
         """accelerate sees only to the order of torch's `RandomSampler`."""
         with contextlib.ExitStack() as undo:
             if getattr(self.sampler, "generator", True) is None:  # so it draws from torch's own
-                state = dist.broadcast_object(torch.get_rng_state(), 0, "a sampler's generator")
-                undo.enter_context(
-                    replaced(self.sampler, "generator", torch.Generator().set_state(state))
-                )
+                seed = dist.broadcast_object(int(torch.randint(2**62, ())), 0, "a sampler's seed")
+                generator = torch.Generator().manual_seed(seed)
+                undo.enter_context(replaced(self.sampler, "generator", generator))
             first = list(itertools.islice(rounds, 1))
-        firsts = dist.allgather_object(repr(first), "an epoch's first samples")
-        if others := [rank for rank, each in enumerate(firsts) if each != firsts[0]]:
-            raise MismatchError(
-                f"The loader's sampler gives another order on rank {others[0]} than on rank 0, so "
-                "samples would be repeated and left out. Seed it alike on all ranks."
-            )
+        self.first_round = repr(first)
         yield from itertools.chain(first, rounds)
 
     def set_epoch(self, epoch: int) -> None:
@@ -169,11 +179,9 @@ class Loader(DataLoaderShard):  # type: ignore[misc]
     has_any_sizes = False  # and not only in an epoch's last round
     has_fillers = True
     samples = 0  # of the latest, if it has any sizes
-    _epoch: object = None
 
     def __iter__(self) -> Iterator[Any]:
         self.unused = 0
-        self._epoch = epoch = object()
         try:
             for batch in super().__iter__():
                 self.unused, self.share = self.unused + 1, share_of(self)
@@ -182,8 +190,10 @@ class Loader(DataLoaderShard):  # type: ignore[misc]
                     self.remainder = self.share.samples
                 yield batch
         except GeneratorExit:
-            if self._epoch is epoch:  # or accelerate would go on taking it for the active loader
-                self.end()
+            # accelerate would go on taking it for the active one, within the loop over another.
+            *outer, last = self.gradient_state.dataloader_references
+            if last is self and any(each is not None for each in outer):
+                self.gradient_state.dataloader_references = outer
             raise
 
 
@@ -213,13 +223,20 @@ def divide(
             # By default it is torch's, which a script may set for each rank.
             sampler.initial_seed = dist.broadcast_object(sampler.initial_seed, 0, "a loader's seed")
         vars(prepared.base_dataloader)[key] = indices  # a DataLoader refuses the assignment
-    divided: Loader = object.__new__(Loader)
-    divided.__dict__.update(vars(prepared))
+    divided = as_loader(prepared)
     if is_stream:  # each worker ends with a short batch of its own
-        divided.has_any_sizes = bool(loader.batch_size and loader.num_workers > 1)
+        divided.has_any_sizes = (
+            bool(loader.batch_size and loader.num_workers > 1) and not loader.drop_last
+        )
     else:
         divided.has_any_sizes, divided.has_fillers = not indices.batch_size, indices.even_batches
     return divided
+
+
+def as_loader(prepared: Any) -> Loader:
+    loader: Loader = object.__new__(Loader)
+    loader.__dict__.update(vars(prepared))
+    return loader
 
 
 def _as_it_is(batch: Any) -> Any:
