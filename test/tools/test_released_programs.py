@@ -10,7 +10,7 @@ import pytest
 
 import distopt
 from parallel import test_finetune_example as finetuning
-from parallel.test_readme import assert_learned_together
+from parallel.test_tutorials import assert_learned_together
 
 pytestmark = pytest.mark.full
 

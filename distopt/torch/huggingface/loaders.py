@@ -38,12 +38,13 @@ FULL = Share()
 def share_of(loader: Any) -> Share:
     """That of the batch which a prepared loader has just given."""
     dealer = _dealer_of(loader) if loader is not None and loader.end_of_dataloader else None
-    return dealer.latest if dealer else FULL
+    return FULL if dealer is None else dealer.latest
 
 
 def check_order(loader: Any) -> None:
     """Before a backward pass, which all ranks make. One of them may iterate a loader alone."""
-    if (dealer := _dealer_of(loader) if loader is not None else None) and dealer.first_round:
+    dealer = None if loader is None else _dealer_of(loader)
+    if dealer is not None and dealer.first_round:
         own, dealer.first_round = dealer.first_round, ""
         firsts = dist.allgather_object(own, "an epoch's first samples")
         if others := [rank for rank, each in enumerate(firsts) if each != firsts[0]]:
