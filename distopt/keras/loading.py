@@ -18,6 +18,7 @@ from distopt.keras.models import optimizers_of, pipelines_of
 from distopt.keras.saving import FORMAT, KEY, places_of
 from distopt.keras.settings import Settings
 from distopt.keras.stored_settings import from_json
+from distopt.keras.update.pipeline import Pipeline
 from distopt.keras.wrapping import distribute
 from distopt.traced.keras_library import MODULES
 from distopt.world.process_sets import global_process_set, is_member
@@ -72,12 +73,18 @@ def load_model(
             f"distopt's settings in {os.fspath(filepath)!r} are damaged ({error!r}). Load the "
             "file with Keras's load_model, and wrap model.optimizer yourself."
         ) from error
-    if has_more and (pipelines := pipelines_of(model)):
+    if has_more and pipelines_of(model):
         _load_windows(model, Path(filepath))
-        for pipeline in pipelines if "loss_scale" in settings else ():
-            if pipeline.own_scaler and pipeline.scaler:
-                pipeline.scaler.set(pipeline.scaler.policy.initial, 0)
+        for name, optimizer in places_of(model) if "loss_scale" in settings else ():
+            if name in entries and isinstance(optimizer, Distributed):
+                _replace_scale(optimizer._distopt, entries[name]["loss_scale"])
     return model
+
+
+def _replace_scale(pipeline: Pipeline, saved: list[float] | None) -> None:
+    if pipeline.own_scaler and pipeline.scaler:
+        pipeline.scaler.set(pipeline.scaler.policy.initial, 0)
+    pipeline.follow_scale(saved[0] if saved else 1.0)
 
 
 def _load_windows(model: Any, path: Path) -> None:

@@ -4,7 +4,16 @@ import numpy as np
 import pytest
 
 import distopt.keras as dist
-from keras_kits import arrays, assert_in_step, assert_same_on_all_ranks, data, kit_of, own, sampled
+from keras_kits import (
+    KERAS3,
+    arrays,
+    assert_in_step,
+    assert_same_on_all_ranks,
+    data,
+    kit_of,
+    own,
+    sampled,
+)
 from test_keras_resuming import WEIGHTS, compiled, fit, train
 from test_lossy import METHODS
 
@@ -103,3 +112,21 @@ def test_checkpoints_of_an_epoch_with_a_join_callback_stand_for_all_ranks(family
         kit.keras.callbacks.LambdaCallback(on_epoch_end=look),
     )
     assert seen and dist.allgather_object(seen) == [seen] * 2
+
+
+@sampled("torch", of=KERAS3)
+@pytest.mark.parametrize("steps", [None, 3])
+def test_a_merge_within_a_window_of_workers_with_unequal_scales(family, steps):
+    kit, models = kit_of(family), []
+    for scale in 4, 4 << 3 * dist.rank():
+        settings = {"accumulate": 1 if steps else 3, "local_steps": dist.DiLoCo(9)}
+        plain = kit.optimizers.SGD(0.1, gradient_accumulation_steps=steps)
+        model = compiled(kit, 0, plain, loss_scale=dist.LossScale(4), **settings)
+        train(model, 0, 1, 2)
+        model.optimizer._distopt.scaler.set(scale, 0)
+        train(model, 3)
+        model.optimizer.merge()
+        train(model, 4, 5)
+        model.optimizer.merge()
+        models.append(model)
+    assert_in_step(*(model.weights for model in models))

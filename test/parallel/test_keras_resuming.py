@@ -201,8 +201,11 @@ def test_a_local_embedding_of_each_ranks_own_size_ends_an_epoch_within_a_window(
 
 @sampled("torch", of=KERAS3)
 @pytest.mark.parametrize("scale", [None, 128])
-def test_an_open_window_does_not_depend_on_the_loss_scale(family, scale, tmp_path):
-    fit(model := compiled(kit_of(family)), 4)
+@pytest.mark.parametrize("steps", [None, 3])
+def test_an_open_window_does_not_depend_on_the_loss_scale(family, scale, steps, tmp_path):
+    plain = (kit := kit_of(family)).adam(gradient_accumulation_steps=steps)
+    settings = {"accumulate": 1 if steps else 3, "loss_scale": dist.LossScale(4, growth_interval=1)}
+    fit(model := compiled(kit, 0, plain, **settings), 4)
     model.save(path := str(tmp_path / f"{dist.rank()}.keras"))
     resumed = dist.load_model(path, loss_scale=scale)
     for each in model, resumed:

@@ -137,9 +137,7 @@ class Replica:
         if framework.is_tracing():
             raise DistoptError("merge() cannot be traced. Call it between two steps.")
         for counter in filter(framework.holds_value, state.family.counters()):
-            framework.to_array(
-                framework.peek(counter)
-            )  # which waits for the steps that JAX has queued
+            framework.to_array(framework.peek(counter))  # waits for the steps that JAX has queued
         weight = merging.merge_memory(state.memory.arrays, state.ranks.process_set)
         if not state.outer_steps:
             return
@@ -150,7 +148,9 @@ class Replica:
         )
         counts = [each for each in weights if "float" not in framework.dtype(each)]
         state.ranks.average([each for each in weights if "float" in framework.dtype(each)], weight)
+        scale = state.present_scale()
         state.ranks.broadcast(counts + state.shared_state() + state.scales(), "merge")
+        state.follow_scale(scale)
         if state.scaler:
             state.scaler.update_mirrors()
 

@@ -66,6 +66,16 @@ class State:
     def scales(self) -> list[Variable]:
         return [self.scaler.scale, self.scaler.streak] if self.scaler else []
 
+    def present_scale(self) -> float:
+        """Not for a graph."""
+        return float(self.scaler.value()) if self.scaler else 1.0
+
+    def follow_scale(self, before: float) -> None:
+        """Keras's own sums of an open window carry the loss scale, which has been replaced."""
+        if (sums := self.window.sums()) and (factor := self.present_scale() / before) != 1:
+            for total in sums:
+                total.assign(self.framework.read(total) * factor)
+
     def shared_state(self) -> list[Variable]:
         """The plain optimizer's variables that must be the same on every rank."""
         unshared = self.window.sums()
