@@ -35,10 +35,9 @@ class Call(Generic[Result]):
         finish: Callable[[], Result],
     ) -> None:
         self.engine: Runner = engine
-        self.key = (engine, kind, name) if name else None
+        self.key = (engine, kind, free_name(engine, kind, name)) if name else None
         self.request = request
         self.finish = finish
-        free_name(engine, kind, name)
 
     def run(self) -> Result:
         self.engine.run(self.request)

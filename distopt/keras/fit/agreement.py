@@ -279,9 +279,9 @@ class _Saving(Callback):
         new, self._done = batch + 1 - self._done, batch + 1
         self._periods = [(n, 0 if seen + new >= n else seen + new) for n, seen in self._periods]
         is_due = any(seen == 0 for _, seen in self._periods)
-        # Reading the model takes JAX's values back into the variables.
         # DiLoCo needs equal numbers of batches, even if they are not known in advance.
         is_even = self._fit.is_even or any(each.outer_steps for each in self._fit.pipelines)
+        # Reading the model takes JAX's values back into the variables.
         if is_due and is_even and self._fit.is_whole and self.model is not None:
             self._fit.merge()
 

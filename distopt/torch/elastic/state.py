@@ -124,10 +124,7 @@ class TorchState(ObjectState):
 
     def _begin(self) -> None:
         super()._begin()
-        self._groups = self._groups or self._describe_optimizers()
-
-    def _describe_optimizers(self) -> list[str]:
-        return [describe(leaf.target) for leaf in self._leaves() if isinstance(leaf, OptimizerPart)]
+        self._groups = self._groups or _groups_in(self._leaves())
 
     def _find_part(self, value: Any) -> Part | None:
         return find_part(value)
@@ -145,9 +142,9 @@ class TorchState(ObjectState):
 
     def _check(self, commits: bool) -> None:
         leaves = self._leaves()
-        if (self._order_guard or self._saver) and self._describe_optimizers() != self._groups:
+        if (self._order_guard or self._saver) and _groups_in(leaves) != self._groups:
             raise DistoptError(
-                f"The state began with {self._groups}, and now has {self._describe_optimizers()}, "
+                f"The state began with {self._groups}, and now has {_groups_in(leaves)}, "
                 "which a newcomer or a resumed job could not load. Give the optimizers all their "
                 "parameters at the start, and unfreeze those later."
             )
@@ -155,3 +152,7 @@ class TorchState(ObjectState):
             if isinstance(leaf, OptimizerPart):
                 leaf.check_company([each.target for each in leaves], bool(self._order_guard))
         super()._check(commits)
+
+
+def _groups_in(leaves: list[Part]) -> list[str]:
+    return [describe(leaf.target) for leaf in leaves if isinstance(leaf, OptimizerPart)]
