@@ -109,6 +109,7 @@ void Engine::leave() {
 void Engine::wait_until_closed(const Interrupt& interrupt) {
   Lock lock(mutex_);
   leaving_ = true;
+  refuse_wait_in_handler();
   drive_until(lock, [this] { return bool(ended_); }, interrupt);
 }
 
@@ -175,12 +176,19 @@ void Engine::enqueue(std::shared_ptr<Request> request) {
 void Engine::await(Lock& lock, Request& request, Clock::time_point now,
                    const Interrupt& interrupt) {
   if (!request.done) {
+    refuse_wait_in_handler();
     Wait& wait = waits_.emplace_back(Wait{&request, now, std::this_thread::get_id(), {}});
     if (wait.thread != requester_) wait.requester.emplace(requester_work_).reset();
     if (driver_ != std::thread::id{}) work_arrived_.notify_one();  // it may be dozing
     drive_until(lock, [&] { return request.done; }, interrupt);
   }
   if (request.error) std::rethrow_exception(request.error);
+}
+
+void Engine::refuse_wait_in_handler() const {
+  if (driver_ == std::this_thread::get_id()) {
+    throw Error("A signal handler cannot wait for a collective while another is under way.");
+  }
 }
 
 void Engine::drive_until(Lock& lock, const std::function<bool()>& finished,
@@ -195,9 +203,6 @@ void Engine::drive_until(Lock& lock, const std::function<bool()>& finished,
     }
   };
   const Interrupt check = std::cref(notice_interruption);  // a copy would be allocated
-  if (driver_ == std::this_thread::get_id()) {
-    throw Error("A signal handler cannot wait for a collective while another is under way.");
-  }
   Clock::time_point checked;
   while (!finished()) {
     if (driver_ == std::thread::id{}) {
@@ -225,7 +230,7 @@ void Engine::progress_loop() {
 
   Lock lock(mutex_);
   while (!ended_) {
-    if (driver_ == std::thread::id{} && has_work()) {
+    if (driver_ == std::thread::id{} && has_work() && !first_thread_waits()) {
       drive(lock, &Engine::run_round, nullptr);
     } else if (work_arrived_.wait_for(lock, kProbeInterval) == std::cv_status::timeout && !ended_ &&
                limits_.idle_ranks_answer) {
@@ -249,12 +254,19 @@ void Engine::serve_probes_for_driver() {
   }
 }
 
+// It runs the signal handlers, which only the driver can keep apart from a transfer.
+bool Engine::first_thread_waits() const {
+  return std::ranges::count(waits_, process_->first_thread, &Wait::thread) > 0;
+}
+
 bool Engine::blocked() const {
-  // Where several threads make requests, one that waits does not mean that the rank is stuck.
-  const Seconds grace = many_requesters_ ? limits_.warning : kBlockedAfter;
   const Clock::time_point now = Clock::now();
-  return leaving_ || join_ ||
-         std::ranges::any_of(waits_, [&](auto& wait) { return now - wait.since >= grace; });
+  const auto is_long = [&](const Wait& wait) {
+    // Where there are several threads, one that waits does not mean that the rank is stuck.
+    const bool is_alone = !many_requesters_ && wait.thread == process_->first_thread;
+    return now - wait.since >= (is_alone ? Seconds(kBlockedAfter) : limits_.warning);
+  };
+  return leaving_ || join_ || std::ranges::any_of(waits_, is_long);
 }
 
 void Engine::check_not_abandoned() const {

@@ -108,6 +108,8 @@ class Engine {
   bool has_work() const { return !ended_ && (queue_.size() || join_ || leaving_ || abandoned_); }
   bool has_news() const;
   bool blocked() const;
+  bool first_thread_waits() const;
+  void refuse_wait_in_handler() const;
   const Request* awaited() const;
   Clock::duration time_blocked(const Request& request, Clock::time_point now) const;
   void check_not_abandoned() const;

@@ -15,7 +15,11 @@ constexpr std::chrono::seconds kStuckTransfer{1};
 }  // namespace
 
 void Engine::run_round() {
-  if (paused_) wait_for_news();
+  if (paused_) {
+    wait_for_news();
+    const Lock lock(mutex_);
+    if (!interrupt_ && first_thread_waits()) return;  // which drives from here on
+  }
   const Header own = next_header();
   std::optional<Execution> execution;
   if (current_) execution.emplace(*transport_, *current_);
@@ -177,7 +181,7 @@ void Engine::reorder() {
   joined_when_paused_ = own.presence != Presence::Active;
   blocked_when_paused_ = blocked();
   const auto yields = [](const Wait& wait) { return wait.request->yields; };
-  const bool is_patient = join_ || std::ranges::all_of(waits_, yields);
+  const bool is_patient = join_ || (!leaving_ && std::ranges::all_of(waits_, yields));
   // The last vote says that this rank makes no new request until one of these completes.
   const bool stuck = blocked_when_paused_ && !has_news() && std::ranges::none_of(waits_, yields);
   lock.unlock();

@@ -7,6 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 from distopt import _core
 from distopt.base.kinds import BARRIER
 from distopt.collectives.arguments import check_name
+from distopt.world import lifecycle
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 Result = TypeVar("Result")
@@ -69,6 +70,8 @@ def free_name(engine: _core.Engine, kind: int, given: object) -> str:
 
 
 def _look_up(handle: int) -> tuple[Call[Any], Callable[[Any], Any] | None]:
+    if lifecycle.is_worker():
+        lifecycle.current_world()  # says why not
     if not isinstance(handle, int) or handle not in _in_flight:
         raise ValueError(
             f"handle must come from an *_async call and be synchronized once, but is {handle!r}."

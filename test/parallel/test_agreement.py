@@ -134,9 +134,20 @@ def test_threads_with_names_of_their_own():
         return distopt.allgather_object(number, name=f"object {number}")
 
     numbers = random.Random(distopt.rank()).sample(range(4), 4)
-    distopt.barrier()  # so that even the first of them is a further thread
     with ThreadPoolExecutor(4) as threads:
         assert list(threads.map(work, numbers)) == [[n] * distopt.size() for n in numbers]
+
+
+@pytest.mark.ranks(3)
+def test_a_thread_that_waits_is_not_taken_for_its_rank():
+    pair, results = distopt.add_process_set([0, 1]), []
+    with ThreadPoolExecutor(2) as threads:
+        for name in ("ab", "ba", "")[distopt.rank()]:
+            handle = distopt.allreduce_async(1, name=name, op=Sum, process_set=pair)
+            results.append(threads.submit(distopt.synchronize, handle))
+            time.sleep(0.8 * (len(results) == 1))
+    assert [each.result() for each in results] == [2] * len(results)
+    distopt.remove_process_set(pair)
 
 
 @pytest.mark.ranks(1, 2)

@@ -213,8 +213,13 @@ def test_ctrl_c_ends_a_wait_and_tells_the_others(jobs, transport, wait):
     assert re.search(r"DistoptError: .*rank 0 on \S+ gave up: .* interrupted", outcome.output)
 
 
-def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(jobs):
-    body = """
+@pytest.mark.parametrize("pending", ["", "ab"])
+def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(jobs, pending):
+    body = f"""
+        # With these, the progress thread is at work when the wait begins.
+        handles = [distopt.allreduce_async(1, name=name) for name in {pending!r}[rank : rank + 1]]
+        time.sleep(0.1)
+
         def handler(*_):
             try:
                 distopt.barrier()
@@ -228,6 +233,8 @@ def test_a_signal_handler_runs_during_a_wait_which_then_goes_on(jobs):
         while rank == 1 and not os.path.exists("handled"):
             time.sleep(0.02)
         say("sum", distopt.allreduce(1, op=distopt.Sum))
+        for handle in handles:
+            distopt.allreduce(1, name={pending!r}[1 - rank])
     """
     outcome = jobs.run(script(body))
     assert outcome.status == 0 and outcome.output.count("sum 2") == 2

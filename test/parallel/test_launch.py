@@ -184,19 +184,19 @@ def test_children_never_touch_mpi(jobs):
         import distopt
         distopt.init()
         handle = distopt.allreduce_async(1, op=distopt.Sum)
-        for status, ending in enumerate(["sys.exit()", "distopt.barrier()"]):
+        for status, ending in enumerate(["sys.exit()", "barrier()", "synchronize(handle)"]):
             if not (pid := os.fork()):
                 distopt.init()
                 distopt.shutdown()
                 assert distopt.size() == 2
-                eval(ending)
-            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == status
+                eval(ending, {**vars(distopt), **globals()})
+            assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == bool(status)
         child = f"import distopt; distopt.init(); assert distopt.rank() == {distopt.rank()}"
         subprocess.run([sys.executable, "-c", child], check=True)
         assert distopt.synchronize(handle) == distopt.allreduce(1, op=distopt.Sum) == 2
     """
     outcome = jobs.run(program)
-    assert outcome.status == 0 and outcome.output.count("is a child of a rank") == 2
+    assert outcome.status == 0 and outcome.output.count("is a child of a rank") == 4
 
 
 @pytest.mark.parametrize("size", [None, 2])
