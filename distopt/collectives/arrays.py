@@ -15,8 +15,7 @@ _PLAIN = {id(dtype): dtype for dtype in map(np.dtype, "?bhilqBHILQefdgFDG")}
 
 
 class ArrayRequests(Requests[Array]):
-    def is_direct(self, tensor: Any) -> bool:
-        return type(tensor) is np.ndarray
+    plain_type = np.ndarray
 
     def dense(self, tensor: Any, in_place: bool) -> Array:
         array = tensor if type(tensor) is np.ndarray else _as_array(tensor, in_place)

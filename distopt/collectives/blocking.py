@@ -14,6 +14,7 @@ from distopt.collectives.compression import (
     wire_of,
 )
 from distopt.collectives.requests import Requests, T
+from distopt.world.lifecycle import current_world
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
 
@@ -67,13 +68,17 @@ class Blocking(Generic[T]):
         process_set: ProcessSet = global_process_set,
     ) -> T:
         """`allreduce` in place. Returns `tensor`."""
-        requests, op = self._requests, check_op(op, average)
-        # Each Python call here would add a twentieth to the time of a small allreduce.
-        if requests.is_direct(tensor):
-            engine = group_of(process_set).engine
+        # Each Python call here would add a fortieth to the time of a small allreduce.
+        if average is not None or type(op) is not ReduceOp:
+            op = check_op(op, average)
+        requests = self._requests
+        if (is_plain := type(tensor) is requests.plain_type) or requests.is_direct(tensor):
+            is_global = process_set is global_process_set
+            engine = (current_world() if is_global else group_of(process_set)).engine
             title = "" if name is None else free_name(engine, ALLREDUCE, name)
             if engine.allreduce(tensor, tensor, title, op, prescale_factor, postscale_factor):
-                requests.note_write(tensor)
+                if not is_plain:
+                    requests.note_write(tensor)
                 return tensor
         return requests.allreduce(
             [tensor], True, name, op, prescale_factor, postscale_factor, process_set

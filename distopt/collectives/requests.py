@@ -21,6 +21,8 @@ T = TypeVar("T")
 class Requests(ABC, Generic[T]):
     """An adapter supplies the abstract methods, which are all that distopt does to a tensor."""
 
+    plain_type: type | None = None  # all of whose instances are direct, and need no `note_write`
+
     @abstractmethod
     def dense(self, tensor: Any, in_place: bool) -> T:
         """The tensor itself if it is row-major on the CPU, else such a copy. Refuses the unfit."""
@@ -47,9 +49,9 @@ class Requests(ABC, Generic[T]):
     @abstractmethod
     def from_counts(self, counts: list[int]) -> T: ...
 
-    @abstractmethod
     def is_direct(self, tensor: Any) -> bool:
         """Whether the tensor's memory alone holds its values, so that it needs no export."""
+        return type(tensor) is self.plain_type
 
     def note_write(self, tensor: T) -> None:
         """Called once the core has written to a direct tensor."""
