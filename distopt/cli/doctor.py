@@ -68,8 +68,8 @@ def _in_job(launcher: Launcher) -> list[Finding] | None:
         except DistoptError as error:
             findings.append(from_error("Launcher", error))
     if not distopt.is_initialized():
-        # Any rank may be the only one in trouble, unless it is the launcher that is wrong.
-        if launcher.rank and findings[-1].topic != "Launcher":
+        # Any rank may be the only one in trouble, unless the launcher does not match the library.
+        if launcher.rank and not (launcher.speaks_mpi and findings[-1].topic == "Launcher"):
             sys.stderr.write(format_findings(f for f in findings if f.grade == "problem"))
         return None if launcher.rank else [*findings, *_check_this_host_alone()]
 

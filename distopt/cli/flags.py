@@ -142,8 +142,10 @@ def _check_elastic(parser: _Parser, flags: argparse.Namespace) -> bool:
         return False
     if has_script and (flags.hosts is not None or flags.hostfile is not None):
         parser.error("give either --host-discovery-script or the hosts, not both.")
-    flags.size = flags.size or flags.min_np
-    if not flags.size or not (flags.min_np or 1) <= flags.size <= (flags.max_np or MOST_RANKS):
+    least, most = flags.min_np or 1, flags.max_np or MOST_RANKS
+    if flags.hosts is None and flags.hostfile is None and flags.max_np:
+        flags.size = flags.size or flags.min_np
+    if not least <= (flags.size or least) <= most:
         parser.error("give -np, which must lie from --min-np to --max-np.")
     if flags.cooldown and not 0 < flags.cooldown[0] <= flags.cooldown[1]:
         parser.error("--blacklist-cooldown-range takes the least and the most seconds, as in 5 60.")

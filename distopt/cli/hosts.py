@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from distopt.base.errors import DistoptError
 from distopt.launching.hosts import kill_with_descendants
@@ -49,6 +50,19 @@ def pool_of(
     slots = place(hosts, hostfile, None) or {"localhost": bounds.max_np}
     fill(slots, bounds.np)
     return Pool(slots, None, cooldown or COOLDOWN_SECONDS)
+
+
+def key_file(path: str | None) -> Path | None:
+    if path is None:
+        return None
+    key = Path(os.path.abspath(os.path.expanduser(path)))
+    if not key.is_file() or not os.access(key, os.R_OK):
+        raise DistoptError(f"ssh's key {str(key)!r} is not a file that you can read.")
+    return key
+
+
+def ssh_words(port: int | None, key: Path | None) -> list[str]:
+    return ([] if port is None else ["-p", str(port)]) + ([] if key is None else ["-i", str(key)])
 
 
 def discover(script: str, slots_per_host: int) -> dict[str, int]:

@@ -11,8 +11,8 @@ from pathlib import Path
 import psutil
 
 from distopt.base.errors import DistoptError
-from distopt.world.launcher import short_name
 from distopt.world.mpi import library as mpi
+from distopt.world.mpi.matching import short_name
 
 OPEN_MPI = "Open MPI"
 HYDRA = "Hydra"  # the launcher of MPICH, Intel MPI and MVAPICH

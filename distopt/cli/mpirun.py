@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from distopt.base.errors import DistoptError
+from distopt.cli.hosts import ssh_words
 from distopt.cli.library import OPEN_MPI, Mpirun
 from distopt.launching import environments, starter
-from distopt.world.launcher import ANNOUNCE_ABORT
+from distopt.world.aborting import ANNOUNCE_ABORT
 
 # Open MPI passes these on by itself, or sets them for each host.
 _LEFT_TO_OPEN_MPI = re.compile(r"(OMPI|PMIX|PRTE|SLURMD?)_\w+|DISPLAY")
@@ -112,12 +113,10 @@ def _open_mpi_words(
 
 def _ssh_arguments(flags: argparse.Namespace, scratch: Path) -> str:
     """Launchers split these at spaces, and know no quotes."""
-    words = [] if flags.ssh_port is None else ["-p", str(flags.ssh_port)]
     if key := flags.ssh_identity_file:
         if not _PLAIN_PATH.fullmatch(str(key)):
             (scratch / "key").symlink_to(key)
             key = scratch / "key"
         if not _PLAIN_PATH.fullmatch(str(key)):
             raise DistoptError("mpirun cannot pass on the path of -i. Set TMPDIR to a plain path.")
-        words += ["-i", str(key)]
-    return " ".join(words)
+    return " ".join(ssh_words(flags.ssh_port, key))

@@ -37,12 +37,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _run(flags: argparse.Namespace) -> int:
     ranks_on = {} if flags.is_elastic else hosts.place(flags.hosts, flags.hostfile, flags.size)
-    flags.size = sum(ranks_on.values()) or flags.size
+    flags.size = sum(ranks_on.values()) or flags.size or _elastic_size(flags)
     variables = environments.for_network(flags.network_interfaces or (), flags.tcp)
     variables |= (settings := settings_of(flags))
-    read_settings({**os.environ, **settings})  # one error here, in place of one on every rank
-    flags.ssh_identity_file = _check_key(flags.ssh_identity_file)
-    mpi = _choose_mpi(flags)
+    # One error here, in place of one on every rank.
+    encrypts = read_settings({**os.environ, **settings}).encrypts
+    flags.ssh_identity_file = hosts.key_file(flags.ssh_identity_file)
+    mpi = _choose_mpi(flags, encrypts)
     if flags.verbose:
         note(
             f"MPI: {mpi[0].name}, from {mpi[0].path}" if mpi else "MPI: none; the network is ZeroMQ"
@@ -61,23 +62,21 @@ def _run(flags: argparse.Namespace) -> int:
     return _without_mpi(flags, ranks_on, variables, folders)
 
 
-def _check_key(path: str | None) -> Path | None:
-    if path is None:
-        return None
-    key = Path(os.path.abspath(os.path.expanduser(path)))
-    if not key.is_file() or not os.access(key, os.R_OK):
-        raise DistoptError(f"-i names {str(key)!r}, which is not a file that you can read.")
-    return key
+def _elastic_size(flags: argparse.Namespace) -> int:
+    slots = sum(hosts.place(flags.hosts, flags.hostfile, None).values())
+    return max(flags.min_np or 1, min(slots, flags.max_np or slots))
 
 
-def _choose_mpi(flags: argparse.Namespace) -> tuple[Library, Mpirun] | None:
+def _choose_mpi(flags: argparse.Namespace, encrypts: bool) -> tuple[Library, Mpirun] | None:
     """A library that is there but lacks its mpirun is an error, since the script may use mpi4py."""
-    if flags.gloo or flags.is_elastic:
+    is_wanted = flags.mpi or flags.mpi_args or flags.binding_args
+    # mpirun would send the environment, with the secret, in the clear.
+    if flags.gloo or flags.is_elastic or (encrypts and not is_wanted):
         return None
     try:
         library = load_library()
     except DistoptError:
-        if flags.mpi or flags.mpi_args or flags.binding_args or "MPI4PY_LIBMPI" in os.environ:
+        if is_wanted or "MPI4PY_LIBMPI" in os.environ:
             raise
         return None
     return library, find_mpirun(library)
@@ -109,8 +108,7 @@ def _without_mpi(
     has_hosts = flags.hosts or flags.hostfile or flags.host_discovery_script
     if not has_hosts and os.environ.get("SLURM_JOB_NUM_NODES", "1") != "1":
         note("all ranks run on this host. For the job's other nodes, use srun, or name them in -H.")
-    ssh = [] if flags.ssh_port is None else ["-p", str(flags.ssh_port)]
-    ssh += [] if flags.ssh_identity_file is None else ["-i", str(flags.ssh_identity_file)]
+    ssh = hosts.ssh_words(flags.ssh_port, flags.ssh_identity_file)
     plan = starter.Plan.here(flags.command, shares_cores=flags.binding_args is None)
     streams = standard_streams(None, folders, flags.prefix_output_with_timestamp)
     job: Job

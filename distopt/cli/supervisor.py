@@ -1,6 +1,5 @@
 """Runs mpirun, and passes on its output, the signals and its exit status."""
 
-import contextlib
 import ctypes
 import math
 import os
@@ -14,12 +13,13 @@ import psutil
 
 from distopt.base.errors import DistoptError
 from distopt.cli.mpirun import Invocation
-from distopt.launching.foreground import ENDING, is_in_background, pass_on_signals
+from distopt.launching.foreground import is_in_background
+from distopt.launching.hosts import descendants_of, kill_all
 from distopt.launching.output import standard_streams
+from distopt.launching.signals import CLOSING_SECONDS, Signals
 from distopt.launching.starter import SUBSTITUTES
 
 _PR_SET_PDEATHSIG = 1
-_GRACE_SECONDS = 5
 
 
 class Supervisor:
@@ -28,7 +28,7 @@ class Supervisor:
         self._invocation = invocation
         self._size = size
         self._streams = standard_streams(invocation.tag, folders, timed)
-        self._signals: list[int] = []
+        self._signals = Signals(self._pass_on, self._end_job)
         self._is_starting = True
         self._have_all_vanished = False
         self._start_by = self._abort_by = self._kill_at = math.inf
@@ -37,9 +37,9 @@ class Supervisor:
 
     def run(self, start_timeout: float) -> int:
         """The job's exit status."""
-        pass_on_signals(self._pass_on)
+        self._signals.listen()
         self._mpirun = mpirun = self._start()
-        if self._signals:
+        if self._signals.status:
             self._end_job()
         assert mpirun.stdout and mpirun.stderr
         pipes = dict(zip((mpirun.stdout, mpirun.stderr), self._streams, strict=True))
@@ -63,13 +63,13 @@ class Supervisor:
         for stream in self._streams:
             stream.close()
         if status := self._status(mpirun.returncode):
-            self._kill_leftovers()
+            kill_all(self._descendants)  # launchers leave behind an ssh that hangs
         return status
 
     def _watch_start(self, mpirun: "subprocess.Popen[bytes]") -> None:
         if not self.not_started():
             self._is_starting = False
-            self._descendants |= _descendants_of(mpirun.pid)
+            self._descendants |= descendants_of(mpirun.pid)
         elif time.monotonic() > self._start_by:
             self._is_starting, self.timed_out = False, True
             self._end_job()
@@ -78,7 +78,7 @@ class Supervisor:
         now = time.monotonic()
         if any(stream.tells_of_abort for stream in self._streams):
             # Open MPI would wait for a host that is cut off, until TCP gives up.
-            self._abort_by = min(self._abort_by, now + _GRACE_SECONDS)
+            self._abort_by = min(self._abort_by, now + CLOSING_SECONDS)
         vanished = sum(len(stream.vanished) for stream in self._streams)
         if vanished == self._size and not self._have_all_vanished:
             self._have_all_vanished = True
@@ -114,15 +114,10 @@ class Supervisor:
         return sorted(set(range(self._size)).difference(*(one.started for one in self._streams)))
 
     def _pass_on(self, number: int) -> None:
-        """The first signal to end is the ranks' to handle. A second ends the job anyway."""
-        if number in ENDING:
-            self._signals.append(number)
-            if len(self._signals) > 1 or self.not_started():
-                self._end_job()
-                return
-            # Launchers die of the other two without telling the ranks.
-            number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
-        self._send(number)
+        if self._signals.status and self.not_started():
+            self._end_job()
+        else:
+            self._send(number)
 
     def _send(self, number: int) -> None:
         if self._mpirun:
@@ -131,28 +126,15 @@ class Supervisor:
 
     def _end_job(self) -> None:
         if self._mpirun and self._kill_at == math.inf:
-            self._kill_at = time.monotonic() + _GRACE_SECONDS
-            self._descendants |= _descendants_of(self._mpirun.pid)
+            self._kill_at = time.monotonic() + CLOSING_SECONDS
+            self._descendants |= descendants_of(self._mpirun.pid)
             self._mpirun.terminate()
-
-    def _kill_leftovers(self) -> None:
-        """Launchers leave behind an ssh that hangs."""
-        for process in self._descendants:
-            with contextlib.suppress(psutil.Error):
-                process.kill()
 
     def _status(self, status: int) -> int:
         if not all(stream.has_reader for stream in self._streams):
             return 128 + signal.SIGPIPE
-        if self._signals and (status or self._kill_at < math.inf):
-            return 128 + self._signals[0]
+        if self._signals.status and (status or self._kill_at < math.inf):
+            return self._signals.status
         if self._kill_at < math.inf:
             return 1
         return status if status >= 0 else 128 - status
-
-
-def _descendants_of(pid: int) -> set[psutil.Process]:
-    try:
-        return set(psutil.Process(pid).children(recursive=True))
-    except psutil.NoSuchProcess:
-        return set()

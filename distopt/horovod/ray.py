@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from distopt.base.errors import DistoptError
 from distopt.base.not_offered import NotOfferedError
+from distopt.horovod import install
 from distopt.launching import environments, tasks
 from distopt.world.elastic.bounds import TIMEOUT_SECONDS, Bounds
 
@@ -91,6 +92,8 @@ class RayExecutor:
             return
         timeout = self._settings.placement_group_timeout_s
         self._ranks = Ranks(self.num_workers, *self._resources, timeout, variables, self._hosts)
+        if self._resources[1] == 1:
+            self._ranks.share_gpus()
         if executable_cls:
             self.run(_make, [executable_cls, *(executable_args or ())], executable_kwargs)
 
@@ -101,7 +104,7 @@ class RayExecutor:
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
         if self._variables is not None:
-            return self._run_elastically(tasks.pack_call(fn, args or (), kwargs))
+            return self._run_elastically(_pack(fn, args, kwargs))
         return self._started().results(self.run_remote(fn, args, kwargs))
 
     def run_remote(
@@ -111,7 +114,7 @@ class RayExecutor:
         kwargs: Mapping[str, Any] | None = None,
     ) -> list[Any]:
         """Ray's references to the results."""
-        return self._started().start(tasks.pack_call(fn, args or (), kwargs))
+        return self._started().start(_pack(fn, args, kwargs))
 
     def execute(self, fn: Callable[[Any], Any]) -> list[Any]:
         """Gives `fn` each worker's executable."""
@@ -120,7 +123,7 @@ class RayExecutor:
     def execute_single(self, fn: Callable[[Any], Any]) -> Any:
         """The same on rank 0 alone."""
         ranks = self._started()
-        return ranks.results(ranks.start(tasks.pack_call(_apply, [fn], None), only_first=True))[0]
+        return ranks.results(ranks.start(_pack(_apply, [fn], None), only_first=True))[0]
 
     def shutdown(self) -> None:
         if self._ranks:
@@ -180,6 +183,19 @@ class ElasticRayExecutor(RayExecutor):
 
     def start(self) -> None:  # type: ignore[override]
         super().start(extra_env_vars=self._given_variables)
+
+
+def _pack(
+    function: Callable[..., Any], args: Iterable[Any] | None, kwargs: Mapping[str, Any] | None
+) -> str:
+    """A worker has not got the driver's path, and unpickling may import `horovod`."""
+    return tasks.pack_call(_install_and_call, [tasks.pack_call(function, args or (), kwargs)], None)
+
+
+def _install_and_call(call: str) -> Any:
+    install()
+    function, args, kwargs = tasks.unpack(call)
+    return function(*args, **kwargs)
 
 
 def _make(kind: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:

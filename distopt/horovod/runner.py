@@ -50,8 +50,8 @@ def run(
         bounds = Bounds.checked(size, least, most, None, reset_limit)
         where = hosts, hostfile, host_discovery_script, slots
         elastic = bounds, host_lists.pool_of(bounds, *where, cooldown_range)
-    ssh = [] if ssh_port is None else ["-p", str(check_integer("ssh_port", ssh_port, 1, 65535))]
-    ssh += [] if ssh_identity_file is None else ["-i", ssh_identity_file]
+    port = None if ssh_port is None else check_integer("ssh_port", ssh_port, 1, 65535)
+    ssh = host_lists.ssh_words(port, host_lists.key_file(ssh_identity_file))
     interfaces = network_interface.split(",") if network_interface else network_interfaces
     variables = environments.for_network(list(interfaces or ()))
     return launch_on(ranks_on, func, args, kwargs, variables, ssh, start_timeout or 0, elastic)

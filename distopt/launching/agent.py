@@ -21,6 +21,7 @@ from typing import Any
 
 MARK = b"\x1edistopt "  # a remote shell's own files may print too
 _VARIABLE = "_DISTOPT_AGENT"  # as in distopt/world/agent_line.py
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1)
 _PR_SET_PDEATHSIG = 1
 _LARGEST_PIPE_BYTES = 1 << 20
 _reporting = threading.Lock()
@@ -39,6 +40,11 @@ def _in_background(function: Callable[..., object], *args: Any) -> threading.Thr
     return thread
 
 
+def _prepare_rank() -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _PASSED_ON)
+
+
 class _Rank:
     def __init__(
         self, rank: int, command: list[str], environment: dict[str, str], input: int
@@ -50,7 +56,6 @@ class _Rank:
         self._line: socket.socket | None = None
         self._lines: dict[socket.socket, threading.Thread] = {}  # each with its reader
         self._relaying = threading.Lock()
-        prctl = ctypes.CDLL(None).prctl
         self._process = subprocess.Popen(
             command,
             env={**environment, _VARIABLE: name},
@@ -58,7 +63,7 @@ class _Rank:
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
-            preexec_fn=lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL)),
+            preexec_fn=_prepare_rank,
         )
         outputs = self._process.stdout, self._process.stderr
         self._pipes = [pipe.fileno() for pipe in outputs if pipe]
@@ -88,7 +93,8 @@ class _Rank:
                 os.killpg(group, number)
 
     def _follow_output(self, stream: int) -> None:
-        while select.select([self._pipes[stream]], [], []) and self._relay_output(stream):
+        (poller := select.poll()).register(self._pipes[stream], select.POLLIN)
+        while poller.poll() and self._relay_output(stream):
             continue
 
     def _relay_output(self, stream: int) -> bool:
@@ -134,6 +140,7 @@ class _Rank:
 
 
 def main() -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
     orders = map(json.loads, sys.stdin.buffer)
     if not (order := next(orders, None)):
         return
@@ -144,8 +151,6 @@ def main() -> None:
         )
         for rank, own in own_variables
     }
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # the launcher passes them on
-        signal.signal(number, signal.SIG_IGN)
     watchers = [rank.watch() for rank in ranks.values()]
     try:
         for kind, value, chosen in orders:

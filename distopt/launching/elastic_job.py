@@ -11,7 +11,7 @@ from typing import Any
 
 from distopt.base.errors import DistoptError
 from distopt.launching import starter
-from distopt.launching.job import Failure, Job
+from distopt.launching.job import IS_LOST, Failure, Job
 from distopt.launching.output import Stream, make_folder, note
 from distopt.world.elastic.bounds import Bounds, Pool
 from distopt.world.elastic.coordinator import DROPPED, Coordinator
@@ -71,7 +71,7 @@ class ElasticJob(Job):
         if now < self._tick_at:
             return
         self._tick_at = now + _TICK_SECONDS
-        if self._signals:
+        if self.signals.status:
             coordinator.close()
         for worker, reason, blames_host in coordinator.tick():
             self._remove(worker, 1, reason, blames_host)
@@ -96,13 +96,16 @@ class ElasticJob(Job):
 
     def _follow_slots(self, now: float) -> None:
         slots, used = self._slots, Counter[str]()
-        for worker in [worker for worker in self._running if worker not in self._dismissed]:
-            if used[host := self._host_of[worker].name] < slots.get(host, 0):
-                used[host] += 1
+        room = self._bounds.max_np
+        # One that has yet to leave stays after all if its host is listed again.
+        for worker in sorted(self._running, key=self._dismissed.__contains__):
+            if room and used[host := self._host_of[worker].name] < slots.get(host, 0):
+                used[host], room = used[host] + 1, room - 1
+                self._dismissed.discard(worker)
+                self._coordinator.retain(worker)
             else:
                 self._dismissed.add(worker)
                 self._coordinator.dismiss(worker)
-        room = self._bounds.max_np - sum(used.values())
         used.update(self._host_of[worker].name for worker in self._dismissed)
         for host, count in slots.items():
             if now >= self._barred_until.get(host, 0):
@@ -160,7 +163,7 @@ class ElasticJob(Job):
     def _on_gone(self, worker: int) -> None:
         self._open.remove(host := self._host_of[worker])
         if self._kill_at == math.inf:
-            self._remove(worker, 1, "is lost, since ssh or the agent there has ended", True)
+            self._remove(worker, 1, IS_LOST, True)
         host.stop()
 
     def _remove(self, worker: int, status: int, what: str, blames_host: bool) -> None:
@@ -170,7 +173,7 @@ class ElasticJob(Job):
         self._coordinator.lose(worker)
         self._let_go(worker)
         self.statuses[worker], host = status, self._host_of[worker].name
-        if not what or self._signals:
+        if not what or self.signals.status:
             return
         self._on_failed(worker, what, False)
         if blames_host and time.monotonic() >= self._barred_until.get(host, 0):

@@ -72,7 +72,7 @@ def launch_on(
     job.task = json.dumps([list(map(str, sys.path)), call])
     status, cause = job.run(start_timeout), job.first_cause()
     outcomes = job.outcomes
-    if cause and len(outcomes.get(cause.rank, ())) > 1:
+    if status and cause and len(outcomes.get(cause.rank, ())) > 1:
         raise tasks.unpack_error(cause.rank, *outcomes[cause.rank])
     if late := job.timed_out and job.not_started():
         raise DistoptError(f"The ranks {late!s:.200} did not start. Check ssh to their hosts.")

@@ -2,21 +2,25 @@
 
 import contextlib
 import json
+import math
 import queue
 import shlex
+import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import IO, Any
 
 import psutil
 
 from distopt.base.errors import DistoptError
 from distopt.launching import agent
+from distopt.launching.signals import PASSED_ON
 
 _LAST_WORDS_BYTES = 200
+_SILENT_SECONDS = 600  # as the core allows a rank
 
 Events = queue.Queue[list[Any]]
 
@@ -39,6 +43,8 @@ class Host:
         if not self.is_local:
             command = ["ssh", *ssh, name, f"exec {shlex.join(command)}"]
         self._input = input if self.is_local and 0 in ranks else None
+        # A scheduler signals every process, and the ranks would die with their agent or its ssh.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, PASSED_ON)
         try:
             self._process = subprocess.Popen(
                 command,
@@ -51,6 +57,8 @@ class Host:
             )
         except OSError as error:
             raise DistoptError(f"cannot run {command[0]} for {name}: {error.strerror}.") from error
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         # An ssh that hangs takes no orders, which must not hold up the other hosts.
         self._orders = queue.SimpleQueue[bytes]()
         threading.Thread(target=self._write, args=[self._process.stdin], daemon=True).start()
@@ -98,13 +106,30 @@ class Host:
         events.put(["gone", self.ranks[0]])
 
 
+def ssh_options(timeout_seconds: float | None) -> list[str]:
+    """A terminal would echo the environment. A host that is lost with all ranks tells nobody."""
+    interval = math.ceil((timeout_seconds or _SILENT_SECONDS) / 10)
+    return ["-T", "-o", f"ServerAliveInterval={interval}", "-o", "ServerAliveCountMax=10"]
+
+
 def kill_with_descendants(process: subprocess.Popen[bytes]) -> None:
     if process.poll() is None:
-        with contextlib.suppress(psutil.Error):
-            for descendant in psutil.Process(process.pid).children(recursive=True):
-                descendant.kill()
+        kill_all(descendants_of(process.pid))
         process.kill()
     process.wait()
+
+
+def descendants_of(pid: int) -> set[psutil.Process]:
+    try:
+        return set(psutil.Process(pid).children(recursive=True))
+    except psutil.NoSuchProcess:
+        return set()
+
+
+def kill_all(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
 
 
 def _is_local(name: str) -> bool:

@@ -7,18 +7,19 @@ import secrets
 import signal
 import socket
 import time
-from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from distopt.launching import environments, starter
-from distopt.launching.hosts import Events, Host
+from distopt.launching.hosts import Events, Host, ssh_options
 from distopt.launching.output import LAUNCHER, Stream, note
-from distopt.world.launcher import ANNOUNCE_ABORT
+from distopt.launching.signals import CLOSING_SECONDS, Signals
+from distopt.world.aborting import ANNOUNCE_ABORT
 from distopt.world.settings import read_settings
 
-_CLOSING_SECONDS = 5
+IS_LOST = "is lost, since ssh or the agent there has ended"
+
 _SECONDS_TO_COMPLAIN = 1
 _MOST_EVENTS = 256  # beyond these, ranks that print wait for the reader
 
@@ -45,7 +46,8 @@ class Job:
         self.outcomes: dict[int, list[Any]] = {}  # what each has then sent
         self.statuses: dict[int, int] = {}
         self.timed_out = False
-        self._plan, self._ranks_on, self._streams, self._ssh = plan, ranks_on, streams, ssh
+        self.signals = Signals(lambda number: self._order_all("signal", number), self._stop)
+        self._plan, self._ranks_on, self._streams = plan, ranks_on, streams
         self._size = sum(ranks_on.values())
         self._environment = {
             **environments.for_ranks({**variables, **plan.to_environment()}),
@@ -53,7 +55,9 @@ class Job:
         }
         if not self._environment.get("DISTOPT_SECRET", "").strip():
             self._environment["DISTOPT_SECRET"] = secrets.token_hex(32)
-        self._grace = read_settings(self._environment).grace_seconds
+        settings = read_settings(self._environment)
+        self._grace = settings.grace_seconds
+        self._ssh = [*ssh_options(settings.timeout_seconds), *ssh]
         self._events = Events(_MOST_EVENTS)
         self._host_of: list[Host] = []
         self._open: list[Host] = []
@@ -61,7 +65,6 @@ class Job:
         self._offers: dict[int, Any] = {}
         self._tied: dict[int, bool] = {}  # whether a rank that has joined has yet to leave
         self._failures: list[Failure] = []
-        self._signals, self._unsent = list[int](), deque[int]()
         self._start_by = self._stop_at = self._kill_at = math.inf
 
     @property
@@ -84,13 +87,6 @@ class Job:
                 self._watch()
         return self._status()
 
-    def pass_on(self, number: int) -> None:
-        """For a signal's handler. The first signal to end is the ranks'; a second ends the job."""
-        if number != signal.SIGUSR1:
-            self._signals.append(number)
-            number = signal.SIGINT if number == signal.SIGINT else signal.SIGTERM
-        self._unsent.append(number)
-
     def not_started(self) -> list[int]:
         return sorted(set(range(self._size)).difference(*(one.started for one in self._streams)))
 
@@ -102,12 +98,12 @@ class Job:
         ranks = range(len(self._host_of), len(self._host_of) + len(places))
         host = Host(name, ranks, self._ssh, environments.for_ranks({}), self._input)
         self._host_of += [host] * len(places)
-        self._open.append(host)
         own = [
             [rank, {f"HOROVOD_{key}": str(value) for key, value in place.items()}]
             for rank, place in zip(ranks, places, strict=True)
         ]
         host.start(starter.command(), self._environment, own, self._events)
+        self._open.append(host)  # only now, since a signal's order must not be its first
 
     def _is_over(self) -> bool:
         return len(self.statuses) == self._size
@@ -120,24 +116,24 @@ class Job:
             stream.show_half_lines()
 
     def _watch(self) -> None:
-        while self._unsent:
-            self._order_all("signal", self._unsent.popleft())
         now = time.monotonic()
         if now > self._start_by:
             self._start_by, self.timed_out = math.inf, bool(self.not_started())
         if (
             now > self._stop_at
             or self.timed_out
-            or len(self._signals) > 1
-            or (self._signals and self.not_started())
+            or (self.signals.status and self.not_started())
             or any(stream.tells_of_abort or not stream.has_reader for stream in self._streams)
         ):
-            self._kill_at = now + _CLOSING_SECONDS
+            self._stop()
 
-    def _close(self) -> None:
-        self._kill_at = min(self._kill_at, time.monotonic() + _CLOSING_SECONDS)
+    def _stop(self) -> None:
+        self._kill_at = min(self._kill_at, time.monotonic() + CLOSING_SECONDS)
         for host in self._open:
             host.stop()
+
+    def _close(self) -> None:
+        self._stop()
         # An ssh that stays behind for later logins keeps its pipe open.
         while self._open and time.monotonic() < self._kill_at:
             if self._events.empty() and all(host.has_ended() for host in self._open):
@@ -197,14 +193,14 @@ class Job:
         has_vanished = status < 0 or self._tied.get(rank, False)
         what = starter.describe_end(status) if has_vanished else f"exited with status {status}"
         self._lose(rank, 128 - status if status < 0 else status or has_vanished, what)
-        if has_vanished and not self._signals:
+        if has_vanished and not self.signals.status:
             note(f"{self._name(rank)} {what}. The other ranks have {self._grace:g} s to end.")
 
     def _on_gone(self, first_rank: int) -> None:
         self._open.remove(host := self._host_of[first_rank])
         for rank in host.ranks:
             if rank not in self.statuses and self._kill_at == math.inf:
-                self._lose(rank, 1, "is lost, since ssh or the agent there has ended")
+                self._lose(rank, 1, IS_LOST)
 
     def _lose(self, rank: int, status: int, what: str) -> None:
         self.statuses[rank] = int(status)
@@ -213,7 +209,7 @@ class Job:
             if all(failure.rank != rank for failure in self._failures):
                 self._on_failed(rank, what, False)
             # Ranks that were sent a signal take as long as they need.
-            if not self._signals:
+            if not self.signals.status:
                 # Until one has joined the job, none has anything to save.
                 grace = self._grace if self._tied else min(self._grace, _SECONDS_TO_COMPLAIN)
                 self._stop_at = min(self._stop_at, time.monotonic() + grace)
@@ -227,8 +223,8 @@ class Job:
             return 128 + signal.SIGPIPE
         if {self.statuses.get(rank) for rank in self.ranks} == {0}:
             return 0
-        if self._signals:
-            return 128 + self._signals[0]
+        if self.signals.status:
+            return self.signals.status
         cause = self.first_cause()
         return (cause and self.statuses.get(cause.rank)) or 1
 

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from distopt.base.errors import DistoptError
 from distopt.launching.starter import DISGUISES, STARTED, VANISHED
-from distopt.world.launcher import ABORTING
+from distopt.world.aborting import ABORTING
 
 STREAMS = ("stdout", "stderr")
 

@@ -26,7 +26,7 @@ DISGUISES = {b"\n": b"\x1f" * 24 + b"\n", b"]<std": b"]\x1f<std"}
 SUBSTITUTES: dict[int, int] = {signal.SIGINT: signal.SIGURG, signal.SIGTERM: signal.SIGWINCH}
 
 _VARIABLE = "_DISTOPT_PLAN_{}"
-_KEEPER = "_DISTOPT_KEEPER"  # as in distopt/world/launcher.py
+_KEEPER = "_DISTOPT_KEEPER"  # as in distopt/world/aborting.py
 _PIECE = 30_000  # Linux limits each variable to 128 KiB
 _LOCAL_PLACES = (
     ("OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),

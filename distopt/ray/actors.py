@@ -18,6 +18,7 @@ from distopt.world.settings import is_setting
 from distopt.world.stores import ray_store
 
 _SECRET = "DISTOPT_SECRET"
+_EARLY = ("LD_", "PYTHON", "OMP_", "MKL_", "OPENBLAS_", "MALLOC_")  # read as a process starts
 
 
 class Maker:
@@ -28,21 +29,27 @@ class Maker:
         # Ray's workers do not inherit the driver's variables.
         own = {name: text for name, text in os.environ.items() if is_setting(name)}
         self.variables = {**own, **(variables or {})}
-        # Ray shows a runtime environment on the worker's command line.
-        self._secret = self.variables.pop(_SECRET, "").strip() or secrets.token_hex(32)
-        environment = {"env_vars": self.variables}
-        self._options = {"num_cpus": cpus, "num_gpus": gpus, "runtime_env": environment}
+        self.variables[_SECRET] = self.variables.get(_SECRET, "").strip() or secrets.token_hex(32)
+        # Ray expands the `$` in a runtime environment, and shows that on a command line.
+        early = {n: self.variables.pop(n) for n in list(self.variables) if n.startswith(_EARLY)}
+        self._options = {"num_cpus": cpus, "num_gpus": gpus, "runtime_env": {"env_vars": early}}
 
     def make(self, **options: Any) -> Any:
-        return ray.remote(_Actor).options(**self._options, **options).remote(self._secret)
+        return ray.remote(_Actor).options(**self._options, **options).remote(self.variables)
 
 
 class _Actor:
-    def __init__(self, secret: str) -> None:
-        os.environ[_SECRET] = secret
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        os.environ.update(variables)
 
     def node(self) -> str:
         return str(ray.get_runtime_context().get_node_id())
+
+    def gpu(self) -> str:
+        return str(ray.get_gpu_ids()[0])
+
+    def see(self, gpus: list[str]) -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
 
     def become(self, rank: int, size: int, store: Any) -> None:
         open_store = functools.partial(ray_store.RayStore, store, rank)

@@ -59,6 +59,13 @@ class Ranks:
             ray.get([a.become.remote(rank, size, self._store) for rank, a in places])
             undoing.pop_all()
 
+    def share_gpus(self) -> None:
+        """For ranks with one GPU each, which is then number `local_rank()` and not 0."""
+        nodes = ray.get([actor.node.remote() for actor in self._actors])
+        gpus = ray.get([actor.gpu.remote() for actor in self._actors])
+        for actor, own in zip(self._actors, nodes, strict=True):
+            actor.see.remote([gpu for gpu, node in zip(gpus, nodes, strict=True) if node == own])
+
     def start(self, call: str, only_first: bool = False, is_last: bool = False) -> list[Any]:
         stored, actors = ray.put(call), self._actors[: 1 if only_first else None]
         return [actor.run.remote(stored, is_last) for actor in actors]

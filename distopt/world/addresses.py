@@ -27,6 +27,18 @@ def own_interfaces(over_nccl: bool) -> list[str]:
     return [str(found[name]) for name in names if not found[name].is_loopback]
 
 
+def unmatched_choice() -> str:
+    """An error for a job between hosts, if the user's choice leaves this host no interface."""
+    wanted, states = os.environ.get("GLOO_SOCKET_IFNAME"), psutil.net_if_stats()
+    is_up = [name for name, state in states.items() if state.isup]
+    if not wanted or set(wanted.split(",")) & set(is_up):
+        return ""
+    return (
+        f"--network-interfaces, or GLOO_SOCKET_IFNAME, is {wanted!r:.200}, but the interfaces that "
+        f"are up on {socket.gethostname()} are {is_up!s:.200}. Name one of those."
+    )
+
+
 def is_allowed(name: str, rule: str) -> bool:
     """NCCL's notation: prefixes with commas between, after `^` to exclude and `=` to be exact."""
     if not rule:

@@ -31,7 +31,9 @@ def send(kind: str, *values: Any) -> None:
 
 def receive(seconds: float | None) -> Any:
     """The answer to the last message, or None if it has not come in time."""
-    if not select.select([connection()], [], [], seconds)[0]:
+    poller = select.poll()  # select() fails in a script that has over 1,024 files open
+    poller.register(connection(), select.POLLIN)
+    if not poller.poll(None if seconds is None else seconds * 1000):
         return None
     with connection().makefile("rb") as lines:
         return json.loads(lines.readline())

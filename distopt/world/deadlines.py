@@ -37,21 +37,35 @@ def alarm(awaited: str, settings: Settings, abort: _core.Abort) -> Iterator[None
         ticking.stop()
 
 
+class Stall:
+    """For a wait that Python polls."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._begin, self._warnings = settings, time.monotonic(), 0
+
+    def check(self, describe: Callable[[float], str | None]) -> None:
+        """`describe` takes the seconds so far, and gives None if nobody is late."""
+        settings, waited = self._settings, time.monotonic() - self._begin
+        is_over = settings.timeout_seconds and waited > settings.timeout_seconds
+        if not (is_over or waited > (self._warnings + 1) * settings.stall_warning_seconds):
+            return
+        if (message := describe(waited)) is None:
+            self._begin, self._warnings = time.monotonic(), 0
+            return
+        if is_over:
+            raise StallError(f"{message} If they are only slow, raise DISTOPT_TIMEOUT_SECONDS.")
+        if settings.warns_of_stalls:
+            logger.warning("%s", message)
+        self._warnings += 1
+
+
 def wait_for_init(
     look: Callable[[], T | None], rank: int, settings: Settings, advice: Callable[[], str] = str
 ) -> T:
     """Calls `look` until it returns something, which it does once all ranks have come."""
-    begin, warnings = time.monotonic(), 0
+    stall = Stall(settings)
     while not (found := look()):
-        waited = time.monotonic() - begin
-        is_over = settings.timeout_seconds and waited > settings.timeout_seconds
-        if is_over or waited > (warnings + 1) * settings.stall_warning_seconds:
-            message = (
-                f"rank {rank} has waited {waited:.0f} s for all ranks to call init().{advice()}"
-            )
-            if is_over:
-                raise StallError(f"{message} If they are only slow, raise DISTOPT_TIMEOUT_SECONDS.")
-            if settings.warns_of_stalls:
-                logger.warning("%s", message)
-            warnings += 1
+        stall.check(
+            lambda s: f"rank {rank} has waited {s:.0f} s for all ranks to call init().{advice()}"
+        )
     return found

@@ -18,10 +18,11 @@ from distopt import _core
 from distopt.base import log
 from distopt.base.errors import DistoptError, StallError
 from distopt.world import agent_line, deadlines, lifeline
+from distopt.world.aborting import leaves_others_waiting
 from distopt.world.bootstrap import Bootstrap
 from distopt.world.exit_barrier import ExitBarrier, clear_away
 from distopt.world.group import Group
-from distopt.world.launcher import find_launcher, leaves_others_waiting
+from distopt.world.launcher import find_launcher
 from distopt.world.mpi import library as mpi
 from distopt.world.settings import GRACE_SECONDS, Settings
 

@@ -1,8 +1,4 @@
-"""Recognises the program that started this process, mostly from the variables that it sets.
-
-A launcher that the MPI library does not understand starts N copies that each think they are
-alone. They would train N separate models without any error, so `init()` compares the two.
-"""
+"""Recognises the program that started this process, mostly from the variables that it sets."""
 
 import multiprocessing
 import os
@@ -11,17 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import psutil
-
-from distopt.base.errors import DistoptError
 from distopt.world import agent_line
 from distopt.world.store import Store
 
-# Where distoptrun sets this variable, a rank tells it of an abort by this line, which it hides.
-ANNOUNCE_ABORT = "_DISTOPT_ANNOUNCE_ABORT"
-ABORTING = b"\x1edistoptrun: aborting\x1e\n"
-# Under distoptrun, the socket of the process that keeps this rank. Its name starts with the pid.
-KEEPER = "_DISTOPT_KEEPER"
 ELASTIC = "_DISTOPT_ELASTIC"
 
 
@@ -120,18 +108,18 @@ def _by_marker(environment: Mapping[str, str]) -> Launcher | None:
     for marker, size_variable, rank_variable, name, remedy in _LAUNCHERS:
         if marker in environment:
             size, rank = environment.get(size_variable, ""), environment.get(rank_variable, "")
-            speaks_mpi = _offers_pmi() if name == SRUN else name not in (OWN, "torchrun")
+            speaks_mpi = offers_pmi() if name == SRUN else name not in (OWN, "torchrun")
             ask = agent_line.ask if name == OWN and ELASTIC in environment else None
-            return Launcher(name, _number(size), remedy, _number(rank), speaks_mpi, None, ask)
+            return Launcher(name, number_in(size), remedy, number_in(rank), speaks_mpi, None, ask)
     return None
 
 
 def _by_variables(environment: Mapping[str, str]) -> Launcher | None:
     size, rank = (environment.get(name, "").strip() for name in ("WORLD_SIZE", "RANK"))
-    if size == "1" or not (size or (_number(rank) and "MASTER_ADDR" in environment)):
+    if size == "1" or not (size or (number_in(rank) and "MASTER_ADDR" in environment)):
         return None
     name = "a launcher that sets RANK and WORLD_SIZE"
-    return Launcher(name, _number(size), _SET_VARIABLES, _number(rank), speaks_mpi=False)
+    return Launcher(name, number_in(size), _SET_VARIABLES, number_in(rank), speaks_mpi=False)
 
 
 def _spawned_unseen() -> Launcher | None:
@@ -164,66 +152,9 @@ def is_on_one_host() -> bool:
     )
 
 
-def abort_announcement() -> bytes:
-    return ABORTING if ANNOUNCE_ABORT in os.environ else b""
-
-
-def leaves_others_waiting() -> bool:
-    """Whether the launcher lets the others wait for ever if this rank fails before MPI starts."""
-    return _is_child_of_mpich_launcher() or bool(command_to_end_step())
-
-
-def command_to_end_step() -> list[str] | None:
-    """For a task of srun. Not for its child, nor in a step without PMI, whose tasks are apart."""
-    is_in_step = {"SLURM_JOB_ID", "SLURM_STEP_ID"} <= os.environ.keys()
-    if is_in_step and os.environ.get("SLURM_TASK_PID") == str(os.getpid()) and _offers_pmi():
-        step = f"{os.environ['SLURM_JOB_ID']}.{os.environ['SLURM_STEP_ID']}"
-        return ["scancel", "--signal=KILL", step]
-    return None
-
-
-def connection_to_mpich_launcher() -> int | None:
-    """The file descriptor on which it takes commands in PMI's wire protocol."""
-    return _number(os.environ.get("PMI_FD", "")) if "MPI_LOCALNRANKS" in os.environ else None
-
-
-def _is_child_of_mpich_launcher() -> bool:
-    if os.environ.get(KEEPER, "").startswith(f"{os.getppid()}-"):  # which ends as its child does
-        return "MPI_LOCALNRANKS" in os.environ
-    try:
-        return psutil.Process(os.getppid()).name().startswith("hydra_pmi_proxy")
-    except psutil.Error:
-        return False
-
-
-def check_before_start(launcher: Launcher, library: str) -> None:
-    """Refuses what would make MPI itself abort the process, with a less helpful message."""
-    offers_only_pmix = "PMIX_RANK" in os.environ and not {"PMI_FD", "PMI_PORT"} & set(os.environ)
-    lacks_pmix = "MPICH configure:" in library and "pmix" not in library.lower()
-    if launcher.name == SRUN and library.startswith("Open MPI") and not _offers_pmi():
-        check_world_size(launcher, library, 1)
-    if offers_only_pmix and lacks_pmix:
-        raise DistoptError(
-            f"This process was started by {launcher.name}, which {short_name(library)} "
-            f"cannot talk to. {launcher.remedy}"
-        )
-
-
-def check_world_size(launcher: Launcher, library: str, size: int) -> None:
-    if size == 1 and launcher.size not in (None, 1):
-        raise DistoptError(
-            f"{launcher.name} started {launcher.size} processes, but {short_name(library)} sees "
-            f"each as a job of its own, so they would train separately. {launcher.remedy}"
-        )
-
-
-def _number(text: str) -> int | None:
+def number_in(text: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) < 20 else None
 
 
-def _offers_pmi() -> bool:
+def offers_pmi() -> bool:
     return any(name in os.environ for name in ("PMI_RANK", "PMI_FD", "PMI_PORT", "PMIX_RANK"))
-
-
-def short_name(library: str) -> str:
-    return " ".join(library.splitlines()[0].split(",")[0].replace("Version:", "").split())

@@ -10,7 +10,7 @@ import os
 import socket
 import subprocess
 
-from distopt.world import agent_line, launcher
+from distopt.world import aborting, agent_line
 
 UNTIED = -1
 
@@ -48,7 +48,7 @@ def tie(rank: int, grace_seconds: float) -> None:
         if agent_line.exists():
             _descriptor = os.dup(agent_line.connection().fileno())
             return agent_line.send("tied")
-        if keeper := os.environ.pop(launcher.KEEPER, None):
+        if keeper := os.environ.pop(aborting.KEEPER, None):
             _descriptor = _connect_to_distoptrun(keeper)
         else:
             _descriptor = _start_watcher(rank, grace_seconds)
@@ -72,7 +72,7 @@ def _connect_to_distoptrun(keeper: str) -> int:
 
 def _start_watcher(rank: int, grace_seconds: float) -> int:
     # While the watcher holds this and the rank's outputs open, MPICH's launcher notices nothing.
-    connection, scancel = launcher.connection_to_mpich_launcher(), launcher.command_to_end_step()
+    connection, scancel = aborting.connection_to_mpich_launcher(), aborting.command_to_end_step()
     if connection is None and scancel is None:
         return UNTIED  # Open MPI's launcher reports it by itself
     who = f"rank {rank} on {socket.gethostname()}"

@@ -83,7 +83,7 @@ def remove_process_set(process_set: ProcessSet) -> bool:
 
     Returns False, and does nothing, for the global set and for one that is not in use.
     """
-    if (registration := registration_of(_check_type(process_set))) is None:
+    if (registration := registration_of(check_process_set(process_set))) is None:
         return False
     if lifecycle.is_worker():  # the groups are its parent's to leave
         registry.end(registration.batch)
@@ -108,7 +108,7 @@ def with_ranks(ranks: Iterable[int]) -> ProcessSet:
 
 def is_member(process_set: ProcessSet) -> bool:
     """`process_set.included()`, which refuses anything but a set that is in use."""
-    _check_type(process_set)
+    check_process_set(process_set)
     current_place()
     if process_set.process_set_id is None:
         raise ValueError(
@@ -148,7 +148,7 @@ def root_in(process_set: ProcessSet, root_rank: Any) -> int:
     return registration.ranks.index(root)
 
 
-def _check_type(process_set: object) -> ProcessSet:
+def check_process_set(process_set: object) -> ProcessSet:
     if not isinstance(process_set, ProcessSet):
         raise TypeError(
             f"process_set must be a ProcessSet, not {process_set!r:.80}; add_process_set() makes "

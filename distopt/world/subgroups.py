@@ -7,7 +7,7 @@ calls the other, whose listening thread then connects.
 import contextlib
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from distopt import _core
 from distopt.base.errors import DistoptError
@@ -30,6 +30,7 @@ class Subgroups:
     def __init__(self, world: Group) -> None:
         """All ranks call this."""
         self._world, self._rank = world, world.place.rank
+        self.uses = Counter[tuple[Ranks, str]]()  # of each name
         self._sets: dict[Ranks, ProcessSet] = {}
         self._groups: list[Group] = []
         self._connecting = defaultdict[Ranks, threading.Lock](threading.Lock)

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 
 import pytest
 
@@ -215,6 +216,10 @@ def test_discovery_adds_and_removes_ranks(tmp_path):
         wait_until(lambda: "The hosts stay as they were" in job.err)
         list_hosts(tmp_path, "localhost:1")
         [last] = job.of_size(1)
+        list_hosts(tmp_path, "")
+        time.sleep(1.5)
+        list_hosts(tmp_path, "localhost:2")
+        assert job.of_size(2, after=last["generation"])[0]["pid"] == last["pid"]
         # The only rank that holds the state stays until it has handed that on.
         list_hosts(tmp_path, f"{os.uname().nodename}:1")
         job.generation(lambda ranks: len(ranks) == 1 and ranks[0]["pid"] != last["pid"])
@@ -251,6 +256,48 @@ def test_a_host_that_is_cut_off_is_dropped_and_comes_back(tmp_path):
             job.of_size(3, after=2)
             assert job.finish() == 0 and "on host1 cannot reach the other hosts" in job.err
     assert_undisturbed(tmp_path)
+
+
+def test_without_np_the_job_takes_all_slots(tmp_path):
+    job = run(tmp_path, "--min-np 1 -H localhost:2", f"{OPENING}train(make_state(), 2)")
+    assert job.status == 0 and [each["size"] for each in job.starts()] == [2, 2]
+
+
+def test_a_rank_that_holds_up_the_next_generation_is_named(tmp_path):
+    program = """if True:
+        def at(place, step):
+            if step == 2 and place == "after the commit":
+                time.sleep(600 * (distopt.rank() == 1))
+                die_once("kill", 2)
+
+        train(make_state(), 9, at)
+    """
+    limits = {**QUICK, "DISTOPT_TIMEOUT_SECONDS": "8", "DISTOPT_STALL_WARNING_SECONDS": "1"}
+    job = run(
+        tmp_path, "-np 3 --min-np 1", OPENING + program, limits | {"DISTOPT_GRACE_SECONDS": "1"}
+    )
+    assert job.status and "has waited 1 s for the workers [1]" in job.err
+    assert "StallError: rank 0 has waited 8 s for the workers [1]" in job.err
+
+
+def test_a_newcomer_that_raises_does_not_fail_a_launch(tmp_path, monkeypatch):
+    def work():
+        from elastic.plain import make_state, train
+        from elastic.support import die_once, once
+
+        def at(_, step):
+            if step == 3:
+                die_once("kill", 1)
+            if step == 6:
+                wait_until(lambda: os.path.exists("once-raised"))
+                time.sleep(0.3)
+
+        if os.path.exists("once-kill"):
+            raise MemoryError(once("raised"))
+        return train(make_state(), 7, at)
+
+    monkeypatch.chdir(tmp_path)
+    assert distopt.launch(work, 2, min_np=1) == [7]
 
 
 def test_launch_from_python(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ def total():
     distopt.init()
     return distopt.rank(), int(distopt.allreduce(distopt.rank() + 1, op=distopt.Sum))
 
-ray.init(num_cpus=3, include_dashboard=False, object_store_memory=100_000_000)
+ray.init(num_cpus=3, num_gpus=2, include_dashboard=False, object_store_memory=100_000_000)
 """
 
 
@@ -69,14 +69,23 @@ def test_a_lost_worker_and_horovods_executor(run_on_ray):
         distopt.horovod.install()
         from horovod.ray import RayExecutor
 
-        executor = RayExecutor(RayExecutor.create_settings(timeout_s=30), num_workers=2)
-        executor.start(list, ["ab"], extra_env_vars={"WORD": "given"})
+        settings = RayExecutor.create_settings(timeout_s=30)
+        executor = RayExecutor(settings, num_workers=2, use_gpu=True)
+        executor.start(list, ["ab"], extra_env_vars={"WORD": "a${B}c"})
         assert executor.run(total) == ray.get(executor.run_remote(total)) == [(0, 3), (1, 3)]
         assert executor.execute_single(list.pop) == "b"
         assert executor.execute(lambda own: (own, os.environ["WORD"])) == [
-            (["a"], "given"),
-            (["a", "b"], "given"),
+            (["a"], "a${B}c"),
+            (["a", "b"], "a${B}c"),
         ]
+
+        def own_gpu():
+            import horovod.common.exceptions
+
+            gpus = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+            return gpus[distopt.local_rank()] == str(ray.get_gpu_ids()[0]), sorted(gpus)
+
+        assert executor.run(own_gpu) == [(True, ["0", "1"])] * 2
         executor.shutdown()
     """)
 

@@ -7,6 +7,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -229,6 +230,16 @@ def test_signals_reach_the_ranks(mpi, tmp_path, sent, handled, status):
                 if handled:
                     wait_until(lambda name=name: job.out.count(f":{name}\n") == 2)
             assert job.status == status
+
+
+def test_a_signal_that_comes_twice_at_once_counts_once(mpi, tmp_path):
+    script = "trap 'echo saving; sleep 1; echo saved; exit' TERM; echo ready; sleep 600 & wait"
+    with Command([*DISTOPTRUN, "-np", 2, "sh", "-c", script], tmp_path, mpi) as job:
+        wait_until(lambda: job.out.count("ready") == 2, lambda: job.err)
+        job.process.terminate()
+        time.sleep(0.1)
+        job.process.terminate()
+        assert job.status in (0, 143) and job.out.count("saved") == 2
 
 
 def test_a_reader_that_leaves_ends_the_job(mpi):

@@ -15,6 +15,7 @@ from distopt.world.settings import DROP_SECONDS
 
 NO_COMMIT = -1
 DROPPED = "dropped"  # the answer to every question of a worker that is not in the job any more
+_ASIDES = ("beat", "late")  # questions that a worker asks while it waits for another answer
 _MOST_LOSSES_WITHOUT_PROGRESS = 10
 _DROPS_WHILE_NONE_WAITS = 10
 _LONGEST_TICK_SECONDS = 0.5  # a launcher that was itself held up must not take all for silent
@@ -119,6 +120,11 @@ class Coordinator:
         elif worker in self._workers:
             self._workers[worker].is_dismissed = True
 
+    def retain(self, worker: int) -> None:
+        """Takes back a dismissal, if it is not too late."""
+        if worker in self._workers:
+            self._workers[worker].is_dismissed = False
+
     def close(self) -> None:
         self.is_open = False
         for worker in self._workers.keys() - set(self.members):
@@ -141,13 +147,23 @@ class Coordinator:
             return DROPPED
         own = self._workers[worker]
         own.heard, answer = self._now, getattr(self, f"_on_{kind}")(worker, *values)
-        own.is_kept_waiting = own.is_kept_waiting if kind == "beat" else answer is None
+        own.is_kept_waiting = own.is_kept_waiting if kind in _ASIDES else answer is None
         return answer
 
     def _on_beat(self, worker: int, commit: int) -> dict[str, Any]:
         self._commit = max(self._commit, commit)
         now = self._generation
         return {"generation": now.number, "ended_by": now.ended_by, "has_news": self._has_news}
+
+    def _on_late(self, worker: int) -> dict[str, Any]:
+        """The members that a member waits for, and how many workers wait if the job lacks some."""
+        workers, members = self._workers, self.members if worker in self.members else []
+        # One that has fallen silent will be dropped instead.
+        busy = [w for w in members if w in workers and not workers[w].is_kept_waiting]
+        late = [w for w in busy if (workers[w].heard or 0) > self._now - _LONGEST_TICK_SECONDS]
+        waiting = [w for w, each in workers.items() if each.arrival]
+        is_short = self._short_since is not None and waiting[:1] == [worker]
+        return {"late": late, "waiting": len(waiting) if is_short else 0}
 
     def _on_found(self, worker: int) -> dict[str, Any] | None:
         """From `init()`. Only while no worker is further do they start the job together."""

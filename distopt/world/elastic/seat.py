@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from distopt import _core
 from distopt.base.errors import DistoptError, PeerLostError
 from distopt.base.log import logger
-from distopt.world import lifeline, topology
+from distopt.world import deadlines, lifeline, topology
 from distopt.world.elastic.coordinator import DROPPED, NO_COMMIT
 from distopt.world.group import Group
 from distopt.world.settings import Settings
@@ -130,16 +130,35 @@ class Seat:
         return list(by_rank)
 
     def _poll(self, question: Callable[[], tuple[Any, ...]]) -> Any:
-        start, answers = time.monotonic(), queue.SimpleQueue[Any]()
-        patience = _DROPS_UNTIL_ORPHANED * self._settings.drop_seconds
-        while True:
-            self._questions.put((question(), answers))
-            try:
-                if (answer := answers.get(timeout=patience)) is not None:
-                    return answer
-            except queue.Empty:
-                _end(f"the launcher has not answered for {patience:g} s")
+        start, stall = time.monotonic(), deadlines.Stall(self._settings)
+        while (answer := self._await_answer(question())) is None:
+            stall.check(self._describe_wait)
             time.sleep(min(0.001 + (time.monotonic() - start) / 10, _BEAT_SECONDS / 2))
+        return answer
+
+    def _describe_wait(self, seconds: float) -> str | None:
+        """A wait for more workers has a limit of its own."""
+        news = self._await_answer(("late",))
+        if news["waiting"] and self._settings.warns_of_stalls:
+            logger.warning(
+                "the job has %d workers, and waits for more until --elastic-timeout.",
+                news["waiting"],
+            )
+        if not news["late"]:
+            return None
+        return (
+            f"rank {self.place.rank} has waited {seconds:.0f} s for the workers "
+            f"{news['late']!s:.200}, which are alive but busy outside distopt."
+        )
+
+    def _await_answer(self, question: tuple[Any, ...]) -> Any:
+        answers = queue.SimpleQueue[Any]()
+        patience = _DROPS_UNTIL_ORPHANED * self._settings.drop_seconds
+        self._questions.put((question, answers))
+        try:
+            return answers.get(timeout=patience)
+        except queue.Empty:
+            _end(f"the launcher has not answered for {patience:g} s")
 
     def _keep_in_touch(self) -> None:
         """One thread asks everything, so an interrupted wait leaves no answer behind."""

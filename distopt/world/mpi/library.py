@@ -13,16 +13,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 from distopt import _core
 from distopt.base.errors import DistoptError
 from distopt.world import lifeline
+from distopt.world.aborting import abort_announcement, command_to_end_step, leaves_others_waiting
 from distopt.world.deadlines import alarm
-from distopt.world.launcher import (
-    Launcher,
-    abort_announcement,
-    check_before_start,
-    check_world_size,
-    command_to_end_step,
-    is_on_one_host,
-    leaves_others_waiting,
-)
+from distopt.world.launcher import Launcher, is_on_one_host
+from distopt.world.mpi.matching import check_before_start, check_world_size
 from distopt.world.settings import Settings
 
 if TYPE_CHECKING:

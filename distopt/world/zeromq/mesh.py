@@ -39,6 +39,7 @@ def connect(
         "host": _identify_host(),
         "name": socket.gethostname(),
         "interfaces": addresses.own_interfaces(over_nccl=False),
+        "problem": addresses.unmatched_choice(),
         "salt": "" if rank else secrets.token_hex(32),
     }
     by_rank = allgather(own)
@@ -49,6 +50,8 @@ def connect(
     )
     address = f"ipc://@distopt-{secrets.token_hex(12)}"
     if len(set(hosts)) > 1:
+        if problem := max(each["problem"] for each in by_rank):
+            raise DistoptError(problem)
         address = _endpoint(addresses.choose(interfaces, names, len(set(hosts)))[rank])
 
     # PLAIN shows its password on the wire, so that is this job's alone and hides the user's secret.

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from distopt import _core
 from distopt.world import deadlines, lifeline
+from distopt.world.aborting import abort_announcement
 from distopt.world.bootstrap import Bootstrap
-from distopt.world.launcher import abort_announcement
 from distopt.world.settings import Settings
 
 T = TypeVar("T")
