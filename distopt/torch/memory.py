@@ -90,3 +90,19 @@ def overlapping(tensors: Sequence[Tensor | None]) -> Iterator[tuple[int, int]]:
             yield holder, position
         else:
             end, holder = start + length, position
+
+
+def storage_of(tensor: Tensor) -> int:
+    return id(tensor) if tensor.is_sparse else tensor.untyped_storage().data_ptr()
+
+
+def may_overlap(first: Tensor, second: Tensor) -> bool:
+    """Whether the ranges of memory meet in which two tensors lie, whatever their strides."""
+    if first.is_sparse or second.is_sparse:
+        return first is second
+    return first.data_ptr() < _end_of(second) and second.data_ptr() < _end_of(first)
+
+
+def _end_of(tensor: Tensor) -> int:
+    last = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return tensor.data_ptr() + (last + 1) * tensor.element_size() if tensor.numel() else 0

@@ -121,6 +121,43 @@ def test_work():
         assert work.get_future().wait()[0].tolist() == [3, 3]
 
 
+@pytest.mark.ranks(2, **EVERY_WAY)
+def test_collectives_end_in_their_order_as_on_nccl():
+    with process_group() as (rank, size):
+        values = draw(size, 3, 4)
+        wholes, part = torch.zeros(3, size * 4).double(), torch.zeros(6).double()
+        time.sleep(0.05 * rank)
+        works = [dist.all_gather_single(wholes[i], values[rank, i], None, True) for i in range(3)]
+        works[-1].wait()
+        assert torch.equal(wholes, values.transpose(0, 1).flatten(1))
+        time.sleep(0.05 * rank)
+        dist.reduce_scatter_single(part, values[rank].flatten(), async_op=True)
+        dist.all_gather_single(whole := torch.zeros(12).double(), part)
+        assert torch.equal(whole, values.sum(0).flatten())
+
+        dist.all_reduce(torch.ones(1 + rank), async_op=True)
+        with pytest.raises(MismatchError, match="shape"):
+            dist.barrier()
+        dist.barrier()
+
+
+@pytest.mark.ranks(2)
+def test_what_scripts_for_nccl_call():
+    from torch.distributed._functional_collectives import all_reduce
+
+    with process_group() as (rank, _):
+        group = dist.new_group(device_id=torch.device("meta", 0))
+        dist.all_gather(parts := list(torch.zeros(2, 1)), all_reduce(torch.ones(1), "sum", group))
+        assert parts == [2, 2]
+        with dist._coalescing_manager(group, torch.device("cpu")):
+            dist.all_reduce(total := torch.ones(1), group=group)
+            dist.isend(torch.tensor([5.0 + rank]), 1 - rank, group)
+            dist.irecv(told := torch.zeros(1), 1 - rank, group)
+        assert (total, told) == (2, 6 - rank)
+        dist.all_reduce(sparse := torch.eye(2).to_sparse(), dist._make_nccl_premul_sum(0.25))
+        assert torch.equal(sparse.to_dense(), torch.eye(2) / 2)
+
+
 @pytest.mark.ranks(3, 4)
 def test_groups():
     with process_group() as (rank, size):
@@ -267,7 +304,7 @@ def test_hooks_that_start_collectives_keep_their_order():
             torch.testing.assert_close(param.grad, expected.grad)
 
 
-@pytest.mark.ranks(2)
+@pytest.mark.ranks(2, env={"DISTOPT_STALL_WARNING_SECONDS": "1"})
 def test_ddp_with_a_batch_too_many_raises():
     with process_group() as (rank, _):
         model = DistributedDataParallel(nn.Linear(2, 2))

@@ -59,6 +59,9 @@ def create(description: Any) -> ProcessGroup:
         )
     members = global_process_set if is_everyone else subgroups.with_ranks(ranks)
     name = f"torch.distributed group {description.group_id}"
+    # After destroy_process_group(), torch gives the names anew, and a message may be left over.
+    subgroups.uses[ranks, name] += 1
+    name += f" (made {times} times)" if (times := subgroups.uses[ranks, name]) > 1 else ""
     return ProcessGroup(description.store, members, ranks, subgroups, name)
 
 

@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -13,22 +13,37 @@ from _distopt_torch import NAME
 from distopt import _core
 from distopt.base.errors import MismatchError
 from distopt.base.kinds import BARRIER
+from distopt.base.log import logger
 from distopt.collectives.arguments import Average, Max, Min, Product, Sum, check_splits
 from distopt.collectives.calls import Call
-from distopt.torch.backend.work import Completer, Work
+from distopt.torch.backend.work import Completer, Started, Together, Work
+from distopt.torch.memory import storage_of
 from distopt.torch.sparse import sparse_allreduce
 from distopt.torch.tensors import requests
 from distopt.world.process_sets import ProcessSet, group_of
 from distopt.world.subgroups import Subgroups
 
 Gathered = list[tuple[Tensor, list[int]]]  # each result, with its rows by rank
+Method = TypeVar("Method", bound=Callable[..., Work])
 
 _OPS = {"SUM": Sum, "AVG": Average, "MIN": Min, "MAX": Max, "PRODUCT": Product, "PREMUL_SUM": Sum}
 _BITWISE = {"BAND": operator.and_, "BOR": operator.or_, "BXOR": operator.xor}
 
 
+def _when_ready(method: Method) -> Method:
+    """Its tensors may be the results of collectives that the script has not waited for."""
+
+    @functools.wraps(method)
+    def call(group: "ProcessGroup", *args: Any, **kwargs: Any) -> Work:
+        return method(group, *map(group._ready, args), **kwargs)
+
+    return cast(Method, call)
+
+
 class ProcessGroup(dist.ProcessGroup):
     """Groups of the same ranks share an engine, and their requests differ by name."""
+
+    supports_splitting = supports_coalescing = False
 
     def __init__(
         self, store: Any, members: ProcessSet, ranks: Sequence[int], pairs: Subgroups, name: str
@@ -37,17 +52,19 @@ class ProcessGroup(dist.ProcessGroup):
         self._store, self._members, self._ranks, self._pairs = store, members, ranks, pairs
         self._name, self._group_name, self._description = name, "", ""
         self._completer = Completer()
-        self._collectives: list[Work] = []  # that may be unfinished
-        self._messages: list[Work] = []
+        self._collectives, self._messages = Started(is_ordered=True), Started(is_ordered=False)
+        self._coalesced: Together | None = None
 
     # Reductions
 
+    @_when_ready
     def allreduce(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         return self._reduce("all_reduce", tensors, tensors, opts)
 
     allreduce_coalesced = allreduce
 
+    @_when_ready
     def reduce(self, tensors: list[Tensor], opts: Any) -> Work:  # type: ignore[override]
         own = tensors if self.rank() == opts.rootRank else [each.clone() for each in tensors]
         return self._reduce(f"reduce to rank {self._ranks[opts.rootRank]}", own, tensors, opts)
@@ -66,13 +83,15 @@ class ProcessGroup(dist.ProcessGroup):
             )
         if tensors[0].is_sparse:
             [tensor] = tensors
-            call = sparse_allreduce(tensor, self._name, _OPS[op], self._members)
+            own = tensor if factor == 1 else tensor * factor
+            call = sparse_allreduce(own, self._name, _OPS[op], self._members)
             return self._start(call.request.context, call, outputs, tensor.copy_)
         call = requests.allreduce(
             _data(tensors), True, self._name, _OPS[op], factor, 1.0, self._members
         )
         return self._start(what, call, outputs)
 
+    @_when_ready
     def reduce_scatter_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
@@ -87,6 +106,7 @@ class ProcessGroup(dist.ProcessGroup):
     def reduce_scatter_single(self, output: Tensor, whole: Tensor, opts: Any = None) -> Work:
         return self.reduce_scatter_single_coalesced([output], [whole], opts)
 
+    @_when_ready
     def reduce_scatter(  # type: ignore[override]
         self, outputs: list[Tensor], inputs: list[list[Tensor]], opts: Any = None
     ) -> Work:
@@ -100,12 +120,14 @@ class ProcessGroup(dist.ProcessGroup):
 
     # Moves
 
+    @_when_ready
     def broadcast(self, tensors: Any, opts: Any = None) -> Work:  # type: ignore[override]
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
         root = self._ranks[getattr(opts, "rootRank", opts or 0)]
         call = requests.broadcast(_data(tensors), True, root, self._name, self._members)
         return self._start("broadcast", call, tensors)
 
+    @_when_ready
     def all_gather_single_coalesced(
         self, outputs: list[Tensor], inputs: list[Tensor], opts: Any = None
     ) -> Work:
@@ -117,6 +139,7 @@ class ProcessGroup(dist.ProcessGroup):
     def all_gather_single(self, whole: Tensor, own: Tensor, opts: Any = None) -> Work:
         return self.all_gather_single_coalesced([whole], [own], opts)
 
+    @_when_ready
     def allgather(  # type: ignore[override]
         self, outputs: list[list[Tensor]], inputs: list[Tensor], opts: Any = None
     ) -> Work:
@@ -136,6 +159,7 @@ class ProcessGroup(dist.ProcessGroup):
     ) -> Work:
         return self.allgather(list(map(list, zip(*by_rank, strict=True))), inputs)
 
+    @_when_ready
     def gather(self, outputs: Any, inputs: Any, opts: Any) -> Work:  # type: ignore[override]
         [own], root = inputs, opts.rootRank
         received = outputs[0] if outputs else self._only(None, own)
@@ -143,14 +167,17 @@ class ProcessGroup(dist.ProcessGroup):
             f"gather to rank {self._ranks[root]}", received, self._only(root, own)
         )
 
+    @_when_ready
     def scatter(self, outputs: Any, inputs: Any, opts: Any) -> Work:  # type: ignore[override]
         [own], root = outputs, opts.rootRank
         sent = inputs[0] if inputs else self._only(None, own)
         return self._exchange(f"scatter from rank {self._ranks[root]}", self._only(root, own), sent)
 
+    @_when_ready
     def alltoall(self, outputs: Any, inputs: Any, opts: Any = None) -> Work:
         return self._exchange("all_to_all", outputs, inputs)
 
+    @_when_ready
     def all_to_all_single(
         self, output: Tensor, whole: Tensor, from_each: Any, to_each: Any, opts: Any = None
     ) -> Work:
@@ -167,13 +194,8 @@ class ProcessGroup(dist.ProcessGroup):
         return self._start(what, call, received, lambda r: self._distribute(received, *r[0]))
 
     def barrier(self, opts: Any = None) -> Work:
-        """As on Gloo, the earlier collectives have ended when it has."""
-        engine, request = (
-            group_of(self._members).engine,
-            _core.Request(BARRIER, [], None, self._name),
-        )
-        earlier = list(self._collectives)
-        call = Call(engine, BARRIER, self._name, request, lambda: list(map(Work.finish, earlier)))
+        request = _core.Request(BARRIER, [], None, self._name)
+        call = Call(group_of(self._members).engine, BARRIER, self._name, request, lambda: None)
         return self._start("barrier", call, [])
 
     # Between two ranks, where a message is a broadcast in their pair
@@ -187,6 +209,7 @@ class ProcessGroup(dist.ProcessGroup):
     def recv_anysource(self, tensors: list[Tensor], tag: int = 0) -> Work:
         raise ValueError(f"As on NCCL, recv needs its sender on the backend {NAME!r}; pass src.")
 
+    @_when_ready
     def _message(self, tensors: list[Tensor], sender: int, receiver: int, tag: int) -> Work:
         if (
             sender == receiver
@@ -203,15 +226,11 @@ class ProcessGroup(dist.ProcessGroup):
         flat = [each.contiguous().view(-1) for each in _data(tensors)]  # shapes need not match
         call = requests.broadcast(flat, True, source, name, pair)
         copied = [i for i, each in enumerate(tensors) if not (is_sender or each.is_contiguous())]
-        work = Work(
-            call,
-            tensors,
-            lambda _: _fill([tensors[i] for i in copied], [flat[i] for i in copied]),
-            self._completer,
-        )
-        call.engine.submit(call.request)
-        self._messages = [*_unfinished(self._messages), work]
-        return work
+
+        def deliver(_: object) -> None:
+            _fill([tensors[i] for i in copied], [flat[i] for i in copied])
+
+        return self._note(Work(call, tensors, deliver, self._completer, self._messages))
 
     # What they share
 
@@ -223,11 +242,26 @@ class ProcessGroup(dist.ProcessGroup):
         deliver: Callable[[Any], object] | None = None,
     ) -> Work:
         call.request.context = what
-        work = Work(call, outputs, deliver, self._completer)
         self._completer.catch_up()
-        call.engine.submit(call.request)
-        self._collectives = [*_unfinished(self._collectives), work]
+        return self._note(Work(call, outputs, deliver, self._completer, self._collectives))
+
+    def _note(self, work: Work) -> Work:
+        if self._coalesced:
+            self._coalesced.works.append(work)
         return work
+
+    def _ready(self, given: Any) -> Any:
+        if isinstance(given, list | tuple):
+            return list(map(self._ready, given))
+        if not isinstance(given, Tensor):
+            return given
+        if hasattr(given, "trigger_wait"):  # what a functional collective returns
+            given = given.trigger_wait()
+        storage = storage_of(given)
+        for work in self._collectives.before():
+            if work.writes_to(given, storage):
+                work.wait()
+        return given
 
     def _distribute(self, parts: Sequence[Tensor], result: Tensor, rows: list[int]) -> None:
         pieces = result.split(rows)
@@ -283,10 +317,21 @@ class ProcessGroup(dist.ProcessGroup):
     def _device_types(self) -> list[torch.device]:
         return [torch.device("cpu"), torch.device("cuda")]
 
+    def _get_backend(self, device: torch.device) -> Any:
+        return self
+
+    def _start_coalescing(self, device: torch.device) -> None:
+        self._coalesced = Together()
+
+    def _end_coalescing(self, device: torch.device) -> Any:
+        together, self._coalesced = self._coalesced, None
+        return together
+
     def shutdown(self) -> None:
         """The rank stays in distopt's job until it exits."""
-        for work in self._collectives:
-            work.finish()
+        for work in self._collectives.before():
+            if error := work.claim():
+                logger.error("a collective that nobody has waited for has failed. %s", error)
         self._completer.close()
 
     # Their names before torch 2.13.
@@ -320,8 +365,3 @@ def _fill(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 
 def _filling(targets: list[Tensor]) -> Callable[[Gathered], None]:
     return lambda gathered: _fill(targets, [result for result, _ in gathered])
-
-
-def _unfinished(works: list[Work]) -> list[Work]:
-    """A script need not wait for its work, whose tensors must then be freed all the same."""
-    return [each for each in works if not each.is_completed()]

@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import contextlib
+import itertools
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -17,8 +19,11 @@ from distopt.base.errors import StallError
 from distopt.collectives.calls import Call
 from distopt.torch.distributed import Transfer
 from distopt.torch.distributed.gpus import Ordering
+from distopt.torch.memory import may_overlap, storage_of
 
 _POLL_SECONDS = 0.001
+# Older versions wait for ever, in C++, on a work whose Python object is gone.
+_KEPT_WORKS = 0 if torch.__version__ >= "2.7" else 64
 
 
 class Completer:
@@ -63,8 +68,35 @@ class Completer:
         return hasattr(self._local, "is_completer")
 
 
+class Started:
+    """A group's collectives, which end in their order as on NCCL, or its messages.
+
+    It holds those whose outcome the script has yet to ask for.
+    """
+
+    def __init__(self, is_ordered: bool) -> None:
+        self._is_ordered, self._numbers = is_ordered, itertools.count()
+        self._works: dict[int, Work] = {}
+
+    def add(self, work: "Work") -> int:
+        """A script need not wait for its work, whose tensors must then be freed all the same."""
+        own = next(self._numbers)
+        for number, each in list(self._works.items()):
+            if each.is_completed() and each.is_success() and number < own - _KEPT_WORKS:
+                self.remove(number)
+        self._works[own] = work
+        return own
+
+    def remove(self, number: int) -> None:
+        self._works.pop(number, None)
+
+    def before(self, number: float = math.inf) -> list["Work"]:
+        works = list(self._works.items()) if self._is_ordered else []
+        return [work for own, work in works if own < number]
+
+
 class Work(dist.Work):
-    """`deliver` takes the call's result, and leaves it in `outputs`."""
+    """Submits the call. `deliver` takes its result, and leaves it in `outputs`."""
 
     def __init__(
         self,
@@ -72,6 +104,7 @@ class Work(dist.Work):
         outputs: list[Tensor],
         deliver: Callable[[Any], object] | None,
         completer: Completer,
+        started: Started,
     ) -> None:
         super().__init__()
         self._call: Call[Any] | None = call
@@ -81,6 +114,9 @@ class Work(dist.Work):
         self._finishing = threading.Lock()
         self._gpus = list({each.device for each in outputs if each.is_cuda})
         self._delivered = Ordering(())
+        self._storages = set(map(storage_of, outputs))
+        call.engine.submit(call.request)
+        self._started, self._number = started, started.add(self)
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:
@@ -92,14 +128,30 @@ class Work(dist.Work):
                         "goes on. Wait without a timeout to be told which ranks it lacks."
                     )
                 time.sleep(_POLL_SECONDS)
-        self.finish()
-        if self._error:
-            raise self._error
-        self._delivered.hand_over((), ())  # another stream may have finished it
+        if error := self.claim():
+            raise error
+        for work in *self._started.before(self._number), self:
+            work._delivered.hand_over((), ())  # another stream may have finished it
         return True
 
-    def finish(self) -> None:
-        """Waits, and keeps an error for `wait`."""
+    def claim(self) -> Exception | None:
+        """Waits. The error is its own, or an earlier one's that the script has not asked for."""
+        self._finish()
+        unseen = (each for each in self._started.before(self._number) if each._error)
+        failed = self if self._error else next(unseen, self)
+        for work in self, failed:
+            self._started.remove(work._number)
+        return failed._error
+
+    def writes_to(self, tensor: Tensor, storage: int) -> bool:
+        is_near = self._call is not None and storage in self._storages
+        return is_near and any(may_overlap(each, tensor) for each in self._outputs)
+
+    def _finish(self) -> None:
+        for work in *self._started.before(self._number), self:
+            work._finish_alone()
+
+    def _finish_alone(self) -> None:
         with self._finishing:
             if (call := self._call) is None:
                 return
@@ -116,13 +168,15 @@ class Work(dist.Work):
 
     def is_completed(self) -> bool:
         if (call := self._call) and not self._future and _has_ended(call):
-            self.finish()
+            self._finish()
         return self._call is None
 
     def is_success(self) -> bool:
         return self._error is None
 
     def exception(self) -> Exception | None:
+        if self._error:
+            self._started.remove(self._number)
         return self._error
 
     def result(self) -> list[Tensor]:
@@ -135,13 +189,25 @@ class Work(dist.Work):
         done: Future[Any] = Future(devices=list(self._gpus))
 
         def complete() -> None:
-            self.finish()
-            done.set_exception(self._error) if self._error else done.set_result(self._outputs)
+            error = self.claim()
+            done.set_exception(error) if error else done.set_result(self._outputs)
 
         # To C++, the exception of `set_exception` is a value, on which DDP would crash.
         self._future = future = done.then(lambda ended: ended.wait())
         self._completer.run(complete, self._gpus)
         return future
+
+
+class Together(dist.Work):
+    def __init__(self) -> None:
+        super().__init__()
+        self.works: list[Work] = []
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return all(work.wait(timeout) for work in self.works)
+
+    def is_completed(self) -> bool:
+        return all(work.is_completed() for work in self.works)
 
 
 def _has_ended(call: Call[Any]) -> bool:
