@@ -15,6 +15,8 @@ import distopt
 
 X = np.random.default_rng(0).standard_normal((40, 3)).astype("float32")
 KERAS_FILES = {"keras3.keras": "keras", "tf_keras.keras": "tf_keras", "tf_keras.h5": "tf_keras"}
+IN_A_WINDOW = "keras3_window.keras"
+KERAS_FILES[IN_A_WINDOW] = "keras"
 
 
 def torch_parts():
@@ -62,7 +64,9 @@ def main(folder):
         keras = importlib.import_module(library)
         model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
         scale = dist.LossScale(4, growth_interval=2)
-        optimizer = dist.DistributedOptimizer(keras.optimizers.Adam(0.1), loss_scale=scale)
+        window = {"gradient_accumulation_steps": 2} if name == IN_A_WINDOW else {}
+        plain = keras.optimizers.Adam(0.1, **window)
+        optimizer = dist.DistributedOptimizer(plain, loss_scale=scale)
         optimizer.register_local_var(model.weights[1])
         model.compile(optimizer, "mean_squared_error")
         train_in_keras(model, 3)

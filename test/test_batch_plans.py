@@ -182,3 +182,15 @@ def test_the_evaluation_split_covers_each_sample_once_and_in_order():
         assert max(map(len, runs)) - min(map(len, runs)) <= 1
     with pytest.raises(ValueError, match="both"):
         evaluation_split(5, rank=0)
+
+
+def test_the_next_epoch_follows_a_dataset_that_has_grown():
+    dataset = list(range(4))
+    sampler = BatchSampler(dataset, plan_batches(2, 2, world_size=1), rank=0)
+    next(steps := sampler.steps())
+    before = sampler.state_dict()
+    dataset += [4, 5]
+    assert len(list(steps)) == 1
+    assert sorted(row for [rows] in sampler.steps() for row in rows) == dataset
+    sampler.load_state_dict(before)
+    assert len(list(sampler.steps())) == 1

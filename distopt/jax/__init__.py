@@ -12,7 +12,7 @@ from distopt.jax.collectives import (
     broadcast_parameters,
     reducescatter,
 )
-from distopt.jax.lossy import merge
+from distopt.jax.merging import merge
 from distopt.jax.optimizer import DistributedOptimizer
 from distopt.jax.startup import init  # noqa: F401
 from distopt.jax.state import DistributedState

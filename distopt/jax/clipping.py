@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import jax.numpy as jnp
 
 from distopt.jax.primitive import Array
-from distopt.jax.windows import widened
+from distopt.jax.windows import wide, widened
 from distopt.training import clipping
 
 
@@ -50,7 +50,7 @@ class Gradients(clipping.Gradients):
 
 
 def _sizes(values: Array) -> Array:
-    return jnp.abs(jnp.asarray(values, widened(values)))
+    return jnp.abs(wide(values))
 
 
 def _unit_norms(values: Array) -> Array:

@@ -12,7 +12,7 @@ from distopt.elastic import HostsUpdatedInterrupt, ObjectState, State, export_we
 from distopt.elastic.arrays import KINDS, Form, Kind
 from distopt.elastic.parts import Part
 from distopt.jax import trees, windows
-from distopt.jax.lossy import merge
+from distopt.jax.merging import merge
 from distopt.jax.primitive import Array
 from distopt.jax.trees import Tree
 from distopt.training.batches.plan import BatchPlan

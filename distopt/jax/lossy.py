@@ -8,19 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from distopt.jax import collectives, trees, windows
 from distopt.jax.branches import when
 from distopt.jax.primitive import Array, bind
 from distopt.jax.trees import Tree
-from distopt.jax.windows import widened
+from distopt.jax.windows import wide, widened
 from distopt.traced import graph_calls
 from distopt.traced.routines import Routine
-from distopt.training import memory, merging
+from distopt.training import memory
 from distopt.training.active import Table
 from distopt.training.diloco import TRAINED, UPDATES, OuterLoop
 from distopt.training.lossy import LossyReducer
 from distopt.training.memory import ITEMS
-from distopt.world.process_sets import ProcessSet, global_process_set
 
 Held = dict[str, Array]  # a memory
 Work = Callable[[list[Table]], None]
@@ -103,15 +101,15 @@ class OuterSteps(_Lender):
         changes = structure.flatten_up_to(updates)
 
         def anchor(held: Held) -> Held:
-            return self._run(self._anchor, held, [_wide(each) for each in weights])[0]
+            return self._run(self._anchor, held, [wide(each) for each in weights])[0]
 
         def step(both: tuple[Held, list[Array]]) -> tuple[Held, list[Array]]:
             pairs = list(zip(weights, both[1], strict=True))
-            moved = [_wide(weight) + (0 if u is None else u) for weight, u in pairs]
+            moved = [wide(weight) + (0 if u is None else u) for weight, u in pairs]
             sent = [each.astype(widened(w)) for each, w in zip(moved, weights, strict=True)]
             held, targets = self._run(self._step, both[0], sent)
             return held, [
-                u if u is None else (target - _wide(weight)).astype(u.dtype)
+                u if u is None else (target - wide(weight)).astype(u.dtype)
                 for (weight, u), target in zip(pairs, targets, strict=True)
             ]
 
@@ -135,49 +133,3 @@ class OuterSteps(_Lender):
 
     def _step(self, weights: list[Table]) -> None:
         self._loop.step(dict(enumerate(weights)))
-
-
-def merge(tree: Tree, process_set: ProcessSet = global_process_set) -> Tree:
-    """Makes the ranks equal, where a lossy method lets them differ. All call it, outside `jit`.
-
-    Afterwards any one rank's results stand for all, so call it before you evaluate or save. Ranks
-    take the mean of their residuals and, with `local_steps`, of the arrays outside the optimizer's
-    state, and the rest of that state from the first rank. Flax NNX's objects change in place.
-
-    >>> params, opt_state = merge((params, opt_state))
-    """
-    leaves = windows.shared(trees.read(tree))
-    leaves = {path: each for path, each in leaves.items() if isinstance(each, jax.Array)}
-    memories: dict[str, dict[str, str]] = {}  # by their state's path, the paths of their arrays
-    for path in leaves:
-        state, is_memory, within = f"/{path}".partition(f"/{memory.KEY}/")
-        if is_memory:
-            memories.setdefault(f"{state}/", {})[within.partition("/")[0]] = path
-    if not memories or graph_calls.ranks_together(process_set) == 1:
-        return tree
-
-    merged: dict[str, Array] = {}
-    weight = None
-    for paths in memories.values():
-        arrays = {name: np.array(leaves[path]) for name, path in paths.items()}
-        own_weight = merging.merge_memory(arrays, process_set)
-        weight = own_weight if UPDATES in arrays else weight
-        merged |= {paths[name]: jnp.asarray(array) for name, array in arrays.items()}
-    if weight is not None:
-        rest = {path: leaf for path, leaf in leaves.items() if path not in merged}
-        floats = {
-            path: np.array(_wide(leaf))
-            for path, leaf in rest.items()
-            if jnp.issubdtype(leaf.dtype, jnp.floating)
-            and not f"/{path}".startswith(tuple(memories))
-        }
-        merging.average(list(floats.values()), weight, process_set)
-        merged |= {path: jnp.asarray(each, rest.pop(path).dtype) for path, each in floats.items()}
-        rest = {path: leaf for path, leaf in rest.items() if not trees.is_key(leaf)}
-        first = process_set.ranks[0]
-        merged |= collectives.broadcast(rest, first, name="merge", process_set=process_set)
-    return trees.write(tree, merged)
-
-
-def _wide(values: Array) -> Array:
-    return jnp.asarray(values, widened(values))

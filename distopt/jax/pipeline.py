@@ -76,7 +76,7 @@ class Pipeline:
             self._inner.init(params),
             windows_closed=jnp.zeros((), "int32"),
             stepped=jnp.zeros((), bool),
-            grad_norm=jnp.asarray(math.nan, "float32"),
+            grad_norm=jnp.zeros((), "float32"),
             scale_value=jnp.asarray(self._policy.initial, "float32"),
             scale_streak=jnp.zeros((), "int32"),
             distopt_memory=lossy.create(self._remembered(params)) if lossy else None,
@@ -100,6 +100,7 @@ class Pipeline:
             _check_scalar("weight", weight)
             fail_if(~((weight >= 0) & (weight < math.inf)), f"{_VALID_WEIGHT}.")
         gradients = jax.tree.map(jnp.asarray, updates)
+        _check_shapes(jax.tree.leaves(gradients), _trained(params))
         given = _Pass(gradients, params, jnp.asarray(weight, float), may_be_empty, extra_args)
         if state.distopt_window is None:
             return self._close(given, state)
@@ -290,6 +291,17 @@ def _check_weight(weight: Any) -> float:
 def _check_scalar(argument: str, value: Any) -> None:
     if not isinstance(value, numbers.Real) and getattr(value, "shape", None) != ():
         raise TypeError(f"{argument} must be a number or a scalar array, not {value!r:.80}.")
+
+
+def _check_shapes(gradients: list[Array], params: list[Array]) -> None:
+    if len(gradients) != len(params):  # some have none
+        return
+    for gradient, param in zip(gradients, params, strict=True):
+        if gradient.shape != jnp.shape(param):
+            raise ValueError(
+                f"The gradients must have the shapes of the params, not {gradient.shape} for "
+                f"{jnp.shape(param)}. Allgather those of single examples, for a plain optimizer."
+            )
 
 
 def _trained(params: Tree) -> list[Array]:

@@ -15,7 +15,7 @@ class DistributedState(NamedTuple):
     inner_state: Any
     windows_closed: Array
     stepped: Array
-    grad_norm: Array  # NaN until a clip has measured it
+    grad_norm: Array  # 0 until a clip has measured it, since a NaN would trip jax_debug_nans
     scale_value: Array
     scale_streak: Array
     distopt_memory: dict[str, Array] | None  # a lossy method's

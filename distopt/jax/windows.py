@@ -61,3 +61,7 @@ def shared(leaves: Mapping[str, Any]) -> dict[str, Any]:
 def field(paths: Iterable[str], name: str) -> list[str]:
     """The paths that lead to that field of a window."""
     return [path for path in paths if f"/{_WINDOW}/{name}/" in f"/{path}/"]
+
+
+def wide(values: Array) -> Array:
+    return jnp.asarray(values, widened(values))

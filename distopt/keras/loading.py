@@ -77,14 +77,15 @@ def load_model(
         _load_windows(model, Path(filepath))
         for name, optimizer in places_of(model) if "loss_scale" in settings else ():
             if name in entries and isinstance(optimizer, Distributed):
-                _replace_scale(optimizer._distopt, entries[name]["loss_scale"])
+                _replace_scale(optimizer._distopt)
     return model
 
 
-def _replace_scale(pipeline: Pipeline, saved: list[float] | None) -> None:
+def _replace_scale(pipeline: Pipeline) -> None:
+    before = pipeline.present_scale()
     if pipeline.own_scaler and pipeline.scaler:
         pipeline.scaler.set(pipeline.scaler.policy.initial, 0)
-    pipeline.follow_scale(saved[0] if saved else 1.0)
+    pipeline.follow_scale(before)
 
 
 def _load_windows(model: Any, path: Path) -> None:
@@ -126,7 +127,9 @@ def _restore(
     if entry:
         for index in entry["local_weights"]:
             pipeline.register_local(model.weights[index])
-        if entry["loss_scale"] and pipeline.scaler and "loss_scale" not in given:
+        if "loss_scale" in given:
+            pipeline.follow_scale(entry["loss_scale"][0] if entry["loss_scale"] else 1.0)
+        elif entry["loss_scale"] and pipeline.scaler:
             scale, streak = entry["loss_scale"]
             pipeline.scaler.set(scale, streak)
 

@@ -8,7 +8,7 @@ from typing import Any
 from distopt.keras.families.base import Distributed
 from distopt.keras.update.pipeline import Pipeline
 from distopt.traced.keras_library import inner_of
-from distopt.traced.keras_models import own_weights
+from distopt.traced.keras_variables import own_weights
 
 
 def optimizers_of(model: Any) -> Iterator[tuple[str, Any]]:

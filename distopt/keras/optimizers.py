@@ -8,7 +8,7 @@ from distopt.keras.families.conversion import family_of
 from distopt.keras.settings import Settings
 from distopt.keras.wrapping import distribute
 from distopt.traced.arguments import check_attached, check_groups, check_layers, check_local
-from distopt.traced.keras_models import is_layer
+from distopt.traced.keras_variables import is_layer
 from distopt.training.clipping import Clip
 from distopt.training.diloco import DiLoCo
 from distopt.training.loss_scale import LossScale

@@ -47,6 +47,9 @@ def split(data: Any, *, process_set: ProcessSet = global_process_set) -> Any:
     if tf and isinstance(data, tf.data.Dataset):
         is_shuffled = size > 1 and _check_order(data, process_set)
         share = data.shard(size, index)
+        if size > 1 and data.options().deterministic is False:
+            (options := tf.data.Options()).deterministic = True
+            share = share.with_options(options)
         return samples.counting_passes(share) if is_shuffled else share
     if library_of(data) and hasattr(data, "on_epoch_end"):
         return _share_of(data, index, size)
@@ -103,6 +106,11 @@ def _check_order(dataset: Any, process_set: ProcessSet) -> bool:
     while pending:
         stage = pending.pop()
         pending += stage._inputs()
+        if getattr(stage, "_deterministic", None) == "false":
+            raise ValueError(
+                "A stage of the dataset has deterministic=False, so the ranks' orders differ and "
+                "shares would overlap. Split the dataset before that stage."
+            )
         if hasattr(stage, "_seed2"):
             seeds.append((int(stage._seed), int(stage._seed2)))
             reshuffles |= bool(getattr(stage, "_reshuffle_each_iteration", False))
@@ -137,6 +145,7 @@ class _Share:
     def __init__(self, whole: Any, index: int, size: int) -> None:
         self._whole, self._index, self._size = whole, index, size
         self._seeds = itertools.count()
+        self._open_epochs: int | None = None  # tf_keras does not tell of their beginning
         options = ("workers", "use_multiprocessing", "max_queue_size")
         super().__init__(**{n: getattr(whole, n) for n in options if f"_{n}" in vars(whole)})
 
@@ -163,10 +172,14 @@ class _Share:
         return self._whole[self._index + position * self._size]
 
     def on_epoch_begin(self) -> None:
+        self._open_epochs = 1
         self._alike(getattr(self._whole, "on_epoch_begin", lambda: None))
 
     def on_epoch_end(self) -> None:
-        self._alike(self._whole.on_epoch_end)
+        """Keras calls it twice after a short last execution, which only some ranks may have."""
+        if self._open_epochs != 0:
+            self._alike(self._whole.on_epoch_end)
+        self._open_epochs = self._open_epochs and 0
 
     def _alike(self, hook: Callable[[], object]) -> None:
         """Datasets shuffle here, by generators from which the ranks have drawn unequal amounts."""

@@ -6,7 +6,7 @@ from typing import Any
 from distopt.keras import hooks
 from distopt.keras.families.conversion import convert, family_of
 from distopt.keras.settings import Settings
-from distopt.traced.arguments import Local
+from distopt.traced.arguments import Local, check_local
 
 
 def distribute(
@@ -17,9 +17,10 @@ def distribute(
     return convert(optimizer, settings, attached, local)
 
 
-def _restore_optimizer(optimizer: Any, arguments: dict[str, Any]) -> Any:
+def _restore_optimizer(optimizer: Any, arguments: dict[str, Any], *local: list[Any]) -> Any:
     """Pickles name this function and its arguments, by way of the package."""
-    return distribute(optimizer, Settings(**arguments))
+    copied = check_local(local)._replace(is_copied=True)
+    return distribute(optimizer, Settings(**arguments), local=copied)
 
 
 _restore_optimizer.__module__ = "distopt.keras"

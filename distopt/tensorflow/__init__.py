@@ -34,8 +34,8 @@ from distopt.tensorflow.queries import (
     rank_op,
     size_op,
 )
+from distopt.tensorflow.startup import init  # noqa: F401
 from distopt.tensorflow.tape import DistributedGradientTape, PartialDistributedGradientTape
-from distopt.tensorflow.threads import init  # noqa: F401
 from distopt.traced.callbacks import PROCESS_SET_ERROR_INIT, PROCESS_SET_ERROR_UNKNOWN_SET
 from distopt.traced.sessions import (
     allgather_object,  # noqa: F401

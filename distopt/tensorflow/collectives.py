@@ -24,7 +24,7 @@ from distopt.collectives.compression import Compressor, NoCompression
 from distopt.tensorflow import gradients, native, slices
 from distopt.tensorflow.variables import backend_variable
 from distopt.traced import adapted, graph_calls, learners, naming
-from distopt.traced.keras_models import is_layer, is_own_seed
+from distopt.traced.keras_variables import is_layer, is_own_seed
 from distopt.world.process_sets import ProcessSet, global_process_set
 
 
@@ -111,9 +111,15 @@ def broadcast_(
         if is_eager:
             learners.prepare_broadcast(listed, root_rank, process_set)
         values = native.exchange(call, native.dense(targets))
-        for target, value in zip(targets, values, strict=True):
-            if not is_own_seed(target):
-                target.assign(value)
+        # A graph cannot make a Normalization's constants anew.
+        alike = [
+            tf.debugging.assert_equal(targets[i], values[i], adapted.DIFFERENT_STATISTICS)
+            for i in ([] if is_eager else adapted.places_of_statistics(listed))
+        ]
+        with tf.control_dependencies(alike):
+            for target, value in zip(targets, values, strict=True):
+                if not is_own_seed(target):
+                    target.assign(value)
     return listed
 
 

@@ -11,7 +11,7 @@ from distopt.base.not_offered import SESSIONS, NotOfferedError
 from distopt.elastic import HostsUpdatedInterrupt, ObjectState, State, export_weights, run
 from distopt.elastic.parts import Part, plain_part_of
 from distopt.tensorflow import replica
-from distopt.traced.keras_models import is_variable
+from distopt.traced.keras_variables import is_variable
 from distopt.traced.variable_parts import Variables
 from distopt.world import generations
 
@@ -57,6 +57,7 @@ def _trace_anew() -> None:
 
 
 generations.on_start(replica.observe)
+generations.on_start(replica.separated.clear)  # a state's variables may include the seeds
 
 
 def __getattr__(name: str) -> Any:

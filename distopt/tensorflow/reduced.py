@@ -81,16 +81,20 @@ def is_reduced(
         i: _origins(_values(gradients[i]), known) for i in handled if handled[i].op is not None
     }
     is_from_tape = any(each == _ONLY_REDUCED for each in origins.values())
-    unknown = [i for i, each in origins.items() if each != _ONLY_REDUCED and "local" not in each]
+    unknown = [
+        i
+        for i, each in origins.items()
+        if each != _ONLY_REDUCED and ("reduced" in each or "local" not in each)
+    ]
     local = handled.keys() - origins.keys()
     if unknown and (op is not Average or (local and not is_from_tape)):
         cause = "local sources" if op is Average else f"op={op.name}"
         raise DistoptError(
             "A DistributedGradientTape has reduced the gradient of "
             f"{naming.label_of(variables[unknown[0]])!r} before, and the optimizer cannot "
-            f"tell whether this one comes from there. With {cause}, a second reduction would "
+            f"tell how much of this one comes from there. With {cause}, a second reduction would "
             "change it. Give such variables a plain optimizer or only plain tapes, or compute and "
-            "apply their gradients in one tf.function."
+            "apply their gradients in one tf.function, with nothing local added."
         )
     # The tape's local gradients differ on purpose, and count as reduced along with its others.
     return [

@@ -19,6 +19,7 @@ from distopt.traced import (
     keras_models,
     keras_observer,
     keras_seeds,
+    keras_variables,
 )
 from distopt.traced.checks import Check, Item, Probe, Variable
 from distopt.traced.graph_calls import GraphCall
@@ -35,7 +36,7 @@ _MOST_REPLICAS = 16  # of one variable, among those that no graph uses
 # By job, when the search for its models began, and when a tape last took gradients.
 _observed_since: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
 _last_gradients: weakref.WeakKeyDictionary[Group, int] = weakref.WeakKeyDictionary()
-_separated: weakref.WeakSet[Any] = weakref.WeakSet()
+separated: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def observe(has_tape: bool = False) -> None:
@@ -52,12 +53,12 @@ def observe(has_tape: bool = False) -> None:
 
 def separate_noise(things: Sequence[Any]) -> None:
     """Gives each rank's models dropout of their own, once."""
-    for model in filter(keras_models.is_layer, things):
-        if model not in _separated and model.built and global_process_set.size() > 1:
-            _separated.add(model)
+    for model in filter(keras_variables.is_layer, things):
+        if model not in separated and model.built and global_process_set.size() > 1:
+            separated.add(model)
             with tf.init_scope():
                 keras_seeds.separate(model, may_be_tracing=True)
-                keras_models.note_own_seeds(model, backend_variable)
+                keras_variables.note_own_seeds(model, backend_variable)
 
 
 def replica_of(sources: Sequence[Any], process_set: ProcessSet) -> "Replica | None":
@@ -107,7 +108,7 @@ class Replica(Learner):
         if not (self.has_met or models.has_model()) and job in _observed_since:
             models.observe(_observed_since[job], self._trained, _last_gradients.get(job, 0))
         labels = [*map(label_of, [*self._trained, *local_sources]), *models.names([])]
-        keras_models.check_names(self._names, labels)
+        keras_variables.check_names(self._names, labels)
         models.agree(self.check.ranks)
         separate_noise([*models.attached, *(model for _, model in models.observed)])
         self.has_met, self._listing = True, None
@@ -204,4 +205,4 @@ class Replica(Learner):
         return keras_models.listing(weights, state, contents.statistics)
 
     def _is_local(self, variable: Variable) -> bool:
-        return bool(self._names) and keras_models.is_named(label_of(variable), self._names)
+        return bool(self._names) and keras_variables.is_named(label_of(variable), self._names)

@@ -1,6 +1,7 @@
 """A gradient tape whose gradients are reduced over the ranks."""
 
 import dataclasses
+import re
 import weakref
 import zlib
 from typing import Any
@@ -17,7 +18,7 @@ from distopt.tensorflow.reduced import remember
 from distopt.tensorflow.variables import backend_variable
 from distopt.traced import arguments, graph_calls
 from distopt.traced.graph_calls import GraphCall
-from distopt.traced.keras_models import is_named, is_variable, keep_local
+from distopt.traced.keras_variables import is_named, is_variable, keep_local
 from distopt.traced.naming import label_of
 from distopt.training.active import ActiveRanks
 from distopt.training.forms import ABSENT, DENSE, SPARSE, agree_on_forms
@@ -96,7 +97,7 @@ class DistributedGradientTape(tf.GradientTape):  # type: ignore[misc]
         self._scales_local = scale_local_gradients
         self._local: dict[int, Any] = {}
         self._attached = arguments.check_attached(attach)
-        self._local_layers, variables, self._local_names = arguments.check_local(local)
+        self._local_layers, variables, self._local_names, _ = arguments.check_local(local)
         for variable in variables:
             self.register_local_source(variable)
         replica.observe(has_tape=True)
@@ -249,7 +250,8 @@ def _agree(call: GraphCall, own: bytes, sources: list[Any], is_new: bool) -> tup
         return agreed[:-1], bool(agreed[-1])
     graph = tf.compat.v1.get_default_graph()
     which = [getattr(backend_variable(source), "_unique_id", None) for source in sources]
-    key = (getattr(graph, "name", ""), *which, own)
+    # The name of a branch or a loop's body ends with a number that is new in each trace.
+    key = (re.sub(r"_\d+$", "", getattr(graph, "name", "")), *which, own)
     known = _agreed.setdefault(group_of(call.process_set), {})
     if key in known:
         return known[key], False

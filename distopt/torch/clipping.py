@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from distopt.torch import launches, norms
 from distopt.torch.memory import as_real, flatten, is_on_host, unflatten
-from distopt.torch.optimizer_tensors import compute_params_of, params_of
+from distopt.torch.optimizer_tensors import with_compute_params
 from distopt.training.active import ActiveRanks
 from distopt.training.clipping import Gradients
 
@@ -32,7 +32,7 @@ class WholeGradients(Gradients):
     @functools.cached_property
     def _found(self) -> list[tuple[Tensor, Tensor, Tensor]]:
         """Each parameter that has a gradient, its compute copy, and that gradient's values."""
-        pairs = zip(params_of(self._optimizer), compute_params_of(self._optimizer), strict=True)
+        pairs = with_compute_params(self._optimizer)
         found = {
             id(compute): (
                 param,

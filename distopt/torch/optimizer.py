@@ -6,22 +6,22 @@ import contextlib
 import dataclasses
 import functools
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Generic, Literal, TypeVar, cast
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
 
 from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from distopt.base.attributes import Reading, replaced
 from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Adasum, Average, ReduceOp
 from distopt.collectives.compression import Compressor, NoCompression
 from distopt.torch import joining, unscale
 from distopt.torch.accelerate_guard import refuse_prepared
-from distopt.torch.adasum import AdasumUpdate, check_combinable
+from distopt.torch.adasum import check_combinable
 from distopt.torch.compiling import untraced
-from distopt.torch.diloco import DiLoCoUpdate, check_outer_steps
-from distopt.torch.gradients.exchange import Exchange
+from distopt.torch.diloco import check_outer_steps
 from distopt.torch.gradients.weighting import check_loss, check_weight
 from distopt.torch.gradients.window import State
 from distopt.torch.host_arrays import save_memory, saved_memory
@@ -32,41 +32,22 @@ from distopt.torch.optimizer_tensors import (
     params_of,
     weights_of,
 )
-from distopt.torch.options import (
-    BY_TENSOR,
-    Options,
-    check_model,
-    check_names,
-    check_options,
-    check_passes,
-)
+from distopt.torch.options import BY_TENSOR, Options, check_options, check_passes
 from distopt.torch.pipeline import Pipeline
 from distopt.torch.replica.check import ReplicaCheck
+from distopt.torch.replica.given import check_model, check_names
 from distopt.torch.replica.local import Local
 from distopt.torch.sharding.safety import check_shardable
-from distopt.torch.sharding.update import ShardedUpdate
-from distopt.torch.update import StepCall, Update
+from distopt.torch.update import StepCall
 from distopt.training import memory, merging
 from distopt.training.clipping import Clip, NoClip
-from distopt.training.diloco import DiLoCo, OuterLoop
+from distopt.training.diloco import DiLoCo
 from distopt.training.loss_scale import LossScale
 from distopt.world.generations import left_to_the_state
 from distopt.world.lifecycle import is_newcomer
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member, registered
 
-T = TypeVar("T")
-
 _OWN_KEYS = (unscale.KEY, memory.KEY)
-
-
-class _Readable(Generic[T]):
-    """A property that gives way to an attribute of the same name, which the optimizer may set."""
-
-    def __init__(self, read: Callable[[Any], T]) -> None:
-        self._read, self.__doc__ = read, read.__doc__
-
-    def __get__(self, instance: Any, owner: type | None = None) -> T:
-        return cast(T, self) if instance is None else self._read(instance)
 
 
 class DistributedOptimizer(Optimizer):
@@ -170,17 +151,17 @@ class DistributedOptimizer(Optimizer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         """`__new__` has returned an optimizer that is complete."""
 
-    @_Readable
+    @Reading
     def stepped(self) -> bool:
         """Whether the last `step()` was applied. It is not after an overflow, or with no weight."""
         return self._distopt.stepped
 
-    @_Readable
+    @Reading
     def grad_norm(self) -> Tensor | None:
         """The gradient's norm in the last `step()`, before clipping, if the clip took it."""
         return self._distopt.grad_norm
 
-    @_Readable
+    @Reading
     def loss_scale(self) -> float:
         """What `backward()` scales the loss by at present."""
         return self._distopt.unscale.scaler.scale
@@ -268,12 +249,8 @@ class DistributedOptimizer(Optimizer):
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
         """Backward passes inside are not counted, and never communicate."""
-        window = self._distopt.window
-        counted, window.counts_passes = window.counts_passes, False
-        try:
+        with replaced(self._distopt.window, "counts_passes", False):
             yield
-        finally:
-            window.counts_passes = counted
 
     @property
     def backward_passes_per_step(self) -> int:
@@ -414,16 +391,8 @@ def _own_entries(pipeline: Pipeline) -> dict[str, Any]:
 def _convert(
     optimizer: Any, options: Options, replica: ReplicaCheck, is_copy: bool
 ) -> DistributedOptimizer:
-    make_update: Callable[[Exchange], Update] = functools.partial(Update, optimizer)
-    if options.rule.is_member and options.shard:
-        make_update = functools.partial(ShardedUpdate, optimizer, replica)
-    elif options.rule.is_member and options.rule.op is Adasum:
-        make_update = functools.partial(AdasumUpdate, optimizer)
-    elif options.local_steps:
-        loop = OuterLoop(options.local_steps, options.rule.compression)
-        make_update = functools.partial(DiLoCoUpdate, optimizer, replica, loop)
     distributed_class = _distributed_class(optimizer.__class__)
-    optimizer._distopt = Pipeline(optimizer, options, replica, make_update, is_copy)
+    optimizer._distopt = Pipeline(optimizer, options, replica, is_copy)
     optimizer.__class__ = distributed_class
     for hooks in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks"):
         if not hasattr(optimizer, hooks):  # wrappers often leave out Optimizer.__init__

@@ -4,6 +4,7 @@ An optimizer with master weights, such as `FusedAdamSWA`, takes them from other 
 in its parameter groups. It says so with `_compute_params`, `_extra_weights` and `_all_weights`.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ def extra_weights_of(optimizer: Any) -> list[Tensor]:
 
 def has_other_weights(optimizer: Any) -> bool:
     """Whether its parameter groups hold less than all that it reads and writes."""
-    pairs = zip(params_of(optimizer), compute_params_of(optimizer), strict=True)
+    pairs = with_compute_params(optimizer)
     return bool(extra_weights_of(optimizer)) or any(param is not own for param, own in pairs)
 
 
@@ -79,3 +80,7 @@ def note_writes(tensors: list[Tensor]) -> None:
     """Lets autograd notice that values it saved have changed."""
     for some in [tensors] if _BUMPS_MANY_VERSIONS else tensors:
         increment_version(some)
+
+
+def with_compute_params(optimizer: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    return zip(params_of(optimizer), compute_params_of(optimizer), strict=True)

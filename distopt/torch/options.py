@@ -1,21 +1,16 @@
 """Checks the arguments of `DistributedOptimizer`."""
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from distopt.base.checks import check_integer
 from distopt.collectives.arguments import Adasum, Average, check_op, check_predivide
 from distopt.collectives.compression import Lossy, NoCompression, check_compression
 from distopt.torch.gradients.buckets import Grouping
 from distopt.torch.gradients.rule import Rule
-from distopt.torch.optimizer_tensors import compute_params_of, params_of
-from distopt.torch.replica.check import Model
-from distopt.torch.replica.modules import uncompiled
 from distopt.training.clipping import Clip, NoClip, check_clip
 from distopt.training.diloco import DiLoCo, check_local_steps
 from distopt.training.loss_scale import ScalePolicy, check_loss_scale
@@ -130,43 +125,3 @@ def _check_groups(num_groups: Any, groups: Any) -> Grouping:
             "[list(encoder.parameters()), list(decoder.parameters())]."
         )
     return Grouping(lists=lists)
-
-
-def check_model(given: Any) -> Model:
-    if given is None or isinstance(given, nn.Module):
-        return given
-    pairs: list[Any] = list(given) if isinstance(given, Iterable) else [None]
-    if not all(isinstance(pair, tuple) and len(pair) == 2 for pair in pairs):
-        raise ValueError(
-            "named_parameters must be the model, or yield (name, parameter) pairs as "
-            "model.named_parameters() does."
-        )
-    if repeated := [name for name, uses in Counter(name for name, _ in pairs).items() if uses > 1]:
-        raise ValueError(
-            f"named_parameters has the name {repeated[0]!r} more than once. Give each model's "
-            "names a prefix, as in model.named_parameters(prefix='encoder')."
-        )
-    return [(str(name), param) for name, param in pairs]
-
-
-def check_names(model: Model, optimizer: Optimizer) -> dict[int, str]:
-    """The names of the optimizer's parameters and of their compute copies, by `id`."""
-    names = {
-        id(param): name
-        for group in optimizer.param_groups
-        for name, param in zip(group.get("param_names", ()), group["params"], strict=False)
-    }
-    if model is not None:
-        named = uncompiled(model).named_parameters() if isinstance(model, nn.Module) else model
-        names = {id(param): name for name, param in named}
-    pairs = zip(params_of(optimizer), compute_params_of(optimizer), strict=True)
-    for position, (param, compute) in enumerate(pairs):
-        name = names.get(id(compute), names.get(id(param)))
-        if name is not None:
-            names[id(compute)] = names[id(param)] = name
-        elif isinstance(model, list):
-            raise ValueError(
-                f"named_parameters lacks the optimizer's parameter {position}, of shape "
-                f"{tuple(param.size())}. Name all of them, or pass the model instead."
-            )
-    return names

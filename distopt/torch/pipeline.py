@@ -10,8 +10,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import gc
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -19,8 +19,10 @@ from torch import Tensor
 
 from distopt.base.errors import DistoptError, MismatchError
 from distopt.collectives.arguments import Adasum
+from distopt.torch.adasum import AdasumUpdate
 from distopt.torch.clipping import WholeGradients
 from distopt.torch.compiling import untraced
+from distopt.torch.diloco import DiLoCoUpdate
 from distopt.torch.grad_scaler import GradScalerGuard
 from distopt.torch.gradients.allreduce import reduce_loss
 from distopt.torch.gradients.exchange import Demand, Exchange, Outcome
@@ -33,9 +35,11 @@ from distopt.torch.gradients.weighting import Weighting, run_pass
 from distopt.torch.gradients.window import Window
 from distopt.torch.options import Options
 from distopt.torch.replica.check import ReplicaCheck
+from distopt.torch.sharding.update import ShardedUpdate
 from distopt.torch.unscale import Unscale
 from distopt.torch.update import Skipped, StepCall, Update
 from distopt.training.clipping import NoClip
+from distopt.training.diloco import OuterLoop
 from distopt.training.numbering import Number
 from distopt.training.reducers import lossy_reducer_for
 from distopt.world.lifecycle import is_initialized
@@ -61,7 +65,6 @@ class Pipeline:
         optimizer: Any,
         options: Options,
         replica: ReplicaCheck,
-        make_update: Callable[[Exchange], Update],
         is_copy: bool,
     ) -> None:
         rule = dataclasses.replace(options.inner_rule, is_local=options.rule.op is Adasum)
@@ -83,10 +86,11 @@ class Pipeline:
             replica.after_exchange,
         )
         self.unscale = Unscale(options.loss_scale)
-        self.update = make_update(self.exchange)
+        self.update = _update_for(optimizer, options, replica, self.exchange)
         self.grad_scaler = GradScalerGuard()
         self.stepped = False
         self.grad_norm: Tensor | None = None
+        self._owners_found = weakref.WeakSet[Parameters]()
         self._evaluations = 0
         self._versions_seen: set[int] = set()  # of the weights, in passes before the first update
         self._until_updated = contextlib.ExitStack()
@@ -161,7 +165,8 @@ class Pipeline:
     def end_pass(self) -> bool:
         """Returns whether the exchange is due."""
         self.replica.note_pass(self.window)
-        if self.update.memory.kinds and not self.window.updates and self.window.is_filled_by_pass():
+        needs_step = self.update.memory.kinds or type(self.options.clip) is not NoClip
+        if needs_step and not self.window.updates and self.window.is_filled_by_pass():
             self._check_for_updates_without_step()
         return self.window.end_pass()
 
@@ -170,8 +175,8 @@ class Pipeline:
         if len(self._versions_seen) > _MOST_WRITES_BEFORE_STEP:
             raise DistoptError(
                 "The weights keep changing, but step() is never called, as in SAM's loop of "
-                "first_step() and second_step(). Lossy compression and local_steps do their work "
-                "in step(): call step(closure), or drop them."
+                "first_step() and second_step(). clip=, lossy compression and local_steps do their "
+                "work in step(): call step(closure), or drop them."
             )
 
     # Exchange, unless the window's last pass has made it.
@@ -294,6 +299,10 @@ class Pipeline:
         self.stepped = True
         self.unscale.after_update()
         self._end_window()
+        if self.parameters.owners and self.parameters.owners != self._owners_found:
+            # An owner that the script has dropped must end at the same step on all ranks.
+            gc.collect()
+            self._owners_found = weakref.WeakSet(self.parameters.owners)
 
     def _end_window(self) -> None:
         for each in _live:  # another optimizer may hold the same weights
@@ -310,3 +319,16 @@ def _end_plain_pass(touched: list[Pipeline]) -> None:
     due = [each.exchange for each in touched if each.end_pass()]
     if is_initialized():
         run_exchanges(due, in_step=False)
+
+
+def _update_for(
+    optimizer: Any, options: Options, replica: ReplicaCheck, exchange: Exchange
+) -> Update:
+    if options.rule.is_member and options.shard:
+        return ShardedUpdate(optimizer, replica, exchange)
+    if options.rule.is_member and options.rule.op is Adasum:
+        return AdasumUpdate(optimizer, exchange)
+    if options.local_steps:
+        loop = OuterLoop(options.local_steps, options.rule.compression)
+        return DiLoCoUpdate(optimizer, replica, loop, exchange)
+    return Update(optimizer, exchange)

@@ -79,7 +79,9 @@ def write_back(originals: list[Tensor], dense: list[Tensor]) -> list[Tensor]:
             increment_version(original)
         else:
             with torch.inference_mode(original.is_inference()):
-                original.detach().copy_(result)
+                # torch refuses to write to an expanded tensor, as some buffers are.
+                once = tuple(slice(None if step else 1) for step in original.stride())
+                original.detach()[once].copy_(result[once])
     return originals
 
 

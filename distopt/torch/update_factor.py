@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.optim import SGD, Adam, AdamW
 
+from distopt.base.attributes import replaced
 from distopt.torch.clipping import WholeGradients
 from distopt.torch.optimizer_tensors import compute_params_of
 
@@ -28,11 +29,8 @@ def factor_applied(optimizer: Any, plain_class: type, gradients: WholeGradients)
     if gradients.factor == 1:
         yield
     elif hasattr(optimizer, "_gradient_factor"):
-        optimizer._gradient_factor = gradients.factor
-        try:
+        with replaced(optimizer, "_gradient_factor", gradients.factor):
             yield
-        finally:
-            optimizer._gradient_factor = 1.0
     elif _divides_by_grad_scale(optimizer, plain_class) and gradients.are_dense_float32():
         optimizer.grad_scale = torch.tensor(gradients.divisor, dtype=torch.float32, device="cpu")
         try:

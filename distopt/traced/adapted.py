@@ -8,11 +8,16 @@ from typing import Any
 from distopt import _core
 from distopt.base.errors import MismatchError
 from distopt.collectives.objects import allgather_object
-from distopt.traced.keras_models import is_layer
+from distopt.traced.keras_variables import is_layer
 from distopt.traced.naming import label_of
 from distopt.world.process_sets import ProcessSet
 
 _WEIGHTS = ["mean", "variance", "count"]
+DIFFERENT_STATISTICS = (
+    "The ranks differ in the statistics of a Normalization layer, which would go on computing with "
+    "its old ones. Nothing was broadcast. Pass the model itself, outside any tf.function, as in "
+    "broadcast_variables(model, 0), or adapt the layer to the same data on all ranks."
+)
 
 
 def adapted_layers(model: Any) -> list[Any]:
@@ -34,19 +39,18 @@ def model_and_variables(given: Any) -> tuple[Any, list[Any]]:
     return (given, list(given.weights)) if is_layer(given) else (None, list(given))
 
 
+def places_of_statistics(variables: Sequence[Any]) -> list[int]:
+    names = [re.sub(r".*/|:0$", "", label_of(variable)) for variable in variables]
+    return [j for i in range(len(names)) if names[i : i + 3] == _WEIGHTS for j in (i, i + 1)]
+
+
 @contextlib.contextmanager
 def refreshing(model: Any, variables: Sequence[Any], process_set: ProcessSet) -> Iterator[None]:
     """A broadcast goes inside. A variable does not know its layer, so that takes the `model`."""
-    names = [re.sub(r".*/|:0$", "", label_of(variable)) for variable in variables]
-    firsts = [i for i in range(len(names)) if names[i : i + 3] == _WEIGHTS]
-    if model is None and firsts:
-        own = [_core.fingerprint(v.numpy().tolist()) for i in firsts for v in variables[i : i + 2]]
+    if model is None and (places := places_of_statistics(variables)):
+        own = [_core.fingerprint(variables[i].numpy().tolist()) for i in places]
         if any(each != own for each in allgather_object(own, "Normalization", process_set)):
-            raise MismatchError(
-                "The ranks differ in the statistics of a Normalization layer, which would go on "
-                "computing with its old ones. Nothing was broadcast. Pass the model itself, as in "
-                "broadcast_variables(model, 0), or adapt the layer to the same data on all ranks."
-            )
+            raise MismatchError(DIFFERENT_STATISTICS)
     yield
     if model is not None:
         refresh(model)

@@ -3,13 +3,14 @@
 from typing import Any, NamedTuple
 
 from distopt.base.checks import check_integer
-from distopt.traced.keras_models import is_layer, is_variable
+from distopt.traced.keras_variables import is_layer, is_variable
 
 
 class Local(NamedTuple):
     layers: list[Any]
     variables: list[Any]
     names: list[str]
+    is_copied: bool = False  # from another optimizer, whose model may have other layers
 
 
 def check_groups(num_groups: Any, groups: Any) -> None:
@@ -47,7 +48,8 @@ def check_local(local: Any) -> Local:
             raise TypeError(
                 f"local must list layers, variables or their names, not {type(thing).__name__}."
             )
-    return Local(*(list(filter(test, things)) for test in tests))
+    layers, variables, names = (list(filter(test, things)) for test in tests)
+    return Local(layers, variables, names)
 
 
 def _flatten(things: Any) -> list[Any]:

@@ -26,11 +26,7 @@ def answer(name: str, process_set_id: int) -> int:
     if name == "join":
         return joining.join()
     if name not in ("size", "included"):
-        return {
-            "rank": queries.rank,
-            "local_rank": queries.local_rank,
-            "local_size": queries.local_size,
-        }[name]()
+        return int(getattr(queries, name)())
     if name == "included" and not lifecycle.is_initialized():
         return PROCESS_SET_ERROR_INIT
     known = process_sets.registered()

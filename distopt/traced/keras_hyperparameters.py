@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from distopt.traced.checks import Item, setting
-from distopt.traced.keras_models import is_variable
+from distopt.traced.keras_variables import is_variable
 
 _PLAIN = {type(None), bool, int, float, str}
 _NOT_SETTINGS = {"self", "args", "kwargs", "name", "jit_compile"}

@@ -1,28 +1,32 @@
-"""What Keras's layers and optimizers add to a replica, for an optimizer and for a tape alike.
-
-It reads Keras 3 and tf_keras by the names that they share, and imports neither.
-"""
+"""What Keras's layers and optimizers add to a replica, for an optimizer and for a tape alike."""
 
 import math
 import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from distopt.traced import keras_observer
 from distopt.traced.checks import Check, Item, Probe, Variable
 from distopt.traced.keras_library import variables_of
+from distopt.traced.keras_variables import (
+    LOCAL,
+    TRAINED_BY,
+    batch_state_of,
+    dtype_of,
+    is_layer,
+    is_numeric,
+    is_variable,
+    own_weights,
+    weights_of_layers,
+)
 from distopt.traced.naming import label_of, members_of
 from distopt.training.active import ActiveRanks
 from distopt.training.replica import SMALL_MODEL_BYTES
 from distopt.world.group import Group
 from distopt.world.process_sets import ProcessSet, global_process_set, group_of
 
-# In the attributes of a variable or a layer: the members of the set that trains it, or _LOCAL.
-_TRAINED_BY, _LOCAL = "_distopt_trained_by", "local"
-_OWN_SEED = "_distopt_own_seed"
 _AROUND = "model"  # begins the keys of what is not trained here
-_NOT_NUMBERS = ("string", "variant", "resource")
 
 _unstarted: weakref.WeakKeyDictionary[Group, weakref.WeakSet[Any]] = weakref.WeakKeyDictionary()
 
@@ -62,14 +66,14 @@ class Models:
         members, items = members_of(self._process_set), []
         for position, variable in enumerate(trained):
             is_local = self._is_local(variable) or self.is_kept_local(variable)
-            vars(self._inner(variable))[_TRAINED_BY] = _LOCAL if is_local else members
+            vars(self._inner(variable))[TRAINED_BY] = LOCAL if is_local else members
             if self._is_shared(variable):
                 label = f"the weight {label_of(variable)!r}"
                 items.append(Item(("weight", position), label, variable, is_synced))
         return items
 
     def is_kept_local(self, variable: Variable) -> bool:
-        return bool(vars(self._inner(variable)).get(_TRAINED_BY) == _LOCAL)
+        return bool(vars(self._inner(variable)).get(TRAINED_BY) == LOCAL)
 
     def probe(
         self,
@@ -93,7 +97,7 @@ class Models:
         places = {id(self._inner(variable)): i for i, variable in enumerate(trained)}
         found, counts, is_training = [], Counter[Hashable](), False
         for model, takes_part in keras_observer.models_since(since, max(since, step_began)):
-            weights = [w for layer in model._flatten_layers() for w in own_weights(layer)]
+            weights = weights_of_layers(model)
             held = [places[key] for w in weights if (key := id(self._inner(w))) in places]
             # Names would not do: Keras numbers them by all the layers that a rank has made.
             kind = (type(model).__name__, min(held, default=None), len(weights))
@@ -156,7 +160,7 @@ class Models:
 
     def _is_settled(self, item: Item) -> bool:
         """Whether it cannot turn out to be another optimizer's local variable."""
-        return item.is_synced or item.is_frozen or _TRAINED_BY in vars(self._inner(item.variable))
+        return item.is_synced or item.is_frozen or TRAINED_BY in vars(self._inner(item.variable))
 
     def names(self, also: Sequence[Any]) -> list[str]:
         things = [*self.attached, *also, *(model for _, model in self.observed)]
@@ -168,18 +172,18 @@ class Models:
             yield from ((v, None) for v in ([thing] if is_variable(thing) else variables_of(thing)))
             return
         layers = list(thing._flatten_layers())
-        local = [layer for layer in layers if vars(layer).get(_TRAINED_BY) == _LOCAL]
+        local = [layer for layer in layers if vars(layer).get(TRAINED_BY) == LOCAL]
         skipped = {id(part) for layer in local for part in layer._flatten_layers()}
         for layer in layers:
             if id(layer) not in skipped:
-                own = set(map(id, _batch_state_of(layer)))
+                own = set(map(id, batch_state_of(layer)))
                 yield from ((w, layer) for w in own_weights(layer) if id(w) not in own)
 
     def _is_shared(self, variable: Variable) -> bool:
         return is_numeric(variable) and not self._is_local(variable) and self._is_ours(variable)
 
     def _is_ours(self, variable: Variable) -> bool:
-        mark = vars(self._inner(variable)).get(_TRAINED_BY)
+        mark = vars(self._inner(variable)).get(TRAINED_BY)
         return mark is None or mark == members_of(self._process_set)
 
 
@@ -188,77 +192,12 @@ def unstarted() -> weakref.WeakSet[Any]:
     return _unstarted.setdefault(group_of(global_process_set), weakref.WeakSet())
 
 
-def is_layer(thing: Any) -> bool:
-    return hasattr(thing, "_flatten_layers")
-
-
-def is_variable(thing: Any) -> bool:
-    return hasattr(thing, "assign") and hasattr(thing, "trainable")
-
-
-def is_numeric(variable: Variable) -> bool:
-    """And of a fixed shape, so that it can travel."""
-    holds_numbers = hasattr(variable, "assign") and _dtype_of(variable) not in _NOT_NUMBERS
-    return holds_numbers and getattr(variable.shape, "is_fully_defined", lambda: True)()
-
-
-def keep_local(thing: Any) -> None:
-    """Tells all optimizers and tapes that a layer, or a framework's variable, may differ."""
-    vars(thing)[_TRAINED_BY] = _LOCAL
-
-
-def note_own_seeds(model: Any, inner: Callable[[Variable], Any]) -> None:
-    """Scripts broadcast `model.variables`, which in Keras 3 lists the states of its generators."""
-    for layer in model._flatten_layers():
-        for generator in vars(layer).get("_seed_generators", ()):
-            vars(inner(generator.state))[_OWN_SEED] = True
-
-
-def is_own_seed(variable: Any) -> bool:
-    """Takes a framework's variable."""
-    return _OWN_SEED in vars(variable)
-
-
-def is_named(label: str, names: Iterable[str]) -> bool:
-    """Whether a name is one or more whole parts of a variable's path."""
-    path = f"/{label.removesuffix(':0')}/"
-    return any(f"/{name.removesuffix(':0')}/" in path for name in names)
-
-
-def check_names(names: Iterable[str], labels: Sequence[str]) -> None:
-    for name in names:
-        if not any(is_named(label, [name]) for label in labels):
-            raise ValueError(
-                f"local= has {name!r}, which names no layer or variable here. Their paths are "
-                f"such as {', '.join(map(repr, labels[:3]))}."
-            )
-
-
-def batch_state(model: Any) -> list[Variable]:
-    """The weights in which layers carry something from one of a rank's batches to the next."""
-    return [variable for layer in model._flatten_layers() for variable in _batch_state_of(layer)]
-
-
 def listing(weights: list[Item], state: list[Item], statistics: list[Variable]) -> Listing:
     """The optimizer's `state` does not count towards the model's size."""
     variables = [item.variable for item in weights]
-    bits = sum(math.prod(v.shape) * _bits_of(_dtype_of(v)) for v in variables)
+    bits = sum(math.prod(v.shape) * _bits_of(dtype_of(v)) for v in variables)
     hashed = variables + [item.variable for item in state] if bits <= 8 * SMALL_MODEL_BYTES else []
     return Listing(weights + state, statistics, hashed)
-
-
-def own_weights(layer: Any, *kinds: str) -> list[Variable]:
-    """Not those of its sublayers. A frozen layer's stay in the list for trainable ones."""
-    own, suffix = vars(layer), "variables" if "_trainable_variables" in vars(layer) else "weights"
-    kinds = kinds or ("trainable", "non_trainable")
-    return [weight for kind in kinds for weight in own.get(f"_{kind}_{suffix}", ())]
-
-
-def _batch_state_of(layer: Any) -> list[Variable]:
-    if hasattr(layer, "_window_variables") and layer.built:
-        return list(layer._window_variables())
-    is_stateful = vars(layer).get("stateful") or vars(layer).get("_stateful")
-    return own_weights(layer, "non_trainable") if is_stateful else []
 
 
 def _is_statistic(variable: Variable, layer: Any) -> bool:
@@ -266,13 +205,9 @@ def _is_statistic(variable: Variable, layer: Any) -> bool:
         hasattr(layer, "moving_mean")
         and layer.trainable
         and not variable.trainable
-        and "float" in _dtype_of(variable)
+        and "float" in dtype_of(variable)
         and any(variable is each for each in own_weights(layer, "non_trainable"))
     )
-
-
-def _dtype_of(variable: Variable) -> str:
-    return str(getattr(variable.dtype, "name", variable.dtype))
 
 
 def _bits_of(dtype: str) -> int:

@@ -56,7 +56,7 @@ def _own_torch_stream(model: Any) -> Iterator[None]:
     """Keras's fast dropout draws from it, if the layer has no seed. Afterwards that takes one."""
     torch, layers = importlib.import_module("torch"), model._flatten_layers()
     generators = [generator for layer in layers for generator in layer._seed_generators]
-    may_draw = any(not x.built or type(x).__name__ == "TorchModuleWrapper" for x in layers[1:])
+    may_draw = any(not x.built for x in layers[1:]) or any(map(_runs_users_code, layers))
     if not (generators or may_draw):
         yield
         return
@@ -75,6 +75,12 @@ def _own_torch_stream(model: Any) -> Iterator[None]:
             if generator._initial_seed is None:
                 generator._initial_seed = 0
                 _unseeded.add(generator)
+
+
+def _runs_users_code(layer: Any) -> bool:
+    kind = type(layer)
+    wraps = kind.__name__ in ("TorchModuleWrapper", "Lambda")
+    return wraps or not kind.__module__.startswith("keras.")
 
 
 @contextlib.contextmanager

@@ -59,6 +59,19 @@ def test_batches_of_any_size_count_by_their_rows():
 
 
 @on_ranks(2)
+def test_batches_that_the_dataset_has_made_count_by_their_rows():
+    loader = DataLoader(ROWS.split([1, 4, 3, 1, 3]), batch_size=None)
+    assert_updated_by(fit_line(accelerator_with(), loader), [ROWS[:5], ROWS[5:9], ROWS[9:]])
+
+    accelerator = accelerator_with(steps=2)
+    model, optimizer, loader = accelerator.prepare(*line(), DataLoader(ROWS.split(3), None))
+    for rows in loader:
+        accelerator.backward(model(rows).square().mean())
+    optimizer.step()
+    assert_updated_by(model, [ROWS])
+
+
+@on_ranks(2)
 def test_a_loader_that_is_left_halfway_does_not_make_a_filler_count():
     accelerator = accelerator_with()
     held_out = accelerator.prepare(DataLoader(ROWS, 1))

@@ -230,3 +230,13 @@ def test_the_value_function_is_a_mean_over_the_ranks_that_have_not_joined():
         seen, state = optimizer.update(params, state, params, value_fn=jnp.sum)
         np.testing.assert_array_equal(seen, 2)
     distopt.join()
+
+
+@on_ranks(2)
+def test_a_healthy_step_has_no_nan_and_gradients_of_single_examples_are_refused():
+    params, optimizer = jnp.ones(3), dist.DistributedOptimizer(optax.sgd(1.0))
+    with jax.debug_nans(True):
+        updates, state = jax.jit(optimizer.update)(params, optimizer.init(params), params)
+    assert updates.tolist() == [-1] * 3
+    with pytest.raises(ValueError, match="single examples"):
+        optimizer.update(jnp.ones((4, 3)), state, params)

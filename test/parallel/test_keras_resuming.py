@@ -208,9 +208,14 @@ def test_an_open_window_does_not_depend_on_the_loss_scale(family, scale, steps, 
     fit(model := compiled(kit, 0, plain, **settings), 4)
     model.save(path := str(tmp_path / f"{dist.rank()}.keras"))
     resumed = dist.load_model(path, loss_scale=scale)
-    for each in model, resumed:
+    plain = kit.adam(gradient_accumulation_steps=steps)
+    filled = compiled(kit, 1, plain, **settings | {"loss_scale": scale})
+    filled.optimizer.build(filled.trainable_weights)
+    filled.load_weights(path)
+    for each in model, resumed, filled:
         fit(each, 2)
     assert_in_step(resumed.weights, model.weights)
+    assert_in_step(filled.weights, model.weights)
 
 
 @sampled("torch", of=KERAS3)

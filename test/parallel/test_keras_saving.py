@@ -27,6 +27,7 @@ from keras_kits import (
     kit_of,
     mean,
     own,
+    sampled,
 )
 
 pytestmark = pytest.mark.ranks(2)
@@ -97,6 +98,23 @@ def test_copies_stay_distributed(family):
         variables = kit.variables()
         kit.stepper(other, variables)(by_rank(0)[dist.rank()])
         assert_in_step(variables, expected)
+
+
+@sampled("torch", of=KERAS3)
+def test_copies_keep_what_is_local(family):
+    kit = kit_of(family)
+    by_object, by_name = (kit.keras.Variable([0.0], name=name) for name in ("own", "named"))
+    optimizer = dist.DistributedOptimizer(kit.optimizers.SGD(1.0), local=[by_object, "named"])
+    variables = [by_object, by_name, kit.keras.Variable([0.0])]
+    for other, trained in [
+        pickle.loads(pickle.dumps((optimizer, variables))),
+        (copy.deepcopy(optimizer), variables),
+        (type(optimizer).from_config(optimizer.get_config()), variables),
+    ]:
+        for each in trained:
+            each.assign([0.0])
+        other.apply(kit.tensors([np.float32([2 + 4 * dist.rank()])] * 3), trained)
+        assert [each.numpy().item() for each in trained] == [-1 - 2 * dist.rank()] * 2 + [-4]
 
 
 @pytest.mark.ranks(1, env={"KERAS_BACKEND": "jax"})

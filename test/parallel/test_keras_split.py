@@ -3,6 +3,7 @@
 import collections
 import importlib
 import pickle
+import time
 
 import numpy as np
 import pytest
@@ -111,3 +112,37 @@ def test_fit_on_a_pydataset(family):
     if kit.is_keras3:
         whole = kit.keras.utils.PyDataset(workers=3)
         assert pickle.loads(pickle.dumps(dist.split(whole))).workers == 3
+
+
+@families("tensorflow")
+def test_a_dataset_that_gives_its_elements_as_they_are_done(family):
+    tf = kit_of(family).tf
+    rows, (options := tf.data.Options()).deterministic = tf.data.Dataset.range(12), False
+
+    def slowly(row):
+        tf.numpy_function(lambda row: time.sleep(0.02 * (row % 4 == dist.rank())), [row], [])
+        return row
+
+    share = dist.split(rows.with_options(options).map(slowly, 4))
+    assert together(share) == list(range(12))
+    with pytest.raises(ValueError, match="deterministic=False"):
+        dist.split(rows.map(slowly, 4, deterministic=False))
+
+
+@families("torch")
+def test_ranks_shuffle_equally_often_whatever_their_last_execution(family):
+    kit, (x, y), ends = kit_of(family), data(7), []
+
+    class Rows(kit.keras.utils.PyDataset):
+        num_batches = 7
+
+        def __getitem__(self, index):
+            return x[index : index + 1], y[index : index + 1]
+
+        def on_epoch_end(self):
+            ends.append(np.random.random())
+
+    model = compiled(kit, compile={"steps_per_execution": 2})
+    stop = kit.keras.callbacks.TerminateOnNaN()
+    model.fit(dist.split(Rows()), epochs=2, verbose=0, callbacks=[stop])
+    assert ends and dist.allgather_object(ends) == [ends] * 3

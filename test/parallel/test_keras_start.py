@@ -1,9 +1,20 @@
 """What ranks take from rank 0 when `fit` begins, beyond the weights that they train."""
 
+import importlib
+
+import numpy as np
 import pytest
 
 import distopt.keras as dist
-from keras_kits import assert_in_step, data, families, kit_of, own
+from keras_kits import (
+    assert_in_step,
+    assert_same_on_all_ranks,
+    data,
+    families,
+    kit_of,
+    own,
+    sampled,
+)
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -65,3 +76,30 @@ def test_all_resume_at_the_epoch_of_a_backup_on_rank_0(family, tmp_path):
     assert model.history.epoch == [2]
     fit(expected, x, y, epochs=3)
     assert_in_step(model.weights, expected.weights)
+
+
+@sampled("tf_keras")
+def test_a_local_model_may_be_built_by_the_first_step(family):
+    kit = kit_of(family)
+    head = kit.keras.Sequential([kit.layers.Dense(1)])
+    model = kit.keras.Sequential([body := kit.layers.Dense(3), head])
+    optimizer = dist.DistributedOptimizer(kit.optimizers.SGD(0.1), local=[head])
+    model.compile(optimizer, "mean_squared_error")
+    model.fit(np.eye(4), np.full(4, dist.rank()), 2, verbose=0)
+    assert_same_on_all_ranks(body.weights)
+    first, second = dist.allgather_object(head.get_weights()[1].item())
+    assert first != second
+
+
+@families("torch")
+def test_a_layer_that_draws_from_torch_gets_each_ranks_own_noise(family):
+    kit, torch, drawn = kit_of(family), importlib.import_module("torch"), []
+
+    def noisy(x):
+        drawn.append(torch.randn(()).item())
+        return x + drawn[-1]
+
+    kit.keras.utils.set_random_seed(0)
+    layers = [kit.keras.Input((2,)), kit.layers.Lambda(noisy, (2,)), kit.layers.Dense(1)]
+    fit(compiled(kit, kit.keras.Sequential(layers)), np.eye(2) * dist.rank(), np.ones(2))
+    assert len(set(dist.allgather_object(drawn[-1]))) == 2

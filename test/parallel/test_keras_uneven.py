@@ -113,3 +113,38 @@ def test_a_layers_window_stays_in_step_with_the_optimizers(family):
     fit(compiled(kit, kit.keras.Sequential(layers), accumulate=2), *share, batch_size=2)
     assert norm.window_passes.numpy() == 1
     assert_same_on_all_ranks([norm.moving_mean, norm.moving_variance])
+
+
+@sampled("tf_keras")
+def test_a_rank_that_runs_out_catches_up_on_an_average_of_the_weights(family):
+    kit = kit_of(family)
+
+    class Averaging(kit.keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.network, self.average = kit.model(), kit.model()
+
+        def call(self, x):
+            return self.network(x)
+
+        def train_step(self, batch):
+            with kit.tf.GradientTape() as tape:
+                loss = kit.tf.reduce_mean((self(batch[0]) - batch[1]) ** 2)
+            weights = self.network.weights
+            self.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+            for mean, weight in zip(self.average.weights, weights, strict=True):
+                mean.assign((mean + weight) / 2)
+            return {"loss": loss}
+
+    model = compiled(kit, Averaging())
+    fit(model, *dist.split(data(4)), batch_size=1, epochs=2)
+    assert_same_on_all_ranks(model.weights)
+
+
+@sampled("torch")
+def test_a_short_last_execution_beside_a_callback_that_may_stop(family):
+    kit = kit_of(family)
+    model = compiled(kit, compile={"steps_per_execution": 4})
+    stop = kit.keras.callbacks.TerminateOnNaN()
+    fit(model, *dist.split(data(16)), batch_size=1, callbacks=[stop])
+    assert kit.iterations(model.optimizer) == 6

@@ -169,3 +169,18 @@ def test_a_rank_without_items_may_have_nan_gradients(family, passes):
     for _ in range(passes):
         step(gradients, weight=0 if rank else 4)
     assert [variable.numpy().tolist() for variable in variables] == [[[-3], [-3]]] * 2
+
+
+@sampled("torch", "tf_keras")
+def test_a_loss_over_some_of_the_samples(family):
+    kit, (x, y) = kit_of(family), data(8)
+    y[[0, 2, 4]] = 0
+
+    def of_the_labelled(true, predicted):
+        return ((true - predicted) ** 2)[true != 0]
+
+    model = compiled(kit, kit.model(), of_the_labelled, kit.optimizers.SGD(0.5))
+    expected = plain(kit, kit.model(), of_the_labelled, kit.optimizers.SGD(0.5))
+    fit(model, *dist.split((x, y)), batch_size=4)
+    fit(expected, x, y, batch_size=8)
+    assert_in_step(model.weights, expected.weights, 1e-5)

@@ -157,6 +157,8 @@ def test_is_reduced_sees_through_clipping_and_unscaling(mode, op):
         mixed = [a + b for a, b in zip(reduced, local, strict=True)]
         for gradients in reduced, clipped, local, mixed, [reduced[0], None]:
             answers.append(is_reduced(gradients, variables))
+        with pytest.raises(hvd.DistoptError, match="how much of this one"):
+            is_reduced(mixed, variables, op=hvd.Sum)
 
     step(tf.constant(hvd.rank() + 1.0))
     no, yes = [False, False], [True, True]
@@ -227,3 +229,42 @@ def test_eager_gradients_from_the_tape_are_summed_once_or_averaged_again():
             loss = variable * (hvd.rank() + 1.0)
         optimizer.apply_gradients([(edit(tape.gradient(loss, variable)), variable)])
         assert variable.numpy() == expected
+
+
+@pytest.mark.ranks(2, env=ENV)
+def test_one_rank_may_trace_a_loop_again():
+    import tensorflow as tf
+
+    import distopt.tensorflow as hvd
+
+    variable = tf.Variable(0.0)
+
+    @tf.function
+    def steps(x):
+        for _ in tf.range(2):
+            with hvd.DistributedGradientTape(tf.GradientTape()) as tape:
+                loss = variable * tf.reduce_sum(x)
+            variable.assign_add(tape.gradient(loss, variable))
+
+    steps(tf.ones(3))
+    steps(tf.ones(3 - 2 * hvd.rank()))
+    assert variable.numpy() == 2 * 3 + 2 * 2
+
+
+@pytest.mark.ranks(2, env=ENV)
+def test_a_graph_does_not_broadcast_statistics_that_it_cannot_put_to_use():
+    import keras
+    import tensorflow as tf
+
+    import distopt.tensorflow as hvd
+
+    (layer := keras.layers.Normalization()).adapt(np.arange(4.0).reshape(4, 1))
+    broadcast = tf.function(lambda: hvd.broadcast_variables(layer.variables, 0))
+    broadcast()
+    layer.adapt(np.arange(4.0).reshape(4, 1) + hvd.rank())
+    if hvd.rank():
+        with pytest.raises(tf.errors.InvalidArgumentError, match="statistics of a Normalization"):
+            broadcast()
+    else:
+        broadcast()
+    assert layer.adapt_mean.numpy() == 1.5 + hvd.rank()

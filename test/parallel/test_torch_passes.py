@@ -1,6 +1,7 @@
 """Several plain backward passes in a step, and PyTorch's own recipes for clipping and scaling."""
 
 import copy
+import gc
 
 import pytest
 import torch
@@ -237,3 +238,54 @@ def test_training_goes_on_after_a_pass_that_failed(window):
     with pytest.raises(ZeroDivisionError):
         twins.model[2](hidden).sum().backward()
     twins.train()
+
+
+def wrapped_line(**options):
+    model = torch.nn.Linear(2, 1)
+    return model, dist.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), **options)
+
+
+@pytest.mark.ranks(2)
+def test_a_clip_between_passes_inside_no_sync_is_refused():
+    model, optimizer = wrapped_line()
+    with pytest.raises(dist.DistoptError, match="synchronize"):
+        with optimizer.no_sync():
+            model(torch.ones(2) + dist.rank()).backward()
+        clip_grad_norm_(model.parameters(), 0.1)
+        model(torch.ones(2)).backward()
+        optimizer.step()
+
+
+@pytest.mark.ranks(2)
+def test_a_clip_that_no_step_applies_is_refused():
+    model, optimizer = wrapped_line(clip=dist.ClipNorm(1))
+    with pytest.raises(dist.DistoptError, match="never called"):
+        for _ in range(30):
+            optimizer.zero_grad()
+            model(torch.ones(2)).backward()
+            with torch.no_grad():
+                model.bias -= 0.01
+
+
+@pytest.mark.ranks(2)
+def test_an_optimizer_that_is_dropped_in_a_cycle_ends_alike_on_all_ranks():
+    model, optimizer = wrapped_line()
+    trial = torch.optim.SGD(model.parameters(), 1)
+    dist.DistributedOptimizer(trial, attach=[torch.optim.lr_scheduler.ExponentialLR(trial, 1.1)])
+    start = model.bias.item()
+    del trial
+    for _ in range(3):
+        optimizer.zero_grad()
+        (model(torch.ones(2)) * (1 + 2 * dist.rank())).backward()
+        optimizer.step()
+        if dist.rank() == 0:
+            gc.collect()
+    assert model.bias.item() == pytest.approx(start - 6)
+
+
+@pytest.mark.ranks(2)
+def test_wrapping_broadcasts_a_buffer_that_is_expanded():
+    model = torch.nn.Linear(2, 1)
+    model.register_buffer("grid", (torch.arange(3.0) + dist.rank()).expand(2, 3), persistent=False)
+    dist.DistributedOptimizer(torch.optim.SGD(model.parameters(), 1), model)
+    assert model.grid.tolist() == [[0, 1, 2]] * 2

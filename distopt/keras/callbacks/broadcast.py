@@ -8,7 +8,7 @@ from distopt.keras.fit.callback import Callback, Logs
 from distopt.keras.frameworks import framework_named
 from distopt.keras.models import pipelines_of, shared_weights
 from distopt.keras.update.ranks import Ranks
-from distopt.traced import adapted, keras_models, learners
+from distopt.traced import adapted, keras_variables, learners
 from distopt.traced.keras_library import backend_of, library_of, variables_of
 from distopt.world.process_sets import ProcessSet, global_process_set, is_member, root_in
 
@@ -31,10 +31,10 @@ class BroadcastGlobalVariablesCallback(Callback):
 
     def register_local_var(self, var: Any) -> None:
         """Leaves a variable as it is on each rank. The optimizer's local variables need no call."""
-        if not keras_models.is_variable(var):
+        if not keras_variables.is_variable(var):
             raise TypeError(f"A local variable must be a variable, not {type(var).__name__}.")
         self._local.append(var)
-        keras_models.keep_local(framework_named(backend_of(library_of(var))).inner(var))
+        keras_variables.keep_local(framework_named(backend_of(library_of(var))).inner(var))
 
     def on_train_begin(self, logs: Logs = None) -> None:
         if is_member(self.process_set):

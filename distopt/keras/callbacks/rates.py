@@ -6,10 +6,10 @@ from typing import Any
 
 from distopt.base.checks import check_integer, check_real
 from distopt.collectives.objects import allgather_object
-from distopt.keras.fit.callback import Callback, Logs, check_set
+from distopt.keras.fit.callback import Callback, Logs
 from distopt.keras.models import pipelines_of
 from distopt.traced.keras_library import inner_of, library_of
-from distopt.world.process_sets import ProcessSet, global_process_set
+from distopt.world.process_sets import ProcessSet, check_process_set, global_process_set
 
 
 class LearningRateScheduleCallback(Callback):
@@ -99,7 +99,7 @@ class LearningRateWarmupCallback(LearningRateScheduleCallback):
         super().__init__(
             initial_lr, self._ramp, 0, epochs, False, momentum_correction, steps_per_epoch
         )
-        self.verbose, self.process_set = verbose, check_set(process_set)
+        self.verbose, self.process_set = verbose, check_process_set(process_set)
 
     def on_epoch_end(self, epoch: int, logs: Logs = None) -> None:
         if epoch < self.end_epoch <= epoch + 1:

@@ -11,7 +11,7 @@ from distopt.jax.primitive import bind, fail
 from distopt.jax.programs import can_compile
 from distopt.traced import graph_calls
 from distopt.traced.routines import Routine
-from distopt.world.process_sets import ProcessSet, global_process_set
+from distopt.world.process_sets import ProcessSet
 
 __all__ = ["allreduce", "broadcast", "can_compile", "fail", "run_routine", "sum_over_ranks"]
 
@@ -30,7 +30,5 @@ def run_routine(routine: Routine, tensors: Sequence[jax.Array]) -> list[jax.Arra
     return bind(graph_calls.routine(routine), tensors)
 
 
-def sum_over_ranks(
-    tensor: jax.Array, name: str, ranks: ProcessSet = global_process_set
-) -> jax.Array:
+def sum_over_ranks(tensor: jax.Array, name: str, ranks: ProcessSet) -> jax.Array:
     return allreduce([tensor], name, Sum, process_set=ranks)[0]

@@ -11,7 +11,7 @@ from distopt.tensorflow import gradients, native
 from distopt.tensorflow.xla import can_compile
 from distopt.traced import graph_calls
 from distopt.traced.routines import Routine
-from distopt.world.process_sets import ProcessSet, global_process_set
+from distopt.world.process_sets import ProcessSet
 
 __all__ = ["allreduce", "broadcast", "can_compile", "fail", "run_routine", "sum_over_ranks"]
 
@@ -40,8 +40,6 @@ def fail(message: str) -> None:
 
 
 @native.entry_point
-def sum_over_ranks(
-    tensor: tf.Tensor, name: str, ranks: ProcessSet = global_process_set
-) -> tf.Tensor:
+def sum_over_ranks(tensor: tf.Tensor, name: str, ranks: ProcessSet) -> tf.Tensor:
     call = graph_calls.reduction(ALLREDUCE, name, Sum, process_set=ranks)
     return gradients.allreduce(call, [tensor])[0]

@@ -12,7 +12,7 @@ from distopt.collectives.arguments import Sum
 from distopt.torch.tensors import requests
 from distopt.traced import graph_calls
 from distopt.traced.routines import Routine
-from distopt.world.process_sets import ProcessSet, global_process_set
+from distopt.world.process_sets import ProcessSet
 
 
 def can_compile() -> bool:
@@ -40,7 +40,7 @@ def run_routine(routine: Routine, tensors: Sequence[Tensor]) -> list[Tensor]:
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def sum_over_ranks(tensor: Tensor, name: str, ranks: ProcessSet = global_process_set) -> Tensor:
+def sum_over_ranks(tensor: Tensor, name: str, ranks: ProcessSet) -> Tensor:
     # Keras infers shapes by running layers on the meta device.
     if tensor.is_meta:
         return tensor

@@ -9,7 +9,7 @@ from distopt.keras.frameworks import framework_named
 from distopt.keras.frameworks.base import Variable
 from distopt.keras.models import has_local_variables
 from distopt.keras.update.pipeline import Pipeline
-from distopt.traced import adapted, keras_hyperparameters, keras_models
+from distopt.traced import adapted, keras_hyperparameters, keras_variables
 from distopt.traced.keras_library import backend_of, inner_of, library_of, variables_of
 from distopt.traced.variable_parts import Variables
 from distopt.training import memory
@@ -24,11 +24,11 @@ _ALL_ALIKE = (
 
 
 def find_part(value: Any, model: Any) -> Part | None:
-    if keras_models.is_layer(value):
+    if keras_variables.is_layer(value):
         return ModelPart(value)
     if hasattr(type(value), "apply_gradients"):
         return OptimizerPart(value, model)
-    return Variables([value]) if keras_models.is_variable(value) else plain_part_of(value)
+    return Variables([value]) if keras_variables.is_variable(value) else plain_part_of(value)
 
 
 def build(optimizer: Any, variables: Sequence[Variable]) -> None:
@@ -54,7 +54,7 @@ class ModelPart(_KerasVariables):
     def __init__(self, model: Any) -> None:
         if not (model.built or getattr(model, "_is_graph_network", False)):
             raise ValueError("The model has no weights yet. Build it before you make the state.")
-        super().__init__(model, list(filter(keras_models.is_numeric, model.weights)))
+        super().__init__(model, list(filter(keras_variables.is_numeric, model.weights)))
 
     def write(self, tree: Any) -> None:
         super().write(tree)
@@ -100,7 +100,7 @@ class OptimizerPart(_KerasVariables):
             self._parts = [optimizer]
             rate = getattr(optimizer, "_learning_rate", getattr(optimizer, "learning_rate", None))
             variables = [*variables_of(optimizer), rate]
-        super().__init__(optimizer, list(filter(keras_models.is_variable, variables)))
+        super().__init__(optimizer, list(filter(keras_variables.is_variable, variables)))
 
     def read(self) -> Any:
         settings = list(map(keras_hyperparameters.plain_attributes, self._parts))

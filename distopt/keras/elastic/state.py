@@ -11,7 +11,7 @@ from distopt.elastic.parts import Part
 from distopt.keras.elastic.parts import ModelPart, OptimizerPart, build, find_part
 from distopt.keras.models import optimizers_of
 from distopt.keras.values import to_array
-from distopt.traced.keras_models import is_layer
+from distopt.traced.keras_variables import is_layer
 from distopt.training.batches.sampler import BatchSampler
 
 

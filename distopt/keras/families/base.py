@@ -3,27 +3,17 @@
 from __future__ import annotations
 
 import copy
-import math
 import pkgutil
-from collections.abc import Callable
 from typing import Any, ClassVar
 
+from distopt.base.attributes import Reading
 from distopt.keras.families.saved import Saved, checkpoint_attributes
 from distopt.keras.frameworks.base import Variable
 from distopt.keras.update.pipeline import Pipeline
 from distopt.keras.update.scaling import Scaler
+from distopt.keras.update.state import NO_NORM
 from distopt.traced.arguments import check_attached
-from distopt.traced.keras_models import is_variable
-
-
-class Reading:
-    """A read-only property that gives way to an attribute which a user's optimizer sets."""
-
-    def __init__(self, read: Callable[[Any], Any]) -> None:
-        self._read, self.__doc__ = read, read.__doc__
-
-    def __get__(self, optimizer: Any, owner: type | None = None) -> Any:
-        return self if optimizer is None else self._read(optimizer)
+from distopt.traced.keras_variables import is_variable
 
 
 class Distributed:
@@ -78,7 +68,7 @@ class Distributed:
     def grad_norm(self) -> float | None:
         """The norm that `clip=` measured in the last update, before it clipped."""
         norm = self._distopt_show(self._distopt.grad_norm, float)
-        return None if isinstance(norm, float) and math.isnan(norm) else norm
+        return None if isinstance(norm, float) and norm == NO_NORM else norm
 
     @Reading
     def loss_scale(self) -> float:
@@ -90,11 +80,14 @@ class Distributed:
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle stays distributed. Making one never communicates."""
         restore = pkgutil.resolve_name("distopt.keras:_restore_optimizer")
-        return restore, (self._distopt_plain_twin(), self._distopt.settings.as_arguments())
+        local = self._distopt.variables.declared_local()[1:3]
+        return restore, (self._distopt_plain_twin(), self._distopt.settings.as_arguments(), *local)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        restore, (twin, arguments) = self.__reduce_ex__(None)
-        return restore(copy.deepcopy(twin, memo), arguments)
+        """The copy may train the same variables, or copies of them."""
+        restore, (twin, arguments, local, names) = self.__reduce_ex__(None)
+        twin, copies = copy.deepcopy((twin, local), memo)
+        return restore(twin, arguments, local + copies, names)
 
     def _gather_saveables_for_checkpoint(self) -> dict[str, Any]:
         own = self._distopt_plain_class._gather_saveables_for_checkpoint(self)

@@ -2,12 +2,14 @@
 
 import importlib
 import inspect
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from distopt.base.attributes import Reading
 from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Adasum
-from distopt.keras.families.base import Distributed, Reading
+from distopt.keras.families.base import Distributed
 from distopt.keras.settings import Settings
 from distopt.keras.update.family import Family
 from distopt.keras.update.pipeline import Pipeline
@@ -109,14 +111,15 @@ def explain_missing_hook(library: str, hook: str) -> str:
 
 def _subclass(optimizer: Any, mixin: type, pipeline: Pipeline) -> None:
     """Gives the optimizer a subclass that is named, and so saved, like its own class."""
-    plain, settings = type(optimizer), pipeline.settings
+    plain, settings, latest = type(optimizer), pipeline.settings, weakref.ref(pipeline)
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
         """`from_config` makes another distributed optimizer, with the same settings."""
         object.__setattr__(self, "__class__", plain)
         plain.__init__(self, *args, **kwargs)
         if not isinstance(self, Distributed):
-            convert(self, settings)
+            source = latest()
+            convert(self, settings, local=source.variables.declared_local() if source else None)
 
     members = {"__module__": plain.__module__, "__init__": __init__, "_distopt_plain_class": plain}
     if not isinstance(optimizer, pipeline.family.scaling_class):

@@ -19,7 +19,7 @@ from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.update.family import Family, listed_slots, not_built_for
 from distopt.keras.update.pipeline import Update
 from distopt.keras.update.scaling import Scaler, policy_of
-from distopt.traced.keras_models import is_layer
+from distopt.traced.keras_variables import is_layer
 from distopt.traced.naming import label_of
 
 if int(keras.__version__.partition(".")[0]) < 3:

@@ -11,8 +11,9 @@ from typing import Any, cast
 import tensorflow as tf
 import tf_keras
 
+from distopt.base.attributes import Reading
 from distopt.base.errors import DistoptError
-from distopt.keras.families.base import Distributed, Reading
+from distopt.keras.families.base import Distributed
 from distopt.keras.families.saved import Saved
 from distopt.keras.frameworks.base import Tensor, Variable
 from distopt.keras.frameworks.tensorflow import FRAMEWORK as _FRAMEWORK

@@ -1,6 +1,7 @@
 """The callbacks that `fit` gains: one before the script's own, and one after them."""
 
 import contextlib
+import math
 import weakref
 from typing import Any, NamedTuple
 
@@ -304,7 +305,9 @@ class _Stopping(Callback):
     def on_train_batch_end(self, batch: int, logs: Logs = None) -> None:
         self._wants_to |= bool(self._model.stop_training)
         windows, stops = (self._open_passes + batch + 1) // self._pipeline.window.length, False
-        if windows > self._windows:
+        # After a short last execution, another rank may still be within its own.
+        is_short = batch >= ((self.params or {}).get("steps") or math.inf)
+        if windows > self._windows and not is_short:
             stops = bool(self._ranks.reduce(np.array(self._wants_to), Max, "TerminateOnNaN"))
         self._windows, self._model.stop_training = windows, stops
 

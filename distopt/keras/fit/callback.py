@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from distopt.traced.graph_calls import ranks_together
 from distopt.traced.keras_library import library_in_use
-from distopt.world.process_sets import ProcessSet, global_process_set, is_member
+from distopt.world.process_sets import ProcessSet, check_process_set, global_process_set, is_member
 
 Logs = dict[str, Any] | None
 _Base: Any = importlib.import_module(library_in_use()).callbacks.Callback
@@ -20,7 +20,7 @@ class Callback(_Base):  # type: ignore[misc]
 
     def __init__(self, process_set: ProcessSet = global_process_set) -> None:
         super().__init__()
-        self.process_set = check_set(process_set)
+        self.process_set = check_process_set(process_set)
 
     @property
     def model(self) -> Any:
@@ -65,10 +65,3 @@ def in_order(callbacks: list[Any]) -> list[Any]:
 
 def _place_of(callback: Any) -> float:
     return callback._place if isinstance(callback, EarlyCallback) else math.inf
-
-
-def check_set(process_set: Any) -> ProcessSet:
-    """It need not be in use until `fit` begins."""
-    if not isinstance(process_set, ProcessSet):
-        raise TypeError(f"process_set must be a ProcessSet, not {type(process_set).__name__}.")
-    return process_set

@@ -17,7 +17,7 @@ from distopt.keras.models import pipelines_of
 from distopt.keras.objects import is_keras_own
 from distopt.keras.values import to_array
 from distopt.traced.keras_library import inner_of, is_one_of_several
-from distopt.traced.keras_models import own_weights
+from distopt.traced.keras_variables import own_weights
 from distopt.training.active import ActiveRanks
 from distopt.world.process_sets import ProcessSet, global_process_set
 

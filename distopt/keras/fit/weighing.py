@@ -38,6 +38,7 @@ class _Divisor(NamedTuple):
 
     count: Tensor
     factors: list[Tensor]  # the masks and weights whose product it sums
+    is_flat: bool = False  # as a rule the samples, so it is not worth a collective
 
 
 class _Batch:
@@ -46,7 +47,9 @@ class _Batch:
     def __init__(self, model: Any, pipelines: list[Pipeline], data: Any) -> None:
         self._model, self._pipeline, self._pipelines = model, pipelines[0], pipelines
         self._framework = framework = self._pipeline.framework
-        rows = (framework.rows_of(leaf) for leaf in leaves(data) if hasattr(leaf, "shape"))
+        # The targets first, since an input's rows may be other things, such as a graph's nodes.
+        parts = [data[1:2], data] if isinstance(data, tuple | list) else data
+        rows = (framework.rows_of(leaf) for leaf in leaves(parts) if _dimensions(leaf) != 0)
         self._samples = framework.tensor(next(rows, 1), "float32")
         self._is_whole = self._pipeline.window.length == 1
         self._divisors: list[_Divisor | None] = []  # None for the samples
@@ -58,6 +61,8 @@ class _Batch:
 
     def corrected(self, term: Tensor, divisor: _Divisor | None) -> Tensor:
         if divisor and not (divisor.factors or self._has_plain_loss):
+            divisor = None
+        if divisor and divisor.is_flat and not self._has_one_term:
             divisor = None
         self._divisors.append(divisor)
         if divisor is None or not self._is_whole or self._has_one_term:
@@ -232,18 +237,21 @@ def _pipelines(model: Any) -> list[Pipeline]:
 
 
 def _divisor(framework: Framework, values: Any, y_pred: Any, weights: Any) -> _Divisor | None:
-    shape = getattr(values, "shape", ())
-    dimensions = shape.rank if hasattr(shape, "rank") else len(shape)
+    dimensions = _dimensions(values)
     if dimensions == 0:  # the loss has reduced itself
         return None
     factors = [f for f in (_mask_of(y_pred), _mask_of(values), weights) if f is not None]
     if not factors:
-        size = None if dimensions == 1 else framework.size_of(values)
-        return None if size is None else _Divisor(framework.tensor(size, "float32"), [])
+        return _Divisor(framework.tensor(framework.size_of(values), "float32"), [], dimensions == 1)
     most, product = max(len(getattr(factor, "shape", ())) for factor in factors), 1
     for factor in (framework.tensor(factor, "float32") for factor in factors):
         product = product * factor[(..., *[None] * (most - len(factor.shape)))]
     return _Divisor(framework.sum(product), factors)
+
+
+def _dimensions(values: Any) -> int | None:
+    shape = getattr(values, "shape", ())
+    return shape.rank if hasattr(shape, "rank") else len(shape)
 
 
 def _mask_of(tensor: Tensor) -> Tensor:

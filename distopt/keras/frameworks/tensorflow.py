@@ -35,6 +35,10 @@ class TensorFlow(Framework):
     abs = staticmethod(tf.abs)
     any = staticmethod(tf.reduce_any)
     stack = staticmethod(tf.stack)
+    zeros = staticmethod(tf.zeros)
+    sum = staticmethod(tf.reduce_sum)
+    max = staticmethod(tf.reduce_max)
+    maximum = staticmethod(tf.maximum)
     where = staticmethod(tf.where)
     to_array = staticmethod(to_array)
     pack = staticmethod(pack)
@@ -61,18 +65,6 @@ class TensorFlow(Framework):
         if isinstance(value, tf.Tensor) and value.dtype == dtype:
             return value
         return tf.cast(tf.convert_to_tensor(value, dtype_hint=dtype), dtype)
-
-    def zeros(self, shape: Sequence[int], dtype: str) -> Tensor:
-        return tf.zeros(shape, dtype)
-
-    def sum(self, values: Tensor, axes: Sequence[int] | None = None) -> Tensor:
-        return tf.reduce_sum(values, axes)
-
-    def max(self, values: Tensor) -> Tensor:
-        return tf.reduce_max(values)
-
-    def maximum(self, values: Tensor, least: Any) -> Tensor:
-        return tf.maximum(values, least)
 
     def clamp(self, values: Tensor, limit: float) -> Tensor:
         return tf.clip_by_value(values, -limit, limit)

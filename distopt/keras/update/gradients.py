@@ -7,7 +7,7 @@ from typing import Any
 from distopt.base.identity import distinct
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable
 from distopt.traced.arguments import Local
-from distopt.traced.keras_models import is_named, keep_local
+from distopt.traced.keras_variables import is_named, keep_local, weights_so_far
 from distopt.traced.naming import label_of
 
 
@@ -51,6 +51,7 @@ class Variables:
         self.all: list[Variable] = []
         self.dtypes: list[str] = []  # Keras takes microseconds to name each
         self.local_layers, self.local_names = list(local.layers), list(local.names)
+        self.names_to_check = [] if local.is_copied else self.local_names
         self._framework = framework
         self._positions: dict[Hashable, int] = {}
         self._local: dict[Hashable, Variable] = {}
@@ -77,7 +78,7 @@ class Variables:
     def notice_local_layers(self) -> None:
         """Layers may get their weights long after they are named."""
         for layer in self.local_layers:
-            for weight in layer.weights:
+            for weight in weights_so_far(layer):
                 self.make_local(weight)
 
     def is_local(self, variable: Variable) -> bool:
@@ -90,6 +91,9 @@ class Variables:
         self.notice_local_layers()
         declared = (each for each in self._local.values() if hasattr(each, "assign"))
         return distinct([*filter(self.is_local, self.all), *declared])
+
+    def declared_local(self) -> Local:
+        return Local(self.local_layers, self.known_as_local(), self.local_names, is_copied=True)
 
     def blank_gradients(self) -> list[Gradient]:
         return [Gradient(v, position, self.is_local(v)) for position, v in enumerate(self.all)]

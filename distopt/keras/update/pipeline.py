@@ -8,6 +8,7 @@ import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from distopt.base.attributes import replaced
 from distopt.base.errors import DistoptError
 from distopt.collectives.arguments import Adasum, Average, Sum
 from distopt.keras.frameworks.base import Tensor, Truth, Variable, both, nothing
@@ -20,7 +21,7 @@ from distopt.keras.update.joining import Joining
 from distopt.keras.update.replica import Replica
 from distopt.keras.update.resuming import Resuming
 from distopt.keras.update.start import Start
-from distopt.keras.update.state import State
+from distopt.keras.update.state import NO_NORM, State
 from distopt.traced.arguments import Local
 from distopt.traced.naming import label_of
 from distopt.training.clipping import NoClip
@@ -85,7 +86,7 @@ class Pipeline(State):
         self.loss_factor = self.batch_weight = None
         for cell, value in (self.stepped, False), (self.needs_repair, False), (self.has_started, 1):
             cell.assign(value)
-        self.grad_norm.assign(math.nan)
+        self.grad_norm.assign(NO_NORM)
         self.resuming.forget_load()
         self.replica.restart(model)
 
@@ -358,12 +359,12 @@ class Pipeline(State):
                 variable.assign(framework.where(exists, framework.peek(variable), value))
 
         arrived = [g.values for g in gradients if g.values is not None and not g.is_local]
-        self.is_updating = True
-        try:
-            with framework.after(arrived), self.family.updating(undo if before else None):
-                self._update(list(map(self._native, gradients)), [g.variable for g in gradients])
-        finally:
-            self.is_updating = False
+        with (
+            replaced(self, "is_updating", True),
+            framework.after(arrived),
+            self.family.updating(undo if before else None),
+        ):
+            self._update(list(map(self._native, gradients)), [g.variable for g in gradients])
 
     def _native(self, gradient: Gradient) -> Any:
         if gradient.exists is False:

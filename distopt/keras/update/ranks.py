@@ -9,9 +9,10 @@ import numpy as np
 from distopt.collectives.arguments import Max, ReduceOp
 from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable, widened
 from distopt.traced.graph_calls import ranks_together
-from distopt.traced.keras_models import is_own_seed
+from distopt.traced.keras_variables import is_own_seed
 from distopt.traced.naming import label_of
 from distopt.training import merging
+from distopt.training.buckets import fill
 from distopt.world.process_sets import ProcessSet
 from distopt.world.queries import rank
 
@@ -77,12 +78,6 @@ class Ranks:
 
 
 def _groups(variables: Sequence[Variable]) -> list[list[Variable]]:
-    groups: list[list[Variable]] = [[]]
-    elements = 0
-    for variable in variables:
-        if elements >= _GROUP_ELEMENTS:
-            groups.append([])
-            elements = 0
-        groups[-1].append(variable)
-        elements += math.prod(variable.shape)
-    return groups
+    """At least one, so that ranks which differ in their lists still meet."""
+    buckets = fill(((None, math.prod(each.shape)) for each in variables), _GROUP_ELEMENTS)
+    return [[variables[position] for position in bucket] for bucket in buckets] or [[]]

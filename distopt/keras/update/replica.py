@@ -19,6 +19,7 @@ from distopt.traced import (
     keras_models,
     keras_observer,
     keras_seeds,
+    keras_variables,
 )
 from distopt.traced.checks import Check, Item, Probe
 from distopt.traced.keras_library import backend_of
@@ -93,9 +94,9 @@ class Replica:
         keras_observer.stop(self)
         if not self.has_met and not models.has_model():
             models.observe(self._observed_since, state.variables.all)
-        if names := state.variables.local_names:
+        if names := state.variables.names_to_check:
             labels = [*map(label_of, state.variables.all), *models.names(self._also())]
-            keras_models.check_names(names, labels)
+            keras_variables.check_names(names, labels)
         # JAX may trace on one rank alone, and its step shows no observed variable anyway.
         if not self.has_met and not self._framework.is_functional:
             with self._framework.outside_graph():
@@ -127,7 +128,7 @@ class Replica:
         state.ranks.broadcast(variables, "broadcast_replica", root_rank=root_rank)
         self._take_from(root_rank, "broadcast_replica", [])
         models = [*self.models.attached, *self._also(), *(each for _, each in self.models.observed)]
-        for model in filter(keras_models.is_layer, models):
+        for model in filter(keras_variables.is_layer, models):
             adapted.refresh(model)
 
     def merge(self) -> None:
@@ -189,11 +190,11 @@ class Replica:
 
     def shared_weights(self, weights: Sequence[Variable]) -> list[Variable]:
         """Those that a broadcast may overwrite."""
-        own = {id(v) for model in self._also() for v in keras_models.batch_state(model)}
+        own = {id(v) for model in self._also() for v in keras_variables.batch_state(model)}
         return [
             weight
             for weight in weights
-            if keras_models.is_numeric(weight)
+            if keras_variables.is_numeric(weight)
             and id(weight) not in own
             and not self._state.variables.is_local(weight)
         ]
@@ -295,9 +296,9 @@ class Replica:
         """Not on PyTorch, where the script's loop may divide its data by the same generator."""
         if self._state.ranks.size() > 1 and backend_of(self._state.family.library) != "torch":
             with self._framework.outside_graph():
-                for model in filter(keras_models.is_layer, things):
+                for model in filter(keras_variables.is_layer, things):
                     keras_seeds.separate(model, may_be_tracing=True)
-                    keras_models.note_own_seeds(model, self._framework.inner)
+                    keras_variables.note_own_seeds(model, self._framework.inner)
 
     def _begin_checks(self) -> None:
         self.check = Check(self._state.inner.process_set, self._framework, _REMEDY)

@@ -2,8 +2,9 @@
 
 The bytes are a series of `.npy` arrays, of which the first names the others: "format", "loss_scale"
 (the scale and its streak), and for an open window "rank" (its writer, or -1 if it stands for all
-ranks) and the window's own. A lossy method adds its format as "memory/", and its arrays as
-"memory/<name>". An `.npz` would make the HDF5 file around it pass for a zip archive.
+ranks), the window's own, and "window_scale" if its sums carry a loss scale. A lossy method adds its
+format as "memory/", and its arrays as "memory/<name>".
+An `.npz` would make the HDF5 file around it pass for a zip archive.
 """
 
 import functools
@@ -19,6 +20,7 @@ from distopt.collectives.arguments import Adasum, Max, Sum
 from distopt.keras.update.state import State
 from distopt.training import memory
 from distopt.training.active import ActiveRanks, Table
+from distopt.training.loss_scale import check_scale
 from distopt.world.queries import rank
 
 Arrays = dict[str, Table]
@@ -57,6 +59,8 @@ class Resuming:
     def dump(self) -> bytes:
         """This never communicates."""
         arrays = {"format": np.array(_FORMAT), **self._arrays()}
+        if "passes" in arrays and self._state.window.sums():
+            arrays["window_scale"] = np.array(self._state.present_scale())
         with io.BytesIO() as file:
             for array in np.array(list(arrays)), *arrays.values():
                 np.save(file, array)
@@ -75,6 +79,8 @@ class Resuming:
         self._state.window.clear(keeps_count=True)
         self._on_load()
         self._take(self._take_memory(arrays))
+        if "window_scale" in arrays:
+            self._state.follow_scale(float(arrays["window_scale"]))
 
     def forget_load(self) -> None:
         self._is_loaded, self._pending = False, {}
@@ -196,6 +202,7 @@ def _parse(data: bytes) -> Arrays:
             raise ValueError("the loss scale is not two numbers")
         if version == _FORMAT and "passes" in arrays:
             int(arrays["rank"]), int(arrays["passes"])
+            check_scale("The window's scale", float(arrays.get("window_scale", 1)))
     except (ValueError, KeyError, TypeError, EOFError, MemoryError) as error:
         raise DistoptError(
             f"The saved window and loss scale are damaged ({error!r}). To do without them, load "

@@ -1,7 +1,6 @@
 """All that distopt keeps beside one optimizer."""
 
 import dataclasses
-import math
 
 from distopt.base.identity import distinct
 from distopt.keras.frameworks.base import Variable
@@ -17,6 +16,8 @@ from distopt.traced.arguments import Local
 from distopt.training.diloco import OuterLoop
 from distopt.training.memory import Memory
 from distopt.training.reducers import lossy_reducer_for
+
+NO_NORM = -1.0  # a NaN would trip jax_debug_nans
 
 
 class State:
@@ -35,7 +36,7 @@ class State:
         # 0 before a graph has broadcast; then 1, or for a moment 2 if the weights differed.
         self.has_started = framework.cell("has_started", (), "int32")
         self.stepped = framework.cell("stepped", (), "bool")
-        self.grad_norm = framework.cell("grad_norm", (), "float32", math.nan)
+        self.grad_norm = framework.cell("grad_norm", (), "float32", NO_NORM)
         self.needs_repair = framework.cell("needs_repair", (), "bool")
         self.statistics: list[Variable] = []  # that the last pass averaged, as a flush must too
         self.has_passes = False
@@ -71,7 +72,10 @@ class State:
         return float(self.scaler.value()) if self.scaler else 1.0
 
     def follow_scale(self, before: float) -> None:
-        """Keras's own sums of an open window carry the loss scale, which has been replaced."""
+        """Keras's own sums of an open window carry the loss scale, which has been replaced.
+
+        They must carry it, because they do in saved files, which Keras itself may load.
+        """
         if (sums := self.window.sums()) and (factor := self.present_scale() / before) != 1:
             for total in sums:
                 total.assign(self.framework.read(total) * factor)

@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from distopt.torch.batch_norm import fused, plain
 from distopt.torch.batch_norm.moments import Moments
-from distopt.world.process_sets import ProcessSet, global_process_set, is_member
+from distopt.world.process_sets import ProcessSet, check_process_set, global_process_set, is_member
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -37,7 +37,7 @@ class SyncBatchNorm(_BatchNorm):
     ) -> None:
         """`options` are the further ones of PyTorch's layers, such as `device` and `dtype`."""
         super().__init__(num_features, eps, momentum, affine, track_running_stats, **options)
-        self.process_set = _check_process_set(process_set)
+        self.process_set = check_process_set(process_set)
 
     @staticmethod
     def convert_sync_batchnorm(
@@ -47,7 +47,7 @@ class SyncBatchNorm(_BatchNorm):
 
         The layers stay the same objects, so their parameters, hooks and optimizers carry on.
         """
-        _check_process_set(process_set)
+        check_process_set(process_set)
         layers = {name: each for name, each in module.named_modules() if _is_batch_norm(each)}
         for name, layer in layers.items():
             if type(layer) not in _CONVERTIBLE and not isinstance(layer, SyncBatchNorm):
@@ -104,9 +104,3 @@ def _has_kernels(input: Tensor) -> bool:
 
 def _is_batch_norm(module: nn.Module) -> bool:
     return isinstance(module, _BatchNorm) or getattr(module, "cls_to_become", None) in _CONVERTIBLE
-
-
-def _check_process_set(process_set: object) -> ProcessSet:
-    if not isinstance(process_set, ProcessSet):
-        raise TypeError(f"process_set must be a ProcessSet, not {type(process_set).__name__}.")
-    return process_set

@@ -105,12 +105,8 @@ class Hooks:
         remove_all(self._handles)
         self._params = [param for param in params if _can_have_gradient(param)]
         self._register(_register_post_hook, self._make_hook(True))
-        announced, reported, self._announces, self._reports = (
-            self._announces,
-            self._reports,
-            False,
-            False,
-        )
+        announced, reported = self._announces, self._reports
+        self._announces = self._reports = False
         if announced:
             self.announce_passes()
         if reported:

@@ -84,7 +84,7 @@ def run_pass(loss: Tensor, factor: float, options: dict[str, Any]) -> None:
             modules = {function.__module__.split(".")[0] for function in _custom_functions(loss)}
             if "distopt" not in modules and not (modules and loss.isfinite()):
                 return
-            for node in _nodes(loss):
+            for node in nodes_of(loss):
                 hooks.enter_context(node.register_hook(_without_nans))
         (loss * factor).backward(**options)
 
@@ -98,12 +98,12 @@ def _without_nans(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor 
 
 def _custom_functions(loss: Tensor) -> Iterator[type]:
     """The graph's operations that are written in Python, which are those that may communicate."""
-    for node in _nodes(loss):
+    for node in nodes_of(loss):
         if isinstance(node, torch.autograd.function.BackwardCFunction):
             yield node._forward_cls  # type: ignore[attr-defined]
 
 
-def _nodes(loss: Tensor) -> Iterator[Any]:
+def nodes_of(loss: Tensor) -> Iterator[Any]:
     waiting, seen = [loss.grad_fn], set()
     while waiting:
         node = waiting.pop()

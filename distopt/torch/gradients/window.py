@@ -183,6 +183,8 @@ class Window:
         self.all_passes += 1
         if is_last and not (self._would_count_twice or self.weighting or self.fault):
             return True
+        if not self.counts_passes:  # the next pass must look back for an edit
+            self.hooks.announce_passes()
         self._snapshot = self._guard()
         return False
 

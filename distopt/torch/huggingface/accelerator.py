@@ -18,6 +18,7 @@ import distopt.torch as dist
 from distopt.base.attributes import replaced
 from distopt.base.errors import DistoptError
 from distopt.torch.gradients.lossy import attach_grad_scaler
+from distopt.torch.gradients.weighting import nodes_of
 from distopt.torch.huggingface import loaders
 from distopt.torch.huggingface.job import check_job
 from distopt.torch.huggingface.optimizer import PreparedOptimizer
@@ -66,6 +67,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
     _window: float | None = None  # inside accumulate(), in full batches on each rank
     _models_to_come: list[nn.Module] | None = None  # inside prepare(), which takes any order
     _trained_on: loaders.Loader | None = None
+    _was_last = True  # whether the latest pass ended its update
     # A Trainer accumulates by itself.
     _trainers_steps: int | None = None
     _trainers_pass: Pass | None = None
@@ -222,11 +224,13 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             if not (loader.share.own or loader.has_fillers):
                 raise DistoptError(_RUNS_OUT)
         share, steps = loaders.share_of(active), self.gradient_accumulation_steps
-        is_one_pass = self._window is not None or (steps == 1 and is_last and not reads_ahead)
+        is_one_pass = steps == 1 and is_last and self._was_last and not reads_ahead
+        self._was_last = is_last
         if weight is None and loader is not None and loader is active and loader.has_any_sizes:
-            if not is_one_pass:
+            if self._window is not None or is_one_pass:
+                weight = loader.samples
+            elif loaders.have_sizes_differed(loader):
                 raise DistoptError(_ANY_SIZES)
-            weight = loader.samples
         if weight is not None:
             return Pass(1.0, weight if share.own else 0.0)
         if not is_scaled:
@@ -281,12 +285,7 @@ def _reached_by(loss: Tensor, optimizers: list[Any]) -> list[Any]:
     """Each of several may have a loss of its own, whose weight must not count for the others."""
     if len(optimizers) == 1:
         return optimizers
-    nodes, seen = [loss.grad_fn], {None, loss.grad_fn}
-    for node in filter(None, nodes):
-        new = {each for each, _ in node.next_functions} - seen
-        nodes += new
-        seen |= new
-    leaves = {id(getattr(node, "variable", None)) for node in nodes}
+    leaves = {id(getattr(node, "variable", None)) for node in nodes_of(loss)}
     found = [o for o in optimizers if not leaves.isdisjoint(map(id, compute_params_of(o)))]
     return found or optimizers
 

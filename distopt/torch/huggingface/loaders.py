@@ -6,7 +6,7 @@ samples. Here its batches stay short, and a rank that has none runs a *filler* t
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +39,11 @@ def share_of(loader: Any) -> Share:
     """That of the batch which a prepared loader has just given."""
     dealer = _dealer_of(loader) if loader is not None and loader.end_of_dataloader else None
     return FULL if dealer is None else dealer.latest
+
+
+def have_sizes_differed(loader: Any) -> bool:
+    dealer = _dealer_of(loader)
+    return dealer is not None and len(dealer.sizes_seen) > 1
 
 
 def check_order(loader: Any) -> None:
@@ -86,6 +91,7 @@ class _Dealer:
     process_index: int
     split_batches: bool
     even_batches = True
+    sizes_seen: Set[int] = frozenset()  # two at most
     first_round = ""  # of this epoch, until the ranks have compared it
     latest = FULL  # the loader reads ahead, so this is of use only once it has ended
 
@@ -105,6 +111,7 @@ class _Dealer:
         rank, ranks = self.process_index, self.num_processes
         for batches in rounds:
             samples = list(map(count_samples, batches))
+            self.sizes_seen = {*itertools.islice(self.sizes_seen | {*samples}, 2)}
             sizes = [each / (self._full_size or each or 1) for each in samples]
             is_dealt = rank < len(batches)
             share = Share(sizes[rank] if is_dealt else 0.0, sum(sizes) / ranks, sum(samples))
@@ -225,10 +232,9 @@ def divide(
             sampler.initial_seed = dist.broadcast_object(sampler.initial_seed, 0, "a loader's seed")
         vars(prepared.base_dataloader)[key] = indices  # a DataLoader refuses the assignment
     divided = as_loader(prepared)
-    if is_stream:  # each worker ends with a short batch of its own
-        divided.has_any_sizes = (
-            bool(loader.batch_size and loader.num_workers > 1) and not loader.drop_last
-        )
+    if is_stream:  # the dataset makes the batches, or each worker ends with a short one
+        has_short_ones = loader.num_workers > 1 and not loader.drop_last
+        divided.has_any_sizes = loader.batch_size is None or has_short_ones
     else:
         divided.has_any_sizes, divided.has_fillers = not indices.batch_size, indices.even_batches
     return divided

@@ -394,13 +394,9 @@ class DistoptStrategy(ParallelStrategy):
 
     @contextlib.contextmanager
     def _inside(self, step: str) -> Iterator[None]:
-        self._where = f" in {step}"
-        try:
-            # A backward pass in evaluation, as for a saliency map, is one rank's own affair.
-            with self.block_backward_sync():
-                yield
-        finally:
-            self._where = ""
+        # A backward pass in evaluation, as for a saliency map, is one rank's own affair.
+        with replaced(self, "_where", f" in {step}"), self.block_backward_sync():
+            yield
 
     @contextlib.contextmanager
     def _explaining_mismatches(self) -> Iterator[None]:

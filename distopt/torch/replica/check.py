@@ -15,6 +15,7 @@ from distopt.torch.gradients.rule import Rule
 from distopt.torch.gradients.window import State, Window
 from distopt.torch.optimizer_state import STATE
 from distopt.torch.optimizer_tensors import compute_params_of
+from distopt.torch.replica.given import Model
 from distopt.torch.replica.local import Local
 from distopt.torch.replica.modules import holding
 from distopt.torch.replica.observer import Observer
@@ -52,8 +53,6 @@ _REMEDY = (
     "The gradients were dropped. To go on, call optimizer.broadcast_replica() on all ranks. If it "
     "is meant to differ, name it in DistributedOptimizer(..., local=[...])."
 )
-
-Model = nn.Module | list[tuple[str, Tensor]] | None
 
 
 class _Fingerprints(NamedTuple):

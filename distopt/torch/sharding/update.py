@@ -21,7 +21,7 @@ from distopt.torch.gradients.allreduce import Route
 from distopt.torch.gradients.exchange import Demand, Exchange, Outcome
 from distopt.torch.gradients.snapshot import Gradients
 from distopt.torch.memory import axis_order
-from distopt.torch.optimizer_tensors import compute_params_of, params_of
+from distopt.torch.optimizer_tensors import params_of, with_compute_params
 from distopt.torch.replica.check import ReplicaCheck
 from distopt.torch.sharding.gradients import ShardedGradients
 from distopt.torch.sharding.kernels import kernel_for
@@ -219,7 +219,7 @@ class ShardedUpdate(Update):
         self._make_whole(optimizer)
         kernel = None if self.patched_step else kernel_for(self.plain_class)
         is_fit = kernel is not None and can_cut(optimizer, kernel)
-        forms = [(p.shape, p.dtype, h.requires_grad) for p, h in _pairs(optimizer)]
+        forms = [(p.shape, p.dtype, h.requires_grad) for p, h in with_compute_params(optimizer)]
         own = (repr(forms), is_fit and repr(list(map(axis_order, params_of(optimizer)))))
         by_rank = allgather_object(own, "sharded layout", self._process_set)
         ranks = self._process_set.ranks
@@ -260,10 +260,6 @@ class ShardedUpdate(Update):
     def _refuse_if_half_done(self) -> None:
         if self._is_half_done:
             raise DistoptError(_HALF_DONE)
-
-
-def _pairs(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    return zip(params_of(optimizer), compute_params_of(optimizer), strict=True)
 
 
 def _factor_in(grad_clip_scale: Any = None) -> float:

@@ -57,7 +57,7 @@ class BatchSampler:
     ...     optimizer.zero_grad()
 
     Args:
-        dataset: The data set, or its length.
+        dataset: The data set, or its length. If it grows or shrinks, the next epoch follows.
         plan: From `plan_batches`.
         seed: The same on every rank.
         drop_last: Leaves out an epoch's last global batch if it is short.
@@ -87,7 +87,8 @@ class BatchSampler:
                 )
         self._rank = check_integer("rank", rank, 0, plan.world_size - 1)
         self._plan = plan
-        self._length = length_of(dataset)
+        self._dataset, self._length = dataset, length_of(dataset)
+        self._lengths = {self._length}  # that it has had, to which a state may go back
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
         self._seed = check_integer("seed", seed, 0, 2**64 - 1)
         self._epoch = 0
@@ -138,6 +139,7 @@ class BatchSampler:
         a short last batch a rank's list can be empty, and that rank still has to step. All ranks
         call this. It keeps the place for `state_dict`, and at its end moves to the next epoch.
         """
+        self._follow_length()
         if self._is_in_job:
             require_same("batch sampler", self._describe(), global_process_set)
         if getattr(loader, "batch_sampler", self) is not self:
@@ -174,7 +176,8 @@ class BatchSampler:
                 f"state must come from BatchSampler.state_dict() in format {_FORMAT}. If a newer "
                 "distopt saved it, upgrade."
             )
-        for name, value in self._order_settings().items():
+        length = next((each for each in self._lengths if each == state.get("length")), self._length)
+        for name, value in (self._order_settings() | {"length": length}).items():
             if state.get(name) != value:
                 raise ValueError(
                     f"The state was saved with {name} {state.get(name)!r}, but this sampler has "
@@ -182,10 +185,11 @@ class BatchSampler:
                     "epoch afresh with set_epoch()."
                 )
         epoch = check_integer("The state's epoch", state.get("epoch"), 0, 2**63 - 1)
-        position = check_integer("The state's position", state.get("position"), 0, self._length)
-        self._epoch, self._position = epoch, position
+        position = check_integer("The state's position", state.get("position"), 0, length)
+        self._epoch, self._position, self._length = epoch, position, length
 
     def __iter__(self) -> Iterator[list[int]]:
+        self._follow_length()
         order = self._order()
         for start, stop, parts in self._updates(self._position):
             for part in parts:
@@ -197,10 +201,16 @@ class BatchSampler:
         last = self._parts(rest) if rest and not self._drop_last else []
         return whole * len(self._plan.slices(self._rank)) + len(last)
 
+    def _follow_length(self) -> None:
+        if not self._position:
+            self._length = length_of(self._dataset)
+            self._lengths.add(self._length)
+
     def _observer(self) -> Observer | None:
         return observers[self]() if self in observers else None
 
     def _updates_left(self) -> list[Update]:
+        self._follow_length()
         updates = []
         for start, stop, parts in self._updates(self._position):
             plan = dataclasses.replace(self._plan, global_batch=stop - start)
