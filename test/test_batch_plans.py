@@ -1,4 +1,5 @@
 import itertools
+import pickle
 import random
 
 import numpy as np
@@ -194,3 +195,7 @@ def test_the_next_epoch_follows_a_dataset_that_has_grown():
     assert sorted(row for [rows] in sampler.steps() for row in rows) == dataset
     sampler.load_state_dict(before)
     assert len(list(sampler.steps())) == 1
+    assert len(sampler) == len(pickle.loads(pickle.dumps(sampler))) == 3
+    restarted = BatchSampler(dataset[:4], sampler.plan, rank=0)
+    restarted.load_state_dict(sampler.state_dict())
+    assert (restarted.epoch, len(restarted)) == (1, 2)

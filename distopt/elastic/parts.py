@@ -55,7 +55,8 @@ class SamplerPart(Part):
 
     def outline(self) -> dict[str, str]:
         state = self.target.state_dict()
-        return {f"/{name}": str(state[name]) for name in ("length", "shuffle", "seed")}
+        fixed = ["length"] if self.target._dataset is None else []  # a dataset may grow
+        return {f"/{name}": str(state[name]) for name in (*fixed, "shuffle", "seed")}
 
 
 class Parts(Part):

@@ -1,5 +1,6 @@
 """`split`, which gives each rank its share of the data."""
 
+import contextlib
 import functools
 import importlib
 import itertools
@@ -106,7 +107,7 @@ def _check_order(dataset: Any, process_set: ProcessSet) -> bool:
     while pending:
         stage = pending.pop()
         pending += stage._inputs()
-        if getattr(stage, "_deterministic", None) == "false":
+        if _yields_as_done(stage):
             raise ValueError(
                 "A stage of the dataset has deterministic=False, so the ranks' orders differ and "
                 "shares would overlap. Split the dataset before that stage."
@@ -132,6 +133,16 @@ def _check_order(dataset: Any, process_set: ProcessSet) -> bool:
             f"The ranks shuffle the dataset by different seeds, so shares would overlap. {remedy}"
         )
     return reshuffles
+
+
+def _yields_as_done(stage: Any) -> bool:
+    if type(stage).__name__ != "_ParallelInterleaveDataset":
+        return getattr(stage, "_deterministic", None) == "false"
+    tf = sys.modules["tensorflow"]  # that one keeps its flag in its operation alone
+    policy = tf.data.experimental.ExternalStatePolicy.IGNORE
+    graph = stage._as_serialized_graph(external_state_policy=policy).numpy()
+    nodes = tf.compat.v1.GraphDef.FromString(graph).node
+    return any(node.attr["deterministic"].s == b"false" for node in nodes)
 
 
 def _seeds_of(shuffle: Any) -> tuple[int | None, ...]:
@@ -169,6 +180,7 @@ class _Share:
     def __getitem__(self, position: int) -> Any:
         if (batches := self.num_batches) is not None:
             position = range(batches)[position]
+        self._open_epochs = None if self._open_epochs is None else 1
         return self._whole[self._index + position * self._size]
 
     def on_epoch_begin(self) -> None:
@@ -186,8 +198,12 @@ class _Share:
         numpys, pythons, seed = np.random.get_state(), random.getstate(), next(self._seeds)
         np.random.seed(seed)
         random.seed(seed)
+        torch = sys.modules.get("torch")
         try:
-            hook()
+            with torch.random.fork_rng([]) if torch else contextlib.nullcontext():
+                if torch:
+                    torch.default_generator.manual_seed(seed)
+                hook()
         finally:
             np.random.set_state(numpys)
             random.setstate(pythons)

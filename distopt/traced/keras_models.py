@@ -15,6 +15,7 @@ from distopt.traced.keras_variables import (
     batch_state_of,
     dtype_of,
     is_layer,
+    is_marked_local,
     is_numeric,
     is_variable,
     own_weights,
@@ -73,7 +74,7 @@ class Models:
         return items
 
     def is_kept_local(self, variable: Variable) -> bool:
-        return bool(vars(self._inner(variable)).get(TRAINED_BY) == LOCAL)
+        return is_marked_local(self._inner(variable))
 
     def probe(
         self,
@@ -172,7 +173,7 @@ class Models:
             yield from ((v, None) for v in ([thing] if is_variable(thing) else variables_of(thing)))
             return
         layers = list(thing._flatten_layers())
-        local = [layer for layer in layers if vars(layer).get(TRAINED_BY) == LOCAL]
+        local = [layer for layer in layers if is_marked_local(layer)]
         skipped = {id(part) for layer in local for part in layer._flatten_layers()}
         for layer in layers:
             if id(layer) not in skipped:

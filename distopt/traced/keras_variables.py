@@ -33,6 +33,10 @@ def keep_local(thing: Any) -> None:
     vars(thing)[TRAINED_BY] = LOCAL
 
 
+def is_marked_local(thing: Any) -> bool:
+    return bool(getattr(thing, "__dict__", {}).get(TRAINED_BY) == LOCAL)
+
+
 def note_own_seeds(model: Any, inner: Callable[[Variable], Any]) -> None:
     """Scripts broadcast `model.variables`, which in Keras 3 lists the states of its generators."""
     for layer in model._flatten_layers():

@@ -70,6 +70,15 @@ def test_batches_that_the_dataset_has_made_count_by_their_rows():
     optimizer.step()
     assert_updated_by(model, [ROWS])
 
+    accelerator = accelerator_with()
+    model, optimizer, loader = accelerator.prepare(*line(), DataLoader(ROWS[:10].split(3), None))
+    for rows in loader:
+        for _ in range(2):
+            accelerator.backward(model(rows).square().mean() / 2)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_updated_by(model, [ROWS[:6], ROWS[6:10]])
+
 
 @on_ranks(2)
 def test_a_loader_that_is_left_halfway_does_not_make_a_filler_count():

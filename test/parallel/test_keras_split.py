@@ -1,6 +1,7 @@
 """`split` gives every element to one rank."""
 
 import collections
+import functools
 import importlib
 import pickle
 import time
@@ -127,6 +128,10 @@ def test_a_dataset_that_gives_its_elements_as_they_are_done(family):
     assert together(share) == list(range(12))
     with pytest.raises(ValueError, match="deterministic=False"):
         dist.split(rows.map(slowly, 4, deterministic=False))
+    mixed = functools.partial(rows.interleave, tf.data.Dataset.from_tensors, num_parallel_calls=2)
+    assert together(dist.split(mixed())) == list(range(12))
+    with pytest.raises(ValueError, match="deterministic=False"):
+        dist.split(mixed(deterministic=False))
 
 
 @families("torch")
@@ -140,7 +145,7 @@ def test_ranks_shuffle_equally_often_whatever_their_last_execution(family):
             return x[index : index + 1], y[index : index + 1]
 
         def on_epoch_end(self):
-            ends.append(np.random.random())
+            ends.append((np.random.random(), importlib.import_module("torch").rand(()).item()))
 
     model = compiled(kit, compile={"steps_per_execution": 2})
     stop = kit.keras.callbacks.TerminateOnNaN()

@@ -4,7 +4,14 @@ import numpy as np
 import pytest
 
 import distopt.keras as dist
-from keras_kits import assert_in_step, assert_same_on_all_ranks, data, kit_of, sampled
+from keras_kits import (
+    ON_TENSORFLOW,
+    assert_in_step,
+    assert_same_on_all_ranks,
+    data,
+    kit_of,
+    sampled,
+)
 from keras_libraries import keras_and_layers
 from keras_scripts import assert_same_logs, compiled, fit, plain
 
@@ -115,7 +122,7 @@ def test_a_layers_window_stays_in_step_with_the_optimizers(family):
     assert_same_on_all_ranks([norm.moving_mean, norm.moving_variance])
 
 
-@sampled("tf_keras")
+@sampled("tf_keras", of=ON_TENSORFLOW)
 def test_a_rank_that_runs_out_catches_up_on_an_average_of_the_weights(family):
     kit = kit_of(family)
 

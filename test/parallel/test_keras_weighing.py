@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import distopt.keras as dist
-from keras_kits import KERAS3, assert_in_step, data, kit_of, sampled
+from keras_kits import KERAS3, ON_TENSORFLOW, assert_in_step, data, kit_of, sampled
 from keras_scripts import assert_same_logs, compiled, fit, plain
 
 pytestmark = pytest.mark.ranks(2)
@@ -171,7 +171,7 @@ def test_a_rank_without_items_may_have_nan_gradients(family, passes):
     assert [variable.numpy().tolist() for variable in variables] == [[[-3], [-3]]] * 2
 
 
-@sampled("torch", "tf_keras")
+@sampled("torch", "tf_keras", of=["torch", *ON_TENSORFLOW])  # JAX cannot select by a mask
 def test_a_loss_over_some_of_the_samples(family):
     kit, (x, y) = kit_of(family), data(8)
     y[[0, 2, 4]] = 0

@@ -21,6 +21,7 @@ _OF_THE_SAMPLER = ("batch_size", "shuffle", "steps_per_epoch", "initial_epoch", 
 
 
 def rows_of(arrays: tuple[Any, ...], sampler: BatchSampler) -> Load:
+    sampler._follow_length()
     length = sampler.state_dict()["length"]
     if odd := [len(each) for each in leaves(arrays) if len(each) != length]:
         raise ValueError(

@@ -297,7 +297,10 @@ class _Stopping(Callback):
         super().__init__()
         self._pipeline, self._ranks = pipeline, ranks
         self._open_passes = self._windows = 0
-        self._wants_to = False
+        self._wants_to, self._execution = False, 1
+
+    def on_train_begin(self, logs: Logs = None) -> None:
+        self._execution = int(self._model.steps_per_execution or 1)
 
     def on_epoch_begin(self, epoch: int, logs: Logs = None) -> None:
         self._open_passes, self._windows = self._pipeline.resuming.passes(), 0
@@ -306,7 +309,8 @@ class _Stopping(Callback):
         self._wants_to |= bool(self._model.stop_training)
         windows, stops = (self._open_passes + batch + 1) // self._pipeline.window.length, False
         # After a short last execution, another rank may still be within its own.
-        is_short = batch >= ((self.params or {}).get("steps") or math.inf)
+        steps = (self.params or {}).get("steps") or math.inf
+        is_short = batch >= steps or (batch + 1) % self._execution
         if windows > self._windows and not is_short:
             stops = bool(self._ranks.reduce(np.array(self._wants_to), Max, "TerminateOnNaN"))
         self._windows, self._model.stop_training = windows, stops

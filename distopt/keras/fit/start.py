@@ -11,6 +11,7 @@ from distopt.keras.models import shared_weights
 from distopt.keras.update.exchange import Exchange
 from distopt.keras.update.pipeline import Pipeline
 from distopt.traced import adapted, keras_seeds
+from distopt.traced.keras_variables import is_marked_local
 from distopt.training.active import ActiveRanks
 from distopt.world.queries import rank
 
@@ -24,7 +25,8 @@ def begin(
     """It may leave the model without a `train_function`. `ranks` are those that agree, if any."""
     drop_unfit_function(model, pipelines)
     is_one_set = len({pipeline.ranks.process_set for pipeline in pipelines}) == 1
-    list_weights = functools.partial(_other_weights, weakref.ref(model), is_one_set)
+    inner = pipelines[0].framework.inner
+    list_weights = functools.partial(_other_weights, weakref.ref(model), inner, is_one_set)
     for pipeline in pipelines:
         pipeline.variables.notice_local_layers()
         pipeline.cover(model if is_one_set else None, list_weights)
@@ -80,13 +82,15 @@ def _share(model: Any, pipelines: list[Pipeline], together: ActiveRanks, has_beg
             pipeline.start.reset()
 
 
-def _other_weights(reference: Callable[[], Any], is_one_set: bool) -> list[Any]:
+def _other_weights(reference: Callable[[], Any], inner: Any, is_one_set: bool) -> list[Any]:
     """A weight average is trainable too. So is what an optimizer of other ranks trains."""
     if (model := reference()) is None:
         return []
     fixed = {id(weight) for layer in adapted.adapted_layers(model) for weight in layer.weights}
     weights = model.weights if is_one_set else model.non_trainable_weights
-    return shared_weights(model, [w for w in weights if id(w) not in fixed])
+    return shared_weights(
+        model, [w for w in weights if id(w) not in fixed and not is_marked_local(inner(w))]
+    )
 
 
 def _is_built(model: Any) -> bool:

@@ -227,10 +227,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         is_one_pass = steps == 1 and is_last and self._was_last and not reads_ahead
         self._was_last = is_last
         if weight is None and loader is not None and loader is active and loader.has_any_sizes:
-            if self._window is not None or is_one_pass:
-                weight = loader.samples
-            elif loaders.have_sizes_differed(loader):
+            differ = loaders.have_sizes_differed(loader)
+            if differ and self._window is None and not is_one_pass:
                 raise DistoptError(_ANY_SIZES)
+            weight = loader.samples if differ or self._window is not None else None
         if weight is not None:
             return Pass(1.0, weight if share.own else 0.0)
         if not is_scaled:

@@ -6,7 +6,7 @@ samples. Here its batches stay short, and a rank that has none runs a *filler* t
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +43,7 @@ def share_of(loader: Any) -> Share:
 
 def have_sizes_differed(loader: Any) -> bool:
     dealer = _dealer_of(loader)
-    return dealer is not None and len(dealer.sizes_seen) > 1
+    return dealer is not None and dealer.have_sizes_differed
 
 
 def check_order(loader: Any) -> None:
@@ -91,7 +91,8 @@ class _Dealer:
     process_index: int
     split_batches: bool
     even_batches = True
-    sizes_seen: Set[int] = frozenset()  # two at most
+    have_sizes_differed = False  # in any round but an epoch's last
+    _usual_size = 0
     first_round = ""  # of this epoch, until the ranks have compared it
     latest = FULL  # the loader reads ahead, so this is of use only once it has ended
 
@@ -108,14 +109,16 @@ class _Dealer:
                 yield some
 
     def _deal(self, rounds: Iterable[list[Any]]) -> Iterator[Any]:
-        rank, ranks = self.process_index, self.num_processes
+        rank, ranks, is_odd = self.process_index, self.num_processes, False
         for batches in rounds:
             samples = list(map(count_samples, batches))
-            self.sizes_seen = {*itertools.islice(self.sizes_seen | {*samples}, 2)}
-            sizes = [each / (self._full_size or each or 1) for each in samples]
+            self.have_sizes_differed |= is_odd
+            self._usual_size = full = self._full_size or self._usual_size or samples[0] or 1
+            sizes = [each / full for each in samples]
+            is_odd = set(sizes) != {1}
             is_dealt = rank < len(batches)
             share = Share(sizes[rank] if is_dealt else 0.0, sum(sizes) / ranks, sum(samples))
-            self.latest = FULL if share.mean == 1 else share
+            self.latest = FULL if share.mean == 1 and not is_odd else share
             if is_dealt or self.even_batches:
                 yield batches[rank if is_dealt else 0]
 

@@ -65,6 +65,8 @@ class BatchSampler:
             communicates.
     """
 
+    _dataset: Sized | None = None  # which a pickle lacks
+
     def __init__(
         self,
         dataset: Sized | int,
@@ -87,19 +89,13 @@ class BatchSampler:
                 )
         self._rank = check_integer("rank", rank, 0, plan.world_size - 1)
         self._plan = plan
-        self._dataset, self._length = dataset, length_of(dataset)
-        self._lengths = {self._length}  # that it has had, to which a state may go back
+        self._dataset = dataset if isinstance(dataset, Sized) else None
         self._shuffle, self._drop_last = bool(shuffle), bool(drop_last)
         self._seed = check_integer("seed", seed, 0, 2**64 - 1)
         self._epoch = 0
         self._position = 0  # the samples of this epoch that `steps` has given out, on all ranks
-        if self._length == 0:
-            raise ValueError("dataset is empty.")
-        if drop_last and self._length < plan.global_batch:
-            raise ValueError(
-                f"With drop_last, {self._length} samples make no global batch of "
-                f"{plan.global_batch}. Lower the batch, or leave drop_last out."
-            )
+        self._lengths = set[int]()  # to which an elastic state may go back
+        self._take_length(length_of(dataset))
 
     @property
     def epoch(self) -> int:
@@ -114,6 +110,7 @@ class BatchSampler:
     @property
     def steps_per_epoch(self) -> int:
         """The updates in a whole epoch, the same on every rank."""
+        self._follow_length()
         whole, rest = divmod(self._length, self._plan.global_batch)
         return whole + (rest > 0 and not self._drop_last)
 
@@ -176,7 +173,14 @@ class BatchSampler:
                 f"state must come from BatchSampler.state_dict() in format {_FORMAT}. If a newer "
                 "distopt saved it, upgrade."
             )
-        length = next((each for each in self._lengths if each == state.get("length")), self._length)
+        length = self._length
+        if self._dataset is not None:  # which may have had another length, or have it again
+            saved = check_integer("The state's length", state.get("length"), 1)
+            is_possible = state.get("position") == 0 or saved in (
+                *self._lengths,
+                len(self._dataset),
+            )
+            length = saved if is_possible else length
         for name, value in (self._order_settings() | {"length": length}).items():
             if state.get(name) != value:
                 raise ValueError(
@@ -197,14 +201,28 @@ class BatchSampler:
 
     def __len__(self) -> int:
         """This rank's micro-batches that are left in this epoch."""
+        self._follow_length()
         whole, rest = divmod(self._length - self._position, self._plan.global_batch)
         last = self._parts(rest) if rest and not self._drop_last else []
         return whole * len(self._plan.slices(self._rank)) + len(last)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_dataset"}
+
     def _follow_length(self) -> None:
-        if not self._position:
-            self._length = length_of(self._dataset)
-            self._lengths.add(self._length)
+        if self._dataset is not None and not self._position:
+            self._take_length(len(self._dataset))
+
+    def _take_length(self, length: int) -> None:
+        if length == 0:
+            raise ValueError("dataset is empty.")
+        if self._drop_last and length < self._plan.global_batch:
+            raise ValueError(
+                f"With drop_last, {length} samples make no global batch of "
+                f"{self._plan.global_batch}. Lower the batch, or leave drop_last out."
+            )
+        self._length = length
+        self._lengths.add(length)
 
     def _observer(self) -> Observer | None:
         return observers[self]() if self in observers else None
@@ -226,12 +244,12 @@ class BatchSampler:
 
     def _updates(self, position: int) -> Iterator[tuple[int, int, list[slice]]]:
         """Each global batch's bounds in the epoch's order, and this rank's parts of it."""
-        batch, parts = self._plan.global_batch, self._plan.slices(self._rank)
-        for start in range(position, self._length, batch):
-            if start + batch <= self._length:
+        batch, parts, length = self._plan.global_batch, self._plan.slices(self._rank), self._length
+        for start in range(position, length, batch):
+            if start + batch <= length:
                 yield start, start + batch, parts
             elif not self._drop_last:
-                yield start, self._length, self._parts(self._length - start)
+                yield start, length, self._parts(length - start)
 
     def _parts(self, batch: int) -> list[slice]:
         return dataclasses.replace(self._plan, global_batch=batch).slices(self._rank)
