@@ -192,7 +192,7 @@ def test_a_metric_that_assigns_its_score_is_not_added_up(family):
             self.score.assign(self.inner(y_true, y_pred))
 
         def result(self):
-            return self.score
+            return self.score.value if family == "jax" else self.score
 
     model, losses, _ = classifier(kit)
     compiled(kit, model, losses, compile={"metrics": [[Score()], []], "run_eagerly": True})

@@ -167,7 +167,7 @@ def test_a_damaged_or_newer_window_is_refused(family):
             resuming.load(file.getvalue())
 
 
-@sampled("torch")
+@sampled("torch", "legacy")
 def test_ranks_keep_their_own_sums_for_local_weights(family, tmp_path):
     kit, path = kit_of(family), str(tmp_path / f"{dist.rank()}.{WEIGHTS.get(family, 'weights.h5')}")
 

@@ -179,9 +179,10 @@ def test_what_cannot_go_on_is_an_error():
         jax.block_until_ready(update(overflowing, state, ones, weight=1))
     with raises_when_compiled("weight must be zero or more"):
         jax.block_until_ready(update(ones, state, ones, weight=-1))
-    for transform, text in (jax.vmap, "run under vmap"), (jax.jacfwd, "be differentiated"):
+    cases = (jax.vmap, ones[None], "run under vmap"), (jax.jacfwd, ones, "be differentiated")
+    for transform, given, text in cases:
         with pytest.raises(dist.DistoptError, match=text):
-            transform(lambda gradients: optimizer.update(gradients, state, ones)[0])(ones[None])
+            transform(lambda gradients: optimizer.update(gradients, state, ones)[0])(given)
     with pytest.raises(dist.DistoptError, match="Adasum"):
         jax.vmap(lambda x: dist.allreduce(x, op=dist.Adasum))(ones)
 

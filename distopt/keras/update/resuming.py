@@ -41,6 +41,7 @@ class Resuming:
         self.loads = 0
         self._is_loaded = False  # since the ranks last agreed
         self._pending: Arrays = {}  # until the optimizer is built
+        self._own: Arrays | None = None  # what this rank had loaded, if those are another's
         self._shared: int | None = None  # the fingerprint of a window that stands for all ranks
 
     def has_state(self) -> bool:
@@ -88,7 +89,8 @@ class Resuming:
     def take_pending(self) -> None:
         if self._pending:
             with self._state.framework.outside_graph():
-                self._take(self._pending)
+                pending, own = self._pending, self._own
+                self._take(pending if own is None else self._with_local_sums(pending, own))
 
     def share_window(self) -> None:
         """Gives all ranks the mean of their sums. The update stays the same, and any one rank can
@@ -136,12 +138,18 @@ class Resuming:
             has_window = False
         if has_window:
             self._state.window.clear()
-            if local := self._local_names():
-                own = own if is_in_step else self._state.window.export()
-                arrays = {name: array for name, array in arrays.items() if name not in local}
-                arrays |= {name: own[name] for name in local & own.keys()}
+            own = own if is_in_step else {}
+            arrays = self._with_local_sums(arrays, own)
         self._take(arrays if has_window else {k: v for k, v in arrays.items() if k == "loss_scale"})
-        self._is_loaded = False
+        self._is_loaded, self._own = False, own if self._pending else None
+
+    def _with_local_sums(self, arrays: Arrays, own: Arrays) -> Arrays:
+        """Those of `own`, or else of the empty window."""
+        if not (local := self._local_names()):
+            return arrays
+        own = own or self._state.window.export()
+        shared = {name: array for name, array in arrays.items() if name not in local}
+        return shared | {name: own[name] for name in local & own.keys()}
 
     def _local_names(self) -> set[str]:
         """The window's arrays for local variables, which no other rank's can stand for."""
@@ -179,7 +187,7 @@ class Resuming:
             scale, streak = arrays.pop("loss_scale")
             if scaler.policy.is_dynamic:
                 scaler.set(float(scale), int(streak))
-        self._pending = {} if state.variables.all else arrays
+        self._pending, self._own = {} if state.variables.all else arrays, None
         if self._pending or "passes" not in arrays or window.length == 1:
             return
         writer = int(arrays["rank"])
