@@ -66,6 +66,7 @@ class BatchSampler:
     """
 
     _dataset: Sized | None = None  # which a pickle lacks
+    _length: int
 
     def __init__(
         self,
