@@ -76,18 +76,20 @@ class ErrorFeedback(_Lender):
         self._reducer = reducer
 
     def reduce(
-        self, held: Held, own: Sequence[Array], scale: Array, counts: Array
+        self, held: Held, own: Mapping[int, Array], scale: Array, counts: Array
     ) -> tuple[Held, list[Array]]:
         """The ranks' means, which carry `scale` as `own` does. Only if it `counts` is it kept."""
-        sent = [each.astype("float32") for each in (scale, counts, *own)]
-        held, (_, _, *means) = self._run(self._reduce, held, sent)
-        return held, means
+        sent = [each.astype("float32") for each in (scale, counts, *own.values())]
+        held, results = self._run(self._reduce, held, [jnp.array(list(own), "int32"), *sent])
+        return held, results[3:]
 
     def _blank_for(self, forms: Mapping[int, Any]) -> memory.Arrays:
         return self._reducer.blank_memory({position: f.shape for position, f in forms.items()})
 
     def _reduce(self, arrays: list[Table]) -> None:
-        self._reducer.reduce_once(dict(enumerate(arrays[2:])), float(arrays[0]), bool(arrays[1]))
+        positions, scale, counts, *gradients = arrays
+        own = dict(zip(positions.tolist(), gradients, strict=True))
+        self._reducer.reduce_once(own, float(scale), bool(counts))
 
 
 class OuterSteps(_Lender):

@@ -23,8 +23,8 @@ def merge(tree: Tree, process_set: ProcessSet = global_process_set) -> Tree:
 
     >>> params, opt_state = merge((params, opt_state))
     """
-    leaves = windows.shared(trees.read(tree))
-    leaves = {path: each for path, each in leaves.items() if isinstance(each, jax.Array)}
+    given = {path: each for path, each in trees.read(tree).items() if isinstance(each, jax.Array)}
+    leaves = windows.shared(given)
     memories: dict[str, dict[str, str]] = {}  # by their state's path, the paths of their arrays
     for path in leaves:
         state, is_memory, within = f"/{path}".partition(f"/{memory.KEY}/")
@@ -53,4 +53,9 @@ def merge(tree: Tree, process_set: ProcessSet = global_process_set) -> Tree:
         rest = {path: leaf for path, leaf in rest.items() if not trees.is_key(leaf)}
         first = process_set.ranks[0]
         merged |= collectives.broadcast(rest, first, name="merge", process_set=process_set)
+        for state in memories:  # an open window carries the loss scale that its worker had
+            own = [path for path in given if f"/{path}".startswith(state)]
+            [scale] = [path for path in own if f"/{path}/".startswith(f"{state}scale_value/")]
+            for path in windows.field(own, "sums"):
+                merged[path] = given[path] * (merged[scale] / given[scale])
     return trees.write(tree, merged)

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -159,7 +159,7 @@ class Pipeline:
             (value, weight), needs_repair = self._exchange(sent[-2:], given, state)
             share = (1 if window else given.weight) / weight
             totals, state = self._compressed(
-                [weighed(each, share) for each in sent[:-2]], state, weight
+                [weighed(each, share) for each in sent[:-2]], given, state, weight
             )
 
         if state.distopt_buffers and programs.is_tracing() and not self._is_alone():
@@ -238,12 +238,13 @@ class Pipeline:
         return means, self._replica.can_repair() and verdict > 0
 
     def _compressed(
-        self, shares: list[Array], state: DistributedState, weight: Array
+        self, shares: list[Array], given: _Pass, state: DistributedState, weight: Array
     ) -> tuple[list[Array], DistributedState]:
         """The ranks' means."""
         if self._feedback and state.distopt_memory:
+            own = dict(zip(_positions(given.gradients, given.params), shares, strict=True))
             held, means = self._feedback.reduce(
-                state.distopt_memory, shares, state.scale_value, weight > 0
+                state.distopt_memory, own, state.scale_value, weight > 0
             )
             return means, state._replace(distopt_memory=held)
         where = {"process_set": self._process_set, "over_active": True}
@@ -306,9 +307,20 @@ def _check_shapes(gradients: list[Array], params: list[Array]) -> None:
 
 def _trained(params: Tree) -> list[Array]:
     """The leaves that have gradients."""
-    return list(
-        jax.tree.leaves(params.fast if isinstance(params, optax.LookaheadParams) else params)
-    )
+    return list(jax.tree.leaves(_fast(params)))
+
+
+def _positions(gradients: Tree, params: Tree) -> Sequence[int]:
+    """Of the gradients among the params, since those of a frozen part may be None."""
+    structure = jax.tree.structure(_fast(params))
+    if len(jax.tree.leaves(gradients)) == structure.num_leaves:
+        return range(structure.num_leaves)
+    places = {path: i for i, (path, _) in enumerate(jax.tree.leaves_with_path(_fast(params)))}
+    return [places[path] for path, _ in jax.tree.leaves_with_path(gradients)]
+
+
+def _fast(params: Tree) -> Tree:
+    return params.fast if isinstance(params, optax.LookaheadParams) else params
 
 
 def _filled(buffers: tuple[Array, ...], gradients: list[Array]) -> tuple[Array, ...]:

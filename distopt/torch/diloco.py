@@ -1,6 +1,7 @@
 """The step under `local_steps=DiLoCo(...)`, and `merge()`."""
 
 from collections.abc import Iterable
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 
 from distopt.base.attributes import replaced
 from distopt.base.errors import DistoptError
+from distopt.collectives.objects import allgather_object
 from distopt.torch.compiling import untraced
 from distopt.torch.gradients.exchange import Exchange
 from distopt.torch.host_arrays import as_arrays
@@ -20,7 +22,7 @@ from distopt.torch.state import broadcast_tensors
 from distopt.torch.tensors import has_plain_values
 from distopt.torch.update import Evaluate, Skipped, StepCall, Update
 from distopt.training.active import Table
-from distopt.training.diloco import OuterLoop
+from distopt.training.diloco import Claim, OuterLoop
 from distopt.training.merging import average
 from distopt.world.process_sets import global_process_set
 
@@ -51,7 +53,7 @@ class DiLoCoUpdate(Update):
     ) -> None:
         super().__init__(optimizer, exchange)
         self.memory, self._replica, self._loop = loop.memory, replica, loop
-        self._has_made_outer_step = False
+        self._claim, self._has_made_outer_step = Claim(), False
         # A script may freeze what it has just differentiated, as GANs do.
         self._trainable = {id(param) for param in params_of(optimizer) if param.requires_grad}
 
@@ -65,7 +67,9 @@ class DiLoCoUpdate(Update):
             nonlocal items, trained
             loss, total = evaluate(), self._window.total_weight
             items = 1.0 if total is None else total / self._window.rule.process_set.size()
-            trained = np.array([param.grad is not None for param in params_of(call.optimizer)])
+            params = params_of(call.optimizer)
+            trained = np.array([param.grad is not None for param in params])
+            self._claim.renew(compress(params, trained))
             return loss
 
         try:
@@ -76,7 +80,7 @@ class DiLoCoUpdate(Update):
         self._after_update(call.optimizer, items, trained)
         return result
 
-    def check_grad_scaler(self) -> None:
+    def check_grad_scaler(self, optimizer: Any) -> None:
         raise DistoptError(
             "A GradScaler leaves out step() on the worker that has overflowed, which would then "
             "miss the others' outer step. With local_steps, use loss_scale='dynamic'. No "
@@ -84,8 +88,11 @@ class DiLoCoUpdate(Update):
         )
 
     def merge(self, optimizer: Any, weight: float) -> None:
-        parts = self._replica.parts
-        slots = parts.list_slots().values()
+        self._replica.take_observed()
+        own = self._replica.parts.list_slots()
+        by_rank = allgather_object(list(own), "merge()")  # one may have run a module alone
+        common = set(own).intersection(*by_rank)
+        slots = [own[key] for key in by_rank[0] if key in common]
         tensors = [*self._shared(optimizer).values(), *(slot.read() for slot in slots)]
         tensors = list(filter(has_plain_values, tensors))
         floats = [each for each in tensors if each.is_floating_point() or each.is_complex()]
@@ -99,6 +106,8 @@ class DiLoCoUpdate(Update):
 
     @untraced
     def _before_update(self, optimizer: Any) -> None:
+        if self._window.rule.is_alone:  # so that no check does it
+            self._replica.take_observed()
         shared, lacks_anchor = self._shared(optimizer), self._loop.lacks_anchor
         self._trainable.update(
             id(p) for p in shared.values() if p.requires_grad or p.grad is not None

@@ -20,6 +20,7 @@ from distopt.collectives.compression import Compressor, NoCompression
 from distopt.torch import joining, unscale
 from distopt.torch.accelerate_guard import refuse_prepared
 from distopt.torch.adasum import check_combinable
+from distopt.torch.batch_norm.layer import name_layers
 from distopt.torch.compiling import untraced
 from distopt.torch.diloco import check_outer_steps
 from distopt.torch.gradients.weighting import check_loss, check_weight
@@ -146,6 +147,8 @@ class DistributedOptimizer(Optimizer):
             only_frozen = isinstance(model, list) and len(registered()) > 1
             with left_to_the_state():
                 parts.sync_first(process_set.ranks[0], only_frozen)
+        if isinstance(model, Module):
+            name_layers(model)
         return _convert(optimizer, options, replica, is_copy=is_newcomer())
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:

@@ -202,7 +202,7 @@ class Pipeline:
 
     def step(self, call: StepCall) -> Any:
         """The update calls `_evaluate` once, or lets the optimizer call it as its closure."""
-        self._begin_step()
+        self._begin_step(call.optimizer)
         try:
             result = self.update.step(call, functools.partial(self._evaluate, call))
         except Skipped as skipped:
@@ -279,9 +279,9 @@ class Pipeline:
         return own == weighting.source
 
     @untraced
-    def _begin_step(self) -> None:
+    def _begin_step(self, optimizer: Any) -> None:
         if self.grad_scaler.before_step():
-            self.update.check_grad_scaler()
+            self.update.check_grad_scaler(optimizer)
         self.stepped, self.grad_norm, self._evaluations = False, None, 0
 
     @untraced

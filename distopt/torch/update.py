@@ -5,9 +5,11 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from distopt.base.errors import DistoptError
 from distopt.torch import update_factor
 from distopt.torch.clipping import PartlyLocalGradients, WholeGradients
 from distopt.torch.gradients.exchange import Demand, Exchange, Outcome
+from distopt.torch.optimizer_tensors import with_compute_params
 from distopt.training.memory import Memory
 
 Evaluate = Callable[[], Any]
@@ -74,8 +76,13 @@ class Update:
         """The optimizer's step goes inside."""
         return update_factor.factor_applied(optimizer, self.plain_class, gradients)
 
-    def check_grad_scaler(self) -> None:
+    def check_grad_scaler(self, optimizer: Any) -> None:
         """Before a step that a `GradScaler` has called."""
+        if any(param is not compute for param, compute in with_compute_params(optimizer)):
+            raise DistoptError(
+                "A GradScaler does not see the gradients of compute_params, so it has neither "
+                "unscaled nor checked them. Use loss_scale='dynamic'. No parameter was changed."
+            )
         if self._exchange.feedback and not self._window.rule.is_alone:
             self._exchange.feedback.check_grad_scaler()
 

@@ -9,7 +9,8 @@ gradient since then.
 
 import contextlib
 import math
-from collections.abc import Mapping
+import weakref
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -96,6 +97,33 @@ def check_local_steps(
             "low rank. Use compression=Compression.int8 or Compression.bf16, or none."
         )
     return local_steps
+
+
+class Claim:
+    """The weights that one outer optimizer moves. Two would take each other's steps for progress,
+    and amplify them without end.
+    """
+
+    def __init__(self) -> None:
+        self._held: set[int] = set()
+        self._lost: set[int] = set()
+        _claims.add(self)
+
+    def renew(self, trained: Iterable[object]) -> None:
+        """At each update. A later optimizer may take weights over for good."""
+        ids = set(map(id, trained))
+        if ids & self._lost:
+            raise DistoptError(
+                "Two optimizers with local_steps train the same weight in turns, and their outer "
+                "steps would diverge. Give each weight to one optimizer."
+            )
+        self._held |= ids
+        for other in _claims:
+            if other is not self:
+                other._lost |= other._held & ids
+
+
+_claims = weakref.WeakSet[Claim]()
 
 
 class _Transfer(NamedTuple):

@@ -17,6 +17,7 @@ def warn(process_set: ProcessSet) -> None:
         logger.warning(
             "All %d ranks are training on the same data, so together they learn no more than one. "
             "Give each rank its own share, with split() in Keras, a DistributedSampler or "
-            "distopt's BatchSampler in PyTorch, or data[rank()::size()].",
+            "distopt's BatchSampler in PyTorch, or data[rank()::size()]. If the inputs are noise, "
+            "give each rank its own seed.",
             group.place.size,
         )

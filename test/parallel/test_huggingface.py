@@ -436,3 +436,27 @@ def test_a_loop_with_diloco_goes_on_from_its_saved_state(tmp_path):
         loop(accelerator, model, optimizer, loader_of(data))
         trained.append(model)
     models.assert_alike(*trained, tolerance=0)
+
+
+@on_ranks(2)
+def test_a_model_that_is_prepared_after_the_optimizer_is_the_first_ranks():
+    accelerator, student = hf.Accelerator(cpu=True), torch.nn.Linear(2, 2)
+    accelerator.prepare(student, torch.optim.SGD(student.parameters(), 0.1))
+    teacher = torch.nn.Linear(2, 2)
+    torch.nn.init.constant_(teacher.weight, 1 + dist.rank())
+    assert accelerator.prepare(teacher).weight.tolist() == [[1, 1]] * 2
+
+
+@on_ranks(2)
+def test_a_filler_is_refused_where_its_samples_would_count():
+    accelerator, model = hf.Accelerator(cpu=True), torch.nn.Linear(2, 2)
+    loader = DataLoader(torch.ones(2, 2), 2)
+    model, _, loader = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1), loader)
+    errors = []
+    for inputs in loader:
+        loss = dist.allgather(model(inputs)).logsumexp(0).mean()
+        if dist.rank() == 1:
+            with pytest.raises(dist.DistoptError, match="repeated samples would count") as error:
+                accelerator.backward(loss)
+            errors.append(error)
+    assert len(errors) == dist.rank()

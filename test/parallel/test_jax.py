@@ -240,3 +240,32 @@ def test_a_healthy_step_has_no_nan_and_gradients_of_single_examples_are_refused(
     assert updates.tolist() == [-1] * 3
     with pytest.raises(ValueError, match="single examples"):
         optimizer.update(jnp.ones((4, 3)), state, params)
+
+
+@on_ranks(2)
+def test_a_gradient_of_none_leaves_the_others_their_error_feedback():
+    weight = np.random.default_rng(dist.rank()).standard_normal((12, 12), "f")
+
+    def last_update(params, gradients):
+        optimizer = dist.DistributedOptimizer(optax.sgd(1.0), compression=dist.Compression.int8)
+        state = optimizer.init(params)
+        for _ in range(3):
+            updates, state = optimizer.update(gradients, state, params)
+        return updates["trained"]
+
+    params = {"frozen": jnp.zeros(5), "trained": jnp.zeros((12, 12))}
+    expected = last_update({"trained": params["trained"]}, {"trained": weight})
+    np.testing.assert_array_equal(
+        last_update(params, {"frozen": None, "trained": weight}), expected
+    )
+
+
+@on_ranks(2)
+def test_a_merge_within_a_window_of_workers_with_unequal_scales():
+    settings = {"accumulate": 2, "loss_scale": "dynamic", "local_steps": dist.DiLoCo(9)}
+    optimizer, params = dist.DistributedOptimizer(optax.sgd(1.0), **settings), jnp.zeros(3)
+    state = optimizer.init(params)._replace(scale_value=jnp.float32(4 << 3 * dist.rank()))
+    for _ in range(2):
+        updates, state = optimizer.update(jnp.ones(3) * state.loss_scale, state, params)
+        params, state = dist.merge((params, state))
+    np.testing.assert_array_equal(updates, -1)

@@ -130,3 +130,26 @@ def test_a_merge_within_a_window_of_workers_with_unequal_scales(family, steps):
         model.optimizer.merge()
         models.append(model)
     assert_in_step(*(model.weights for model in models))
+
+
+@sampled("jax", "tf_keras")
+def test_an_outer_step_keeps_to_the_constraints(family):
+    kit = kit_of(family)
+    model = kit.model(kernel_constraint=kit.keras.constraints.UnitNorm())
+    optimizer = dist.DistributedOptimizer(kit.optimizers.SGD(0.1), local_steps=dist.DiLoCo(2))
+    model.compile(optimizer, "mse")
+    train(model, 0, 1)
+    np.testing.assert_allclose(np.linalg.norm(model.get_weights()[0], axis=0), 1, rtol=1e-6)
+    assert_same_on_all_ranks(model.weights)
+
+
+@sampled("torch", of=("tensorflow", "torch"))
+def test_two_outer_optimizers_cannot_take_turns_on_a_variable(family):
+    kit, steps = kit_of(family), dist.DiLoCo(2)
+    variables = kit.variables()
+    pairs = [(kit.keras.ops.ones_like(each), each) for each in variables]
+    first, second = (dist.DistributedOptimizer(kit.adam(), local_steps=steps) for _ in range(2))
+    first.apply_gradients(pairs)
+    second.apply_gradients(pairs)
+    with pytest.raises(dist.DistoptError, match="train the same weight in turns"):
+        first.apply_gradients(pairs)

@@ -249,3 +249,87 @@ def test_the_strategys_collectives_and_places():
     assert gathered.tolist() == [[0, 0], [1, 1], [2, 2]]
     (gathered.sum() * (rank + 1)).backward()
     assert own.grad.tolist() == [6, 6], "the sum over the ranks, as under DDP"
+
+
+@pytest.mark.ranks(2, 3)
+def test_a_metric_with_an_entry_for_each_batch_covers_unequal_shares():
+    models = load()
+
+    class Labels(models.torchmetrics.Metric):
+        def __init__(self):
+            super().__init__()
+            self.add_state("labels", [], dist_reduce_fx=None)
+            self.add_state("count", torch.tensor(0), dist_reduce_fx="sum")
+
+        def update(self, labels):
+            self.labels.extend(labels)
+            self.count += len(labels)
+
+        def compute(self):
+            return torch.stack(self.labels), self.count
+
+    class Listing(models.Regression):
+        def validation_step(self, batch):
+            self.labels.update(batch[1])
+
+    module, dataset = models.build(Listing), models.data(13)
+    module.labels = Labels()
+    models.trainer(models.DistoptStrategy()).validate(module, DataLoader(dataset, 2), verbose=False)
+    labels, count = module.labels.compute()
+    assert torch.equal(labels, dataset.tensors[1]) and count == 13
+
+
+@pytest.mark.ranks(2)
+def test_one_rank_may_run_backward_in_a_hook_of_validation():
+    models = load()
+
+    class Explaining(models.Evaluated):
+        @torch.enable_grad()
+        def on_validation_batch_end(self, *_):
+            if self.global_rank == 0:
+                self(torch.ones(1, 4)).sum().backward()
+                self.zero_grad()
+
+    models.fit_both(Explaining)
+
+
+@pytest.mark.ranks(2)
+def test_the_first_ranks_clock_says_when_to_validate():
+    models, steps = load(), []
+
+    class Timed(models.Evaluated):
+        def on_train_batch_end(self, outputs, batch, index):
+            if index == 1 + self.global_rank:
+                self.trainer._last_val_time -= 7200
+
+        def on_validation_start(self):
+            steps.append(self.global_step)
+
+    options = {"val_check_interval": {"hours": 1}, "num_sanity_val_steps": 0, "max_epochs": 1}
+    models.fit(Timed, models.DistoptStrategy(), **options)
+    assert steps == [2]
+
+
+@pytest.mark.ranks(2)
+def test_a_plateau_scheduler_of_another_signature_gets_the_ranks_mean():
+    models, calls = load(), []
+
+    class Plateau(torch.optim.lr_scheduler.LRScheduler):
+        def step(self, epoch=None, metric=None):
+            calls.append((epoch, metric))
+
+    class Scheduled(models.Regression):
+        def training_step(self, batch):
+            self.log("rank", float(self.global_rank))
+            return self.loss(batch)
+
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), lr=0.05)
+            config = {"scheduler": Plateau(optimizer), "reduce_on_plateau": True, "monitor": "rank"}
+            return [optimizer], [config]
+
+        def lr_scheduler_step(self, scheduler, metric):
+            scheduler.step(self.current_epoch, metric=metric)
+
+    models.fit(Scheduled, models.DistoptStrategy())
+    assert calls[1:] == [(0, 0.5), (1, 0.5)] and type(calls[1][0]) is int

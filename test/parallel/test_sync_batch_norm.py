@@ -205,3 +205,33 @@ def fused_on(device):
     use_device(device)
     with as_on_a_device(), torch.device(device):
         yield
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_ranks_that_run_different_layers_do_not_pool_their_batches(is_converted):
+    kind = nn.BatchNorm1d if is_converted else hvd.SyncBatchNorm
+    model = nn.ModuleDict({"left": kind(CHANNELS), "right": kind(CHANNELS)}).double()
+    if is_converted:
+        hvd.SyncBatchNorm.convert_sync_batchnorm(model)
+    hvd.DistributedOptimizer(torch.optim.SGD(model.parameters(), lr=0.1), model)
+    whole, rows = batch([2, 3])
+    with pytest.raises(hvd.MismatchError, match=r"(?s)SyncBatchNorm\(left\).*\(right\)"):
+        model["right" if hvd.rank() else "left"](whole[rows])
+    assert all(layer.num_batches_tracked == 0 for layer in model.values())
+    assert_close(model["left"](whole[rows]), nn.BatchNorm1d(CHANNELS).double()(whole)[rows])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("is_teacher", [False, True])
+def test_torchs_own_layer_is_refused_until_it_is_converted(is_teacher):
+    model, weight = nn.Sequential(nn.SyncBatchNorm(CHANNELS)).double(), nn.Parameter(torch.ones(1))
+    plain = torch.optim.SGD([weight, *([] if is_teacher else model.parameters())], lr=0.1)
+    optimizer = hvd.DistributedOptimizer(plain, attach=[model] * is_teacher)
+    whole, rows = batch([2, 3])
+    (model(whole[rows]) * weight).sum().backward()
+    with pytest.raises(hvd.MismatchError, match="sees only its own rank's batch"):
+        optimizer.step()
+    assert weight == 1
+    hvd.SyncBatchNorm.convert_sync_batchnorm(model)
+    assert_close(model[0](whole[rows]), nn.BatchNorm1d(CHANNELS).double()(whole)[rows])

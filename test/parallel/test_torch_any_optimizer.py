@@ -37,6 +37,16 @@ class GloballyClipped(Descent):
         return param.grad / max(norm / 50, 1)
 
 
+class ClipsItsOwnList(torch.optim.SGD):
+    def __init__(self, params):
+        self.params = list(params)
+        super().__init__(self.params, lr=0.1)
+
+    def step(self, closure=None):
+        nn.utils.clip_grad_norm_(self.params, 1.0)
+        super().step()
+
+
 class KeepsATotal(Descent):
     def direction(self, param):
         self.param_groups[0]["total"] = self.param_groups[0].get("total", 0) + param.sum().item()
@@ -153,6 +163,7 @@ def test_an_optimizer_that_passes_the_trial_is_sharded_and_left_as_it_was():
     [
         (GloballyClipped, "depends on others.*shard='by_tensor'"),
         (warming_up, "depends on others"),
+        (ClipsItsOwnList, "depends on others"),
         (KeepsATotal, "depends on others"),
         (Switched, r"its method eval\(\)"),
         (Lookahead, "in an inner SGD"),

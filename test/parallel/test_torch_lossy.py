@@ -337,3 +337,28 @@ def test_an_optimizer_for_a_later_phase_waits_for_its_first_step():
     train(model, optimizer, range(20))
     train(model, later, range(1))
     assert later.stepped
+
+
+def test_two_outer_optimizers_may_follow_each_other_but_not_take_turns():
+    model, first = wrapped("diloco")
+    _, second = wrapped("diloco", model)
+    train(model, first, range(4))
+    first.merge()
+    train(model, second, range(4))
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(DistoptError, match="train the same weight in turns"):
+        train(model, first, range(1))
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_merge_reaches_the_statistics_of_a_model_that_was_not_given():
+    model, baseline = mlp().append(nn.BatchNorm1d(3).double()), mlp()
+    plain = torch.optim.SGD(model.parameters(), 0.05)
+    optimizer = dist.DistributedOptimizer(plain, local_steps=DiLoCo(4))
+    if dist.rank() == 0:
+        with torch.no_grad():
+            loss_at(baseline, 0)
+    train(model, optimizer, range(3))
+    mean = dist.allreduce(model[3].running_mean)
+    optimizer.merge()
+    torch.testing.assert_close(model[3].running_mean, mean)

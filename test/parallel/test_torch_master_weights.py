@@ -156,8 +156,9 @@ def test_a_local_layer_keeps_all_its_forms(has_masters):
 
 
 @pytest.mark.ranks(2)
-def test_a_sharded_step_refuses_each_ranks_own_clip():
-    optimizer, masters, _ = wrap(model := mlp(0).float(), shard=True)
+@pytest.mark.parametrize("kind", [dist.FusedAdamSWA, Subclass])
+def test_a_sharded_step_refuses_each_ranks_own_clip(kind):
+    optimizer, masters, _ = wrap(model := mlp(0).float(), kind, shard=True)
     before = masters[0].clone()
     mean_loss(model, batch(0, dtype=torch.float32)).backward()
     with pytest.raises(dist.MismatchError, match="grad_clip_scale differs"):
@@ -165,3 +166,37 @@ def test_a_sharded_step_refuses_each_ranks_own_clip():
     assert torch.equal(masters[0], before)
     optimizer.step(grad_clip_scale=0.5)
     assert optimizer.stepped
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", [dist.FusedAdamSWA, Subclass])
+def test_a_sharded_step_reaches_a_weight_that_has_left_its_masters_memory(kind):
+    models = mlp().float(), mlp().float()
+    for model, shard in zip(models, (False, True), strict=True):
+        masters = [param.detach() for param in model.parameters()]
+        plain = kind(masters, model.parameters(), None, 0.75, lr=0.01)
+        optimizer = dist.DistributedOptimizer(plain, model, shard=shard)
+        train(model, optimizer, 2)
+        for param in model.parameters():
+            param.data = param.data.clone()
+        train(model, optimizer, 2)
+    torch.testing.assert_close(*(model.state_dict() for model in models))
+
+
+@pytest.mark.ranks(2)
+def test_a_sharded_step_warns_of_weights_that_were_loaded_after_the_masters():
+    optimizer, *_ = wrap(model := mlp().float(), shard=True)
+    model.load_state_dict(mlp(1).state_dict())
+    with pytest.warns(UserWarning, match="compute_params differ from params"):
+        train(model, optimizer, 1)
+
+
+@pytest.mark.ranks(2)
+def test_a_grad_scaler_that_sees_only_some_gradients_is_refused():
+    model, scaler = mlp().float(), torch.amp.GradScaler("cpu")
+    masters = [p if p.dim() == 1 else p.detach().clone() for p in model.parameters()]
+    optimizer = dist.DistributedOptimizer(dist.FusedAdamSWA(masters, model.parameters(), None, 0.5))
+    scaler.scale(mean_loss(model, batch(0, dtype=torch.float32))).backward()
+    with pytest.raises(dist.DistoptError, match="does not see the gradients of compute_params"):
+        scaler.step(optimizer)
+    torch.testing.assert_close(model.state_dict(), mlp().float().state_dict(), rtol=0, atol=0)

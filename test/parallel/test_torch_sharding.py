@@ -13,7 +13,14 @@ import distopt.torch as dist
 from sharded import adamw, assert_equal_states, both_layouts, state_elements
 from test_torch_clipping import CLIPS
 from test_torch_optimizer import ALL_DENSE
-from twins import Twins, assert_same_on_all_ranks, batch, mlp, momentum_with_decay
+from twins import (
+    Twins,
+    assert_equal_models,
+    assert_same_on_all_ranks,
+    batch,
+    mlp,
+    momentum_with_decay,
+)
 
 
 @pytest.mark.ranks
@@ -344,3 +351,19 @@ def test_cleared_gradients_are_freed_at_once(make, clip):
     gradient = weakref.ref(twins.model[0].weight.grad)
     twins.zero_grad()
     assert gradient() is None
+
+
+@pytest.mark.ranks(2)
+@both_layouts
+def test_gradients_that_are_written_through_data_are_averaged(make):
+    twins = Twins(make=make, shard=True, clip=dist.ClipNorm(1e9))
+    twins.train(1)
+    for step in range(1, 4):
+        for ours, theirs in zip(
+            twins.model.parameters(), twins.reference.parameters(), strict=True
+        ):
+            ours.grad.data.copy_(ours.detach() * (step + 3 * dist.rank() - 3))
+            theirs.grad = theirs.detach() * (step - 1.5)
+        twins.optimizer.step()
+        twins.plain.step()
+    assert_equal_models(twins.model, twins.reference)

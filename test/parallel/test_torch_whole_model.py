@@ -417,13 +417,32 @@ def test_fused_adam_swa_keeps_the_averaged_models_buffers_current(shard):
     model = normalized(dist.rank())
     averaged = copy.deepcopy(model)
     lists = model.parameters(), None, averaged.parameters(), 0.5
-    optimizer = dist.FusedAdamSWA(*lists, buffers=model.buffers(), swa_buffers=averaged.buffers())
+    optimizer = dist.FusedAdamSWA(*lists, model=model, swa_model=averaged)
     model, averaged, optimizer = copy.deepcopy((model, averaged, optimizer))
+    for each in (model, averaged):
+        each.float().double()  # which replaces the buffers, as a move to another device does
     train(model, dist.DistributedOptimizer(optimizer, model, shard=shard))
     optimizer.gather_averages()
     assert_same_state(model, averaged)
     assert (
         all(map(torch.equal, model.buffers(), averaged.buffers())) and model[1].running_mean.any()
     )
-    with pytest.raises(ValueError, match="buffers has 4 tensors but swa_buffers has 0"):
-        dist.FusedAdamSWA(model.parameters(), None, None, 0.5, buffers=model.buffers())
+    with pytest.raises(ValueError, match=r"but swa_model has \[\]"):
+        dist.FusedAdamSWA(model.parameters(), None, None, 0.5, model=model, swa_model=nn.Tanh())
+
+
+@pytest.mark.ranks(2)
+def test_the_averaged_models_buffers_follow_a_join_and_a_load():
+    def build():
+        averaged = copy.deepcopy(model := normalized())
+        lists = model.parameters(), None, averaged.parameters(), 0.5
+        return model, averaged, dist.FusedAdamSWA(*lists, model=model, swa_model=averaged)
+
+    model, averaged, optimizer = build()
+    train(model, dist.DistributedOptimizer(optimizer, model), 1 + 2 * dist.rank())
+    dist.join()
+    assert_same_state(averaged)
+    assert averaged[1].num_batches_tracked == 3
+    _, resumed, fresh = build()
+    fresh.load_state_dict(optimizer.state_dict())
+    torch.testing.assert_close(resumed.state_dict(), averaged.state_dict(), rtol=0, atol=0)

@@ -1,6 +1,7 @@
 """The lossy methods, as routines of a step. Their memory stays on the host, outside any graph."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -9,7 +10,7 @@ from distopt.keras.frameworks.base import Framework, Tensor, Truth, Variable, wi
 from distopt.keras.update.gradients import Gradient, Variables
 from distopt.traced.routines import Routine
 from distopt.training.active import Table
-from distopt.training.diloco import OuterLoop
+from distopt.training.diloco import Claim, OuterLoop
 from distopt.training.lossy import LossyReducer
 
 
@@ -43,20 +44,21 @@ class OuterSteps:
 
     def __init__(self, framework: Framework, variables: Variables, loop: OuterLoop) -> None:
         self._framework, self._variables = framework, variables
-        self._lacks_anchor, self._count = (
-            Routine(functools.partial(each, loop)) for each in (_lacks_anchor, _count)
-        )
+        self._lacks_anchor = Routine(functools.partial(_lacks_anchor, loop, Claim(), variables))
+        self._count = Routine(functools.partial(_count, loop))
         self._anchor, self._step = (
             Routine(functools.partial(_by_position, each)) for each in (loop.anchor, loop.step)
         )
 
-    def before_update(self) -> None:
-        self._if(self._lacks_anchor, [0], self._anchor)
+    def before_update(self, gradients: Sequence[Gradient]) -> None:
+        self._if(self._lacks_anchor, [0, *self._trained(gradients)], self._anchor)
 
     def after_update(self, items: Tensor, gradients: Sequence[Gradient]) -> None:
+        self._if(self._count, [items, *self._trained(gradients)], self._step)
+
+    def _trained(self, gradients: Sequence[Gradient]) -> list[Truth]:
         exists = {gradient.position: gradient.exists for gradient in gradients}
-        trained = (exists.get(position, False) for position in range(len(self._variables.all)))
-        self._if(self._count, [items, *trained], self._step)
+        return [exists.get(position, False) for position in range(len(self._variables.all))]
 
     def _if(self, question: Routine, numbers: list[Tensor], routine: Routine) -> None:
         """The answer replaces the first number."""
@@ -70,7 +72,10 @@ class OuterSteps:
             sent = map(framework.tensor, map(framework.peek, weights), map(widened, dtypes))
             _, *results = run(routine, [framework.tensor(positions, "int32"), *sent])
             for weight, result, dtype in zip(weights, results, dtypes, strict=True):
-                weight.assign(framework.tensor(result, dtype))
+                values = framework.tensor(result, dtype)
+                # An outer step goes further than the workers did.
+                constraint = routine is self._step and getattr(weight, "constraint", None)
+                weight.assign(constraint(values) if constraint else values)
 
         asked = [framework.tensor(positions, "int32"), framework.vector(numbers)]
         framework.seldom(run(question, asked)[1][0] > 0, rewrite_weights, weights)
@@ -83,7 +88,8 @@ def _reduce(reducer: LossyReducer, arrays: list[Table]) -> None:
     reducer.reduce_once(present, 1.0, bool(counts))
 
 
-def _lacks_anchor(loop: OuterLoop, arrays: list[Table]) -> None:
+def _lacks_anchor(loop: OuterLoop, claim: Claim, variables: Variables, arrays: list[Table]) -> None:
+    claim.renew(itertools.compress(variables.all, arrays[1][1:]))
     arrays[1][0] = any(map(loop.lacks_anchor, arrays[0].tolist()))
 
 

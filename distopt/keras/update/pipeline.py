@@ -313,7 +313,7 @@ class Pipeline(State):
         combined = [g.variable for g in gradients if combines_updates and not g.is_local]
         before = list(map(framework.read, combined))
         if self.outer_steps:
-            self.outer_steps.before_update()
+            self.outer_steps.before_update(gradients)
         framework.cond(
             goes_ahead, lambda: self._clip_and_apply(gradients), skip, self.all_variables
         )

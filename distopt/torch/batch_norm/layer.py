@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from distopt.base.errors import MismatchError
 from distopt.torch.batch_norm import fused, plain
-from distopt.torch.batch_norm.moments import Moments
+from distopt.torch.batch_norm.moments import Moments, paths
 from distopt.world.process_sets import ProcessSet, check_process_set, global_process_set, is_member
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -66,7 +67,7 @@ class SyncBatchNorm(_BatchNorm):
             return super().forward(input)
         self._check_input_dim(input)
         normalize = fused.normalize if _has_kernels(input) else plain.normalize
-        output, moments = normalize(input, self.weight, self.bias, self.eps, self.process_set)
+        output, moments = normalize(input, self.weight, self.bias, self)
         self._track(moments)
         return output
 
@@ -96,6 +97,24 @@ class SyncBatchNorm(_BatchNorm):
             )
         if not input.is_floating_point():
             raise TypeError(f"input must hold floating-point numbers, not {input.dtype}.")
+
+
+def refuse_unsynchronized(layer: nn.Module | None) -> None:
+    """For a job of several ranks."""
+    has_group = torch.distributed.is_available() and torch.distributed.is_initialized()
+    if isinstance(layer, nn.SyncBatchNorm) and not has_group:
+        raise MismatchError(
+            "The model has a torch.nn.SyncBatchNorm, which sees only its own rank's batch without "
+            "torch.distributed. Call distopt.torch.SyncBatchNorm.convert_sync_batchnorm(model) "
+            "first, or pass sync_batchnorm=True to Lightning's Trainer."
+        )
+
+
+def name_layers(model: nn.Module) -> None:
+    """A layer keeps its first path, since only some ranks may wrap it again."""
+    for path, layer in model.named_modules():
+        if isinstance(layer, SyncBatchNorm):
+            paths.setdefault(layer, path.replace("_orig_mod.", ""))
 
 
 def _has_kernels(input: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """The statistics of the whole batch, from one collective."""
 
-from typing import NamedTuple
+import weakref
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -11,7 +12,17 @@ from distopt.torch.compiling import untraced
 from distopt.torch.tensors import requests
 from distopt.world.process_sets import ProcessSet
 
-_allreduce = untraced(Differentiable(requests).allreduce)
+_allreduce = Differentiable(requests).allreduce
+
+
+class Layer(Protocol):
+    eps: float
+    process_set: ProcessSet
+
+
+# A layer's path in its model names its collectives, so that two layers never pool their batches.
+# It is kept out of the layer, which one rank may have unpickled while the others built theirs.
+paths: weakref.WeakKeyDictionary[Layer, str] = weakref.WeakKeyDictionary()
 
 
 class Moments(NamedTuple):
@@ -22,24 +33,26 @@ class Moments(NamedTuple):
     variance: Tensor
 
 
-def sum_over_ranks(own: Tensor, what: str, process_set: ProcessSet) -> Tensor:
-    total: Tensor = _allreduce(own, name=f"SyncBatchNorm.{what}", op=Sum, process_set=process_set)
+@untraced
+def sum_over_ranks(own: Tensor, what: str, layer: Layer) -> Tensor:
+    name = f"SyncBatchNorm({paths.get(layer, '')}).{what}"
+    total: Tensor = _allreduce(own, name=name, op=Sum, process_set=layer.process_set)
     return total
 
 
 def combine(
-    input: Tensor, centre: Tensor, offset: Tensor, variance: Tensor, process_set: ProcessSet
+    input: Tensor, centre: Tensor, offset: Tensor, variance: Tensor, layer: Layer
 ) -> tuple[Moments, Tensor]:
     """This rank's `input` has the mean `centre + offset`. Also returns the whole one less `centre`.
 
     Means stay in these two parts, so that their differences are exact however large they are.
     """
-    own_count = input.numel() // len(centre)
+    own_count, process_set = input.numel() // len(centre), layer.process_set
     table = centre.new_zeros(process_set.size(), 4, len(centre), dtype=torch.float64)
     own_row = table[process_set.rank()]
     own_row[0].fill_(own_count)
     own_row[1:] = torch.stack([centre, offset, variance])
-    counts, centres, offsets, variances = sum_over_ranks(table, "moments", process_set).unbind(1)
+    counts, centres, offsets, variances = sum_over_ranks(table, "moments", layer).unbind(1)
     count = counts.detach().sum(0)
     if own_count <= 1 and count[0] == 1:
         raise ValueError(

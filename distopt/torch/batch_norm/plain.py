@@ -3,12 +3,11 @@
 import torch
 from torch import Tensor
 
-from distopt.torch.batch_norm.moments import Moments, combine
-from distopt.world.process_sets import ProcessSet
+from distopt.torch.batch_norm.moments import Layer, Moments, combine
 
 
 def normalize(
-    input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, process_set: ProcessSet
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, layer: Layer
 ) -> tuple[Tensor, Moments]:
     values = input.to(torch.promote_types(input.dtype, torch.float32))
     axes, count = [0, *range(2, input.dim())], max(input.numel() // input.shape[1], 1)
@@ -22,9 +21,9 @@ def normalize(
     centred = values - spread(centre)
     offset = centred.sum(axes).double() / count
     variance = ((centred * centred).sum(axes).double() / count - offset * offset).clamp(min=0)
-    moments, from_centre = combine(input, centre, offset, variance, process_set)
+    moments, from_centre = combine(input, centre, offset, variance, layer)
 
-    scale = torch.rsqrt(moments.variance + eps)
+    scale = torch.rsqrt(moments.variance + layer.eps)
     if weight is not None:
         scale = scale * weight
     shift = -from_centre * scale if bias is None else bias - from_centre * scale

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 from torch.optim import Adam, AdamW, Optimizer
 
 from distopt.torch.compiling import untraced
@@ -46,8 +47,8 @@ class FusedAdamSWA(Optimizer):
         adam_math_mode: `ApexAdamW` decouples weight decay; the other modes add it to the gradient.
         set_grad_none: The default of `zero_grad(set_to_none=)`.
         amsgrad, capturable, master_weights: Accepted for Apex's sake, and refused if true.
-        buffers, swa_buffers: The buffers of the model and of the averaged model, in the same order.
-            A step copies the first to the second.
+        model, swa_model: The module that runs and the averaged one, if they have buffers. A step
+            copies those of the first to the second.
     """
 
     _gradient_factor = 1.0  # set by DistributedOptimizer during a step
@@ -69,8 +70,8 @@ class FusedAdamSWA(Optimizer):
         capturable: bool = False,
         master_weights: bool = False,
         *,
-        buffers: Iterable[Tensor] = (),
-        swa_buffers: Iterable[Tensor] = (),
+        model: Module | None = None,
+        swa_model: Module | None = None,
     ) -> None:
         if capturable:
             raise ValueError("FusedAdamSWA has no capturable=True; step outside the CUDA graph.")
@@ -89,7 +90,8 @@ class FusedAdamSWA(Optimizer):
         settings_of(defaults | {"amsgrad": amsgrad})
         self.set_grad_none = set_grad_none
         self._weights: dict[Tensor, Weights] = {}
-        self._buffers = weight_lists.pair_buffers(buffers, swa_buffers)
+        self._models = model, swa_model
+        self._buffers()
         super().__init__(_complete_groups(params, compute_params, swa_params), defaults)
 
     @classmethod
@@ -101,8 +103,8 @@ class FusedAdamSWA(Optimizer):
         swa_params: Tensors | None,
         swa_decay_rate: float,
         *,
-        buffers: Iterable[Tensor] = (),
-        swa_buffers: Iterable[Tensor] = (),
+        model: Module | None = None,
+        swa_model: Module | None = None,
     ) -> FusedAdamSWA:
         """Carries on from torch's Adam or AdamW, with its groups, moments and step counts.
 
@@ -126,8 +128,8 @@ class FusedAdamSWA(Optimizer):
             None,
             swa_decay_rate,
             adam_math_mode=AdamMathType.ApexAdamW if decoupled else AdamMathType.PyTorchAdam,
-            buffers=buffers,
-            swa_buffers=swa_buffers,
+            model=model,
+            swa_model=swa_model,
             **{name: old[name] for name in ("lr", "betas", "eps", "weight_decay")},
         )
         optimizer.load_state_dict(adam_optimizer.state_dict())
@@ -211,7 +213,7 @@ class FusedAdamSWA(Optimizer):
         """Adam's state, and all three lists of weights. As in torch, the tensors are not copies."""
 
         def complete(_: Optimizer, saved: dict[str, Any]) -> None:
-            checkpoint.add_weights(saved, self._all_weights())
+            checkpoint.add_weights(saved, self._all_weights(), self._swa_buffers())
 
         # As a hook, so that the script's own hooks see the whole.
         with self.register_state_dict_post_hook(complete, prepend=True):
@@ -222,15 +224,16 @@ class FusedAdamSWA(Optimizer):
 
         The state of torch's Adam or AdamW leaves the weights alone, and starts a new average.
         """
-        all_weights = self._all_weights()
+        all_weights, swa_buffers = self._all_weights(), self._swa_buffers()
         prepared: dict[str, Any] = {}
 
         def prepare(_: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
             prepared.update(checkpoint.prepare(saved, self.param_groups, all_weights))
+            checkpoint.check_buffers(prepared, swa_buffers)
             return prepared
 
         def finish(_: Optimizer) -> None:
-            checkpoint.restore_weights(prepared, all_weights)
+            checkpoint.restore_weights(prepared, all_weights, swa_buffers)
 
         # As hooks, so that they run after the script's pre-hooks and before its post-hooks.
         with (
@@ -244,7 +247,7 @@ class FusedAdamSWA(Optimizer):
             "version": checkpoint.VERSION,
             "weights": list(map(tuple, self._all_weights())),
             "set_grad_none": self.set_grad_none,
-            "buffers": self._buffers,
+            "models": self._models,
         }
         return super().__getstate__() | {checkpoint.KEY: own}
 
@@ -255,12 +258,18 @@ class FusedAdamSWA(Optimizer):
             checkpoint.check_version(own["version"])
             self._weights = {each[0]: Weights(*each) for each in own["weights"]}
             self.set_grad_none = own["set_grad_none"]
-            self._buffers = own.get("buffers", ([], []))
+            self._models = own.get("models", (None, None))
         super().__setstate__(state)
         self.defaults.pop("differentiable", None)  # torch adds it, and later groups would get it
 
     def _all_weights(self) -> list[Weights]:
         return [weights for group in self.param_groups for weights in self._weights_of(group)]
+
+    def _buffers(self) -> tuple[list[Tensor], list[Tensor]]:
+        return weight_lists.pair_buffers(*self._models)
+
+    def _swa_buffers(self) -> list[Tensor]:
+        return weight_lists.saved_buffers(self._models[1])
 
     def _weights_of(self, group: dict[str, Any]) -> list[Weights]:
         try:
@@ -274,6 +283,7 @@ class FusedAdamSWA(Optimizer):
     @untraced
     @torch.no_grad()
     def _adam_swa_step(self, scale: float | Tensor) -> None:
+        self._buffers()  # refuses them before anything has changed
         rows: list[Row] = []
         stepped: list[tuple[Tensor, dict[str, Any]]] = []
         changed: list[Tensor] = []
@@ -289,7 +299,7 @@ class FusedAdamSWA(Optimizer):
                     if average is not None:
                         rows.append(Row(settings, master, None, None, None, None, average))
                     continue
-                state = self.state.get(master) or self._first_state(weights)
+                state = self.state.get(master) or _first_state(weights)
                 step = state["step"] + 1
                 if step not in by_step:
                     by_step[step] = settings._replace(step=step)
@@ -312,25 +322,18 @@ class FusedAdamSWA(Optimizer):
     def _end_step(self) -> None:
         for group in self.param_groups:
             group["n_averaged"] += 1
-        sources, copies = self._buffers
+        sources, copies = self._buffers()
         if sources:
             torch._foreach_copy_(copies, sources)
 
-    def _first_state(self, weights: Weights) -> dict[str, Any]:
-        master, copy = weights.master, weights.separate_copy()
-        # On other devices, the comparison would make the host wait.
-        if copy is not None and master.is_cpu and copy.is_cpu and not _rounds_to(master, copy):
-            warnings.warn(
-                "compute_params differ from params, and this step overwrites them. Make the master "
-                "weights after you load the model's, and list both in the same order.",
-                stacklevel=1,
-            )
-        return {"step": 0} | {name: torch.zeros_like(master) for name in weight_lists.MOMENTS}
-
-    def _check_gradients(self) -> None:
+    def _check_sharded_step(self) -> None:
+        """For a step that the core makes without this class."""
+        self._buffers()
         for weights in self._all_weights():
             if weights.compute.grad is None:
                 self._check_no_stray_gradient(weights)
+            elif not self.state:
+                _warn_if_copy_differs(weights)
 
     def _check_no_stray_gradient(self, weights: Weights) -> None:
         if weights.master.grad is not None:
@@ -344,6 +347,22 @@ class FusedAdamSWA(Optimizer):
         """The script may have moved, resized or converted a tensor since it was checked."""
         for index, weights in enumerate(self._all_weights()):
             weight_lists.check_step(index, weights, self.state.get(weights.master, {}))
+
+
+def _first_state(weights: Weights) -> dict[str, Any]:
+    _warn_if_copy_differs(weights)
+    return {"step": 0} | {name: torch.zeros_like(weights.master) for name in weight_lists.MOMENTS}
+
+
+def _warn_if_copy_differs(weights: Weights) -> None:
+    master, copy = weights.master, weights.separate_copy()
+    # On other devices, the comparison would make the host wait.
+    if copy is not None and master.is_cpu and copy.is_cpu and not _rounds_to(master, copy):
+        warnings.warn(
+            "compute_params differ from params, and this step overwrites them. Make the master "
+            "weights after you load the model's, and list both in the same order.",
+            stacklevel=1,
+        )
 
 
 def _rounds_to(master: Tensor, copy: Tensor) -> bool:

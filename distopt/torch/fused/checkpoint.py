@@ -14,12 +14,15 @@ from distopt.torch.tensors import check_tensor
 
 KEY = "fused_adam_swa"
 VERSION = 1
+_BUFFERS = "swa_buffers"  # an entry only where the averaged model has some
 # These choose how torch's optimizers run, and mean nothing here.
 _TORCH_ONLY = {"foreach", "fused", "capturable", "differentiable", "decoupled_weight_decay"}
 _TORCH_ONLY |= {"amsgrad", "maximize"}
 
 
-def add_weights(saved: dict[str, Any], all_weights: Sequence[Weights]) -> None:
+def add_weights(
+    saved: dict[str, Any], all_weights: Sequence[Weights], swa_buffers: Sequence[Tensor]
+) -> None:
     """Leaves only plain numbers and tensors, so that `torch.load` needs no trust."""
     for group in saved["param_groups"]:
         group["adam_math_mode"] = int(group["adam_math_mode"])
@@ -27,6 +30,8 @@ def add_weights(saved: dict[str, Any], all_weights: Sequence[Weights]) -> None:
         name: [None if (t := each[column]) is None else t.detach() for each in all_weights]
         for column, name in enumerate(LIST_NAMES)
     }
+    if swa_buffers:
+        saved[KEY][_BUFFERS] = [each.detach() for each in swa_buffers]
 
 
 def check_version(version: Any) -> None:
@@ -74,10 +79,23 @@ def prepare(
     return {**saved, "state": state, "param_groups": new_groups}
 
 
+def check_buffers(saved: Mapping[str, Any], swa_buffers: Sequence[Tensor]) -> None:
+    if swa_buffers and _BUFFERS in saved.get(KEY, ()):
+        shapes = [check_tensor(each, "A saved buffer").shape for each in saved[KEY][_BUFFERS]]
+        if shapes != [each.shape for each in swa_buffers]:
+            raise ValueError(
+                "The saved buffers do not have the shapes of swa_model's. Create it as it was."
+            )
+
+
 @torch.no_grad()
-def restore_weights(saved: Mapping[str, Any], all_weights: Sequence[Weights]) -> None:
+def restore_weights(
+    saved: Mapping[str, Any], all_weights: Sequence[Weights], swa_buffers: Sequence[Tensor]
+) -> None:
     if KEY not in saved:
         return
+    for buffer, values in zip(swa_buffers, saved[KEY].get(_BUFFERS, ()), strict=False):
+        buffer.copy_(values)
     columns = (saved[KEY][name] for name in LIST_NAMES)
     for weights, master, compute, average in zip(all_weights, *columns, strict=True):
         weights.master.copy_(master)

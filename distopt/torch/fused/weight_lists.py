@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import Module
 
 from distopt.torch.memory import axis_order
 from distopt.torch.tensors import check_tensor
@@ -78,21 +79,33 @@ def pair_up(masters: list[Any], compute_params: Any, swa_params: Any) -> list[We
     return list(map(Weights, masters, computes, averages))
 
 
-def pair_buffers(buffers: Any, swa_buffers: Any) -> tuple[list[Tensor], list[Tensor]]:
-    sources, copies = flatten("buffers", buffers), flatten("swa_buffers", swa_buffers)
-    if len(sources) != len(copies):
-        raise ValueError(
-            f"buffers has {len(sources)} tensors but swa_buffers has {len(copies)}. Pass the "
-            "buffers() of the model that runs and of the averaged model."
+def pair_buffers(model: Any, swa_model: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """As they are now: a move to another device replaces a module's buffers."""
+    if model is None and swa_model is None:
+        return [], []
+    if not (isinstance(model, Module) and isinstance(swa_model, Module)):
+        raise TypeError(
+            f"model and swa_model must both be modules, not {type(model).__name__} and "
+            f"{type(swa_model).__name__}."
         )
-    for index, (source, copy) in enumerate(zip(sources, copies, strict=True)):
-        label = f"swa_buffers[{index}]"
-        if check_tensor(source, f"buffers[{index}]").shape != check_tensor(copy, label).shape:
-            raise ValueError(
-                f"{label} has shape {tuple(copy.shape)}, but buffers[{index}] has "
-                f"{tuple(source.shape)}. List the same buffers in the same order."
-            )
+    sources, copies = saved_buffers(model), saved_buffers(swa_model)
+    shapes = [[tuple(each.shape) for each in buffers] for buffers in (sources, copies)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(
+            f"model has buffers of the shapes {shapes[0]!s:.200}, but swa_model has "
+            f"{shapes[1]!s:.200}. Make the one a copy of the other."
+        )
     return sources, copies
+
+
+def saved_buffers(model: Module | None) -> list[Tensor]:
+    """The others are mostly caches, which each model grows for itself."""
+    return [
+        buffer
+        for module in (() if model is None else model.modules())
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    ]
 
 
 def check_weights(all_weights: Sequence[Weights]) -> None:

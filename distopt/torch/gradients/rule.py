@@ -55,6 +55,11 @@ class Rule:
         return self.is_local or not self.is_member or self.process_set.size() == 1
 
     @property
+    def has_peers(self) -> bool:
+        """As a worker of DiLoCo has, even if it `is_alone`."""
+        return self.is_member and self.everyone.size() > 1
+
+    @property
     def can_repeat(self) -> bool:
         """Whether a gradient that is already reduced may go through the exchange again."""
         return self.op is Average or self.is_local

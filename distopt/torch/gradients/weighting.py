@@ -81,12 +81,15 @@ def run_pass(loss: Tensor, factor: float, options: dict[str, Any]) -> None:
     """
     with torch.enable_grad(), contextlib.ExitStack() as hooks:
         if not factor:
-            modules = {function.__module__.split(".")[0] for function in _custom_functions(loss)}
-            if "distopt" not in modules and not (modules and loss.isfinite()):
+            if not (has_collective(loss) or (any(_custom_functions(loss)) and loss.isfinite())):
                 return
             for node in nodes_of(loss):
                 hooks.enter_context(node.register_hook(_without_nans))
         (loss * factor).backward(**options)
+
+
+def has_collective(loss: Tensor) -> bool:
+    return any(each.__module__.startswith("distopt.") for each in _custom_functions(loss))
 
 
 def _without_nans(gradients: tuple[Tensor | None, ...], _: Any) -> tuple[Tensor | None, ...]:

@@ -18,11 +18,11 @@ import distopt.torch as dist
 from distopt.base.attributes import replaced
 from distopt.base.errors import DistoptError
 from distopt.torch.gradients.lossy import attach_grad_scaler
-from distopt.torch.gradients.weighting import nodes_of
+from distopt.torch.gradients.weighting import has_collective, nodes_of
 from distopt.torch.huggingface import loaders
 from distopt.torch.huggingface.job import check_job
 from distopt.torch.huggingface.optimizer import PreparedOptimizer
-from distopt.torch.optimizer_tensors import compute_params_of
+from distopt.torch.optimizer_tensors import compute_params_of, is_optimizer
 
 _READS_AHEAD = (
     "The loop has taken several batches before this backward pass, and the last of the epoch "
@@ -37,6 +37,11 @@ _RUNS_OUT = (
 _ANY_SIZES = (
     "The loader's batches differ in size, so a sum of their mean losses would count some samples "
     "more than others. Accumulate inside accelerator.accumulate(), or give backward() a weight."
+)
+_FILLER_COUNTS = (
+    "The epoch's last batches are fewer than the ranks, so this one repeats another's with no "
+    "weight. But the loss depends on all ranks' batches, as with SyncBatchNorm or allgather, where "
+    "the repeated samples would count. Give the loader drop_last=True."
 )
 _NEEDS_WEIGHTS = (
     "An optimizer with a loss_scale takes the mean of its passes, where accelerate takes their "
@@ -81,9 +86,12 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         """All ranks call this."""
-        models = [*self._models, *(each for each in args if isinstance(each, nn.Module))]
-        with replaced(self, "_models_to_come", models):
-            return super().prepare(*args, device_placement=device_placement)
+        new = [each for each in args if isinstance(each, nn.Module) and each not in self._models]
+        with replaced(self, "_models_to_come", [*self._models, *new]):
+            prepared = super().prepare(*args, device_placement=device_placement)
+        if new and self._optimizers and not any(map(is_optimizer, args)):
+            self._wrapped[0].attach(*new)  # such as a teacher, which no wrapping would cover
+        return prepared
 
     def prepare_model(
         self, model: nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
@@ -192,6 +200,8 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         scaling = [each for each in optimizers if each._distopt.unscale.scale is not None]
         is_last = self.sync_gradients and optimizers[0]._distopt.window.counts_passes
         factor, weight = self._trainers_pass or self._weigh(weight, bool(scaling), is_last)
+        if self._is_filler(is_last) and has_collective(loss):
+            raise DistoptError(_FILLER_COUNTS)
         loss = loss if factor == 1 else loss * factor
         loss = self.scaler.scale(loss) if self.scaler else loss
         with contextlib.nullcontext() if is_last else self.no_sync():
@@ -210,9 +220,14 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
             if self.scaler if optimizer._distopt.options.shard else weight is not None:
                 optimizer.synchronize()
 
+    def _is_filler(self, is_last: bool) -> bool:
+        if self._trainers_steps:
+            return is_last and self._ends_with_filler
+        return not loaders.share_of(self.gradient_state.active_dataloader).own
+
     def _weigh(self, weight: float | Tensor | None, is_scaled: bool, is_last: bool) -> Pass:
         if self._trainers_steps:  # a training_step of the subclass's own has weighed the loss
-            return Pass(0.0 if is_last and self._ends_with_filler else 1.0, weight)
+            return Pass(0.0 if self._is_filler(is_last) else 1.0, weight)
         active = self.gradient_state.active_dataloader
         if isinstance(active, loaders.Loader):
             self._trained_on = active

@@ -16,7 +16,6 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.trainer import call
 from lightning.pytorch.trainer.connectors.logger_connector.logger_connector import _LoggerConnector
 from lightning.pytorch.trainer.connectors.logger_connector.result import (
     _METRICS,
@@ -31,6 +30,7 @@ from torchmetrics import Metric
 import distopt.torch as dist
 from distopt.base.attributes import replaced
 from distopt.torch.lightning import collectives
+from distopt.torch.lightning.hooks import before_callbacks
 from distopt.torch.lightning.metrics import names_of_metrics
 
 Explainer = Callable[[], contextlib.AbstractContextManager[None]]
@@ -43,13 +43,11 @@ _runs = itertools.count(1)  # a run that failed may have left requests, which no
 @contextlib.contextmanager
 def logs_by_key(trainer: Trainer, explaining: Explainer) -> Iterator[None]:
     """`explaining` is entered around each wait for the other ranks."""
-    call_hooks = call._call_callback_hooks
 
     # Only here can ranks meet between the module's hook and the callbacks that monitor its values.
-    def meet_and_call_hooks(caller: Trainer, hook: str, *args: Any, **kwargs: Any) -> None:
-        if hook.endswith("_epoch_end") and isinstance(caller._results, _Results):
-            caller._results.gather(_AT_HOOKS)
-        call_hooks(caller, hook, *args, **kwargs)
+    def meet(hook: str) -> None:
+        if hook.endswith("_epoch_end") and isinstance(trainer._results, _Results):
+            trainer._results.gather(_AT_HOOKS)
 
     run = dist.broadcast_object(next(_runs), name="Lightning's run")
     training = trainer.fit_loop.epoch_loop
@@ -60,7 +58,7 @@ def logs_by_key(trainer: Trainer, explaining: Explainer) -> Iterator[None]:
             stack.callback(loop._results.update, results)
             stack.enter_context(replaced(loop, "_results", results))
         stack.enter_context(replaced(trainer._logger_connector, "__class__", _Connector))
-        stack.enter_context(replaced(call, "_call_callback_hooks", meet_and_call_hooks))
+        stack.enter_context(before_callbacks(trainer, meet))
         yield
 
 

@@ -6,14 +6,20 @@ so they would use each rank's share of the data without a word.
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator
+from numbers import Real
 from typing import Any
 
+import numpy as np
 import torch
 import torchmetrics.metric
+from lightning.fabric.utilities import move_data_to_device
 from lightning.pytorch.trainer.connectors.logger_connector import result
+from lightning_utilities import apply_to_collection
 from torch import Tensor, nn
 from torchmetrics import Metric, MetricCollection
+from torchmetrics.utilities.data import dim_zero_cat
 
 import distopt.torch as dist
 from distopt.base.attributes import replaced
@@ -22,7 +28,7 @@ from distopt.base.attributes import replaced
 @contextlib.contextmanager
 def metrics_over_all_ranks(module: nn.Module) -> Iterator[None]:
     """The class is patched, as metrics also live in callbacks and dicts, or are made mid-run."""
-    plain_sync = Metric.sync
+    plain_sync, sync_states = Metric.sync, Metric._sync_dist
 
     @functools.wraps(plain_sync)
     def sync(
@@ -34,15 +40,29 @@ def metrics_over_all_ranks(module: nn.Module) -> Iterator[None]:
     ) -> None:
         asks = distributed_available or metric.distributed_available_fn
         has_own_group = (process_group or metric.process_group) is not None
-        if asks is torchmetrics.metric.jit_distributed_available and not has_own_group:
+        is_ours = asks is torchmetrics.metric.jit_distributed_available and not has_own_group
+        if is_ours and should_sync:
             name = names_of_metrics(module).get(id(metric), type(metric).__name__)
             dist_sync_fn = dist_sync_fn or functools.partial(_gather, f"the state of {name}")
             distributed_available = dist.is_initialized
         plain_sync(metric, dist_sync_fn, process_group, should_sync, distributed_available)
 
-    # The second turns on Lightning's warning of an epoch's value that lacks sync_dist=True.
+    def sync_lists_whole(metric: Metric, dist_sync_fn: Any, process_group: Any = None) -> None:
+        """torchmetrics gathers most lists entry by entry, of which ranks have unequal numbers."""
+        lists = {}
+        if getattr(dist_sync_fn, "func", None) is _gather:
+            lists = _gather_lists(dist_sync_fn.args[0], metric)
+        others = {key: each for key, each in metric._reductions.items() if key not in lists}
+        with replaced(metric, "_reductions", others):
+            sync_states(metric, dist_sync_fn, process_group)
+        for key, entries in lists.items():
+            reduction: Any = metric._reductions[key]
+            setattr(metric, key, reduction(entries) if reduction and entries else entries)
+
+    # The last turns on Lightning's warning of an epoch's value that lacks sync_dist=True.
     with (
         replaced(Metric, "sync", sync),
+        replaced(Metric, "_sync_dist", sync_lists_whole),
         replaced(result, "_distributed_is_initialized", dist.is_initialized),
     ):
         yield
@@ -99,12 +119,18 @@ def agreeing_on_the_metric(scheduler: Any) -> contextlib.AbstractContextManager[
 
 @functools.cache
 def _agreeing_class(plain_class: Any) -> type:
-    def step(scheduler: Any, metrics: Any, *args: Any, **kwargs: Any) -> Any:
-        own = torch.as_tensor(metrics, dtype=torch.float64).detach().cpu()
-        mean = dist.allreduce(own, name="a plateau scheduler's metric")
-        return plain_class.step(scheduler, mean, *args, **kwargs)
+    def step(scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        """Schedulers differ in where they take the metric."""
+        args, kwargs = apply_to_collection((args, kwargs), (Real, Tensor, np.ndarray), _agreed)
+        return plain_class.step(scheduler, *args, **kwargs)
 
     return type(plain_class.__name__, (plain_class,), {"step": step})
+
+
+def _agreed(number: Any) -> Any:
+    own = torch.as_tensor(number, dtype=torch.float64).detach().cpu()
+    by_rank = dist.allgather(own.unsqueeze(0), name="a plateau scheduler's metric")
+    return number if (by_rank == own).all() else by_rank.mean(0)
 
 
 def _gather(name: str, tensor: Tensor, group: Any = None) -> list[Tensor]:
@@ -113,3 +139,21 @@ def _gather(name: str, tensor: Tensor, group: Any = None) -> list[Tensor]:
     gathered = [part.to(tensor.device) for part in dist.allgather_object(own, name)]
     gathered[dist.rank()] = tensor  # keeps its graph
     return gathered
+
+
+def _gather_lists(name: str, metric: Metric) -> dict[str, list[Any]]:
+    """The ranks' entries take turns, as their samples do."""
+    own = {
+        key: state
+        for key, reduction in metric._reductions.items()
+        if isinstance(state := getattr(metric, key), list) and reduction is not dim_zero_cat
+    }
+    if not own:
+        return {}
+    # Copies, since the pickle of a view holds all of its base.
+    sent = apply_to_collection(own, Tensor, lambda each: each.detach().to("cpu", copy=True))
+    device = "cpu" if metric.compute_on_cpu else metric.device
+    by_rank = move_data_to_device(dist.allgather_object(sent, name), device)
+    by_rank[dist.rank()] = own  # keeps its graph
+    turns = {key: itertools.zip_longest(*(each[key] for each in by_rank)) for key in own}
+    return {key: [each for turn in turns[key] for each in turn if each is not None] for key in own}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -23,15 +24,19 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 import distopt.torch as dist
 from distopt.base.attributes import replaced
 from distopt.collectives.calls import require_same
+from distopt.torch.batch_norm.layer import refuse_unsynchronized
 from distopt.torch.gradients.lossy import attach_grad_scaler
 from distopt.torch.lightning import collectives, metrics
 from distopt.torch.lightning.devices import fit_devices
 from distopt.torch.lightning.environment import Environment
+from distopt.torch.lightning.hooks import before_callbacks
 from distopt.torch.lightning.layers import synchronized_batch_norms
 from distopt.torch.lightning.loaders import check_same_updates, without_padding
 from distopt.torch.lightning.logs import logs_by_key
 from distopt.torch.optimizer_tensors import params_of
+from distopt.torch.options import check_options
 from distopt.torch.replica.local import BUFFERS, Local
+from distopt.torch.replica.modules import Root, Slot, broadcast_slots
 from distopt.torch.state import broadcast_tensors
 
 T = TypeVar("T")
@@ -95,6 +100,7 @@ class DistoptStrategy(ParallelStrategy):
         self._is_running = False
         self._where = ""  # in the names of collectives, so that a step's never meets an epoch's
         self._during_run = contextlib.ExitStack()
+        self._during_validation = contextlib.ExitStack()
         self._between_runs = contextlib.ExitStack()
 
     # Where the ranks run
@@ -145,6 +151,7 @@ class DistoptStrategy(ParallelStrategy):
             self._during_run.enter_context(metrics.metrics_over_all_ranks(self._module))
             trainer = self._module.trainer
             self._during_run.enter_context(logs_by_key(trainer, self._explaining_mismatches))
+            self._during_run.enter_context(before_callbacks(trainer, self._before_callbacks))
 
     def setup(self, trainer: Trainer) -> None:
         if trainer.state.fn == "fit":
@@ -152,15 +159,22 @@ class DistoptStrategy(ParallelStrategy):
             self._between_runs.close()
             if self._layer_sync is not None:
                 self._during_run.enter_context(synchronized_batch_norms(self._module))
+            for layer in self._module.modules() if self.world_size > 1 else ():
+                if layer.training:  # the optimizer's check leaves the buffers to the strategy
+                    refuse_unsynchronized(layer)
+            if getattr(trainer, "_val_check_time_interval", None) is not None:
+                self._during_run.enter_context(self._validating_by_one_clock(trainer))
             if self._scales_loss and isinstance(self.precision_plugin, MixedPrecision):
                 self.precision_plugin.scaler = None
+        self._shared_slots()  # notes which buffers are local, before a move replaces them
         super().setup(trainer)
         # Wrapping has covered the parameters that optimizers hold.
         wrapped = self._wrapped if trainer.state.fn == "fit" else []
         covered = {id(param) for optimizer in wrapped for param in params_of(optimizer)}
-        named = [*self._module.named_parameters(), *self._module.named_buffers()]
-        if self._options.get("broadcast", True):
-            self._broadcast("model", [pair for pair in named if id(pair[1]) not in covered])
+        if self._options.get("broadcast", True) and self.world_size > 1:
+            slots = self._shared_slots(covered)
+            _broadcast("model", [slot for slot in slots if slot.is_saved])
+            broadcast_slots([s for s in slots if not s.is_saved], 0, dist.global_process_set)
 
     def model_to_device(self) -> None:
         self._module.to(self.root_device)
@@ -179,8 +193,9 @@ class DistoptStrategy(ParallelStrategy):
     def optimizers(self, optimizers: list[Optimizer]) -> None:
         """Wraps here, because callbacks also assign optimizers in mid-run."""
         for optimizer in map(_unwrap, optimizers):
-            # Where configure_optimizers returns None, Lightning makes one without parameters.
-            if optimizer.param_groups and not isinstance(optimizer, dist.DistributedOptimizer):
+            if isinstance(optimizer, dist.DistributedOptimizer):
+                _check_wrapped_with(optimizer, self._options)
+            elif optimizer.param_groups:  # it has none where configure_optimizers returns None
                 # The buffers follow `broadcast_buffers`, by `merge()` if there are local steps.
                 are_merged = self._options.get("local_steps") and self._broadcasts_buffers
                 local = [*self._local.names, *self._local.tensors(), *[BUFFERS] * (not are_merged)]
@@ -189,6 +204,7 @@ class DistoptStrategy(ParallelStrategy):
         Strategy.optimizers.fset(self, optimizers)  # type: ignore[attr-defined]
 
     def teardown(self) -> None:
+        self._during_validation.close()
         self._during_run.close()
         # The Trainer keeps its optimizers, but a later backward pass is one rank's own affair.
         self._between_runs.close()
@@ -196,8 +212,8 @@ class DistoptStrategy(ParallelStrategy):
         super().teardown()
 
     def __getstate__(self) -> dict[str, Any]:
-        unentered = {name: contextlib.ExitStack() for name in ("_during_run", "_between_runs")}
-        return {**super().__getstate__(), **unentered}
+        stacks = "_during_run", "_during_validation", "_between_runs"
+        return {**super().__getstate__(), **{name: contextlib.ExitStack() for name in stacks}}
 
     # Training
 
@@ -255,17 +271,19 @@ class DistoptStrategy(ParallelStrategy):
     def on_train_start(self) -> None:
         check_same_updates(self._module.trainer)
 
-    def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        if self._buffers_differ:
-            self._share_buffers()
-
-    def on_validation_start(self) -> None:
-        if self._module.trainer.state.fn == "fit":
+    def _before_callbacks(self, hook: str) -> None:
+        """The script's hooks, which may average or save the model, find it equal on all ranks."""
+        is_validating = hook == "on_validation_start" and self._module.trainer.state.fn == "fit"
+        if is_validating or hook == "on_train_end":
             self._merge()
             self._share_buffers()
+        elif hook == "on_train_batch_end" and self._buffers_differ:
+            self._share_buffers()
+        if is_validating:  # a backward pass there, as for a saliency map, is one rank's own affair
+            self._during_validation.enter_context(self.block_backward_sync())
 
     def on_train_end(self) -> None:
-        self._merge()
+        self._merge()  # again, since a callback may have put a rank's own average into the model
         self._share_buffers()
         self._end_run()
 
@@ -289,6 +307,7 @@ class DistoptStrategy(ParallelStrategy):
             return super().test_step(*args, **kwargs)
 
     def on_validation_end(self) -> None:
+        self._during_validation.close()
         if self._module.trainer.state.fn != "fit":
             self._end_run()
 
@@ -372,29 +391,24 @@ class DistoptStrategy(ParallelStrategy):
         """Those that are not saved are mostly caches, whose shapes can differ between ranks."""
         self._buffers_differ = False
         if self._broadcasts_buffers and self.world_size > 1:
-            saved = [
-                (f"{prefix}.{name}".lstrip("."), buffer)
-                for prefix, module in self._module.named_modules()
-                for name, buffer in module._buffers.items()
-                if buffer is not None and name not in module._non_persistent_buffers_set
-            ]
-            self._broadcast("buffers", saved)
+            _broadcast("buffers", [s for s in self._shared_slots() if s.is_buffer and s.is_saved])
 
-    def _broadcast(self, name: str, named: list[tuple[str, Tensor]]) -> None:
-        local_ids = set(map(id, self._local.tensors()))
-        dense = {
-            id(tensor): (label, tensor)
-            for label, tensor in named
-            if tensor.layout is torch.strided
-            and not (id(tensor) in local_ids or self._local.has_name(label))
-        }.values()
-        if dense and self.world_size > 1:
-            labels, tensors = zip(*dense, strict=True)
-            broadcast_tensors(list(tensors), labels, 0, name, dist.global_process_set)
+    def _shared_slots(self, covered: Iterable[int] = ()) -> list[Slot]:
+        root, apart = Root("model", "", weakref.ref(self._module)), self._local.tensors()
+        return self._local.leave_out(root.slots(set(covered), set(map(id, apart))))
+
+    def _validating_by_one_clock(self, trainer: Trainer) -> contextlib.AbstractContextManager[None]:
+        loop = trainer.fit_loop.epoch_loop
+        is_due_here = loop._should_check_val_fx
+
+        def is_due(fetcher: Any) -> bool:
+            """Ranks meet only after updates, since their windows can differ in length."""
+            return not loop._should_accumulate() and self.broadcast(is_due_here(fetcher))
+
+        return replaced(loop, "_should_check_val_fx", is_due)
 
     @contextlib.contextmanager
     def _inside(self, step: str) -> Iterator[None]:
-        # A backward pass in evaluation, as for a saliency map, is one rank's own affair.
         with replaced(self, "_where", f" in {step}"), self.block_backward_sync():
             yield
 
@@ -420,6 +434,26 @@ def _check_options(options: Mapping[str, Any]) -> None:
                 f"DistoptStrategy has no option {name!r}. Besides weight_key, broadcast_buffers "
                 f"and pad_evaluation, it takes the optimizer's {', '.join(sorted(known))}."
             )
+
+
+def _check_wrapped_with(optimizer: dist.DistributedOptimizer, options: Mapping[str, Any]) -> None:
+    present = optimizer._distopt.options.as_arguments()
+    given = {name: options[name] for name in options if name in present and name != "groups"}
+    wanted = check_options(**present | given).as_arguments()
+    for name in given:
+        if wanted[name] != present[name]:
+            raise ValueError(
+                f"DistoptStrategy has {name}={given[name]!r}, but the optimizer is wrapped "
+                f"already, with {name}={present[name]!r}. Return a new, plain optimizer from "
+                "configure_optimizers."
+            )
+
+
+def _broadcast(name: str, slots: Iterable[Slot]) -> None:
+    tensors = ((slot.path, slot.read()) for slot in slots)
+    dense = {path: t for path, t in tensors if t is not None and t.layout is torch.strided}
+    if dense:
+        broadcast_tensors(list(dense.values()), list(dense), 0, name, dist.global_process_set)
 
 
 def _unwrap(optimizer: Any) -> Any:

@@ -104,12 +104,12 @@ class ReplicaCheck:
         """Once the ranks are meant to be equal. A copy observes only once it is used."""
         if not self._rule.is_alone:
             self.note_agreement()
-            if not is_copy:
-                self._observe()
+        if not is_copy and self._rule.has_peers:
+            self._observe()
 
     def sync(self, root_rank: int) -> None:
         """All ranks call this, when some have missed updates or have parted."""
-        self._take_observed()
+        self.take_observed()
         self.parts.sync(root_rank)
         self._restart()
         self.note_agreement()
@@ -139,10 +139,10 @@ class ReplicaCheck:
 
     def note_pass(self, window: Window) -> None:
         """Before the window counts it."""
+        if self._needs_model and not window.rule.is_local and window.rule.has_peers:
+            self._observe()
         if window.rule.is_alone:
             return
-        if self._needs_model:
-            self._observe()
         is_last = window.is_in_last_pass() and not window.weighting
         if self._data.updates_left:
             self._data.note_pass(window.gradients())
@@ -297,8 +297,7 @@ class ReplicaCheck:
 
     def _prepare(self, window: Window) -> None:
         """Follows what has changed since the last check."""
-        if self._observer:
-            self._take_observed()
+        self.take_observed()
         groups = len(cast(Any, self._optimizer()).param_groups)
         if (group := self._rule.group) is not self._group:
             self._restart()
@@ -325,7 +324,7 @@ class ReplicaCheck:
         if self._needs_model:
             self._observer, self._needs_model = Observer(self._statistics.note_module), False
 
-    def _take_observed(self) -> None:
+    def take_observed(self) -> None:
         if self._observer is None:
             return
         if (roots := self._observer.new_roots(compute_params_of(self._optimizer()))) is not None:

@@ -1,11 +1,12 @@
 """What `local=` declares: the things that may differ between ranks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
 
 from distopt.torch.optimizer_state import STATE
+from distopt.torch.replica.modules import Slot
 
 BUFFERS = "model.buffers"
 
@@ -18,6 +19,7 @@ class Local:
         self._modules = [each for each in items if isinstance(each, nn.Module)]
         self.names = frozenset(each for each in items if isinstance(each, str))
         self._tensors = [each for each in items if isinstance(each, Tensor)]
+        self._slots: set[Hashable] = set()  # a module may replace the tensor that was given
 
     def tensors(self) -> list[Tensor]:
         """Those that it gives as such or by their module."""
@@ -27,6 +29,17 @@ class Local:
     def has_name(self, path: str | None) -> bool:
         """Whether it names that tensor, or a module above it."""
         return bool(path and self.names and self.names & _prefixes(path))
+
+    def leave_out(self, slots: Iterable[Slot]) -> list[Slot]:
+        """A slot that has been local once stays so."""
+        shared = []
+        for slot in slots:
+            is_declared = slot.is_buffer and BUFFERS in self.names
+            if is_declared or slot.is_apart or self.has_name(slot.path):
+                self._slots.add(slot.key)
+            elif slot.key not in self._slots:
+                shared.append(slot)
+        return shared
 
     def check_names(self, tensor_names: Iterable[str], keys: Iterable[Any]) -> None:
         """A misspelt name would leave its tensor to be overwritten."""

@@ -12,7 +12,7 @@ from distopt.torch.gradients.parameters import all_parameters
 from distopt.torch.optimizer_state import STATE
 from distopt.torch.optimizer_tensors import compute_params_of, forms_of, weights_of
 from distopt.torch.replica.attached import Attached
-from distopt.torch.replica.local import BUFFERS, Local
+from distopt.torch.replica.local import Local
 from distopt.torch.replica.modules import Outline, Root, Slot, broadcast_slots, holding, uncompiled
 from distopt.torch.replica.optimizers import Held
 from distopt.training.replica import Entry
@@ -38,7 +38,6 @@ class Parts:
         self._given: list[nn.Module] = []  # kept alive, unlike those that were observed
         self._entries: list[Entry] = []
         self._optimizers = 0
-        self._local_slots: set[Hashable] = set()  # a module may replace the tensor that was given
 
     def add_model(self, model: nn.Module) -> None:
         self.model.append(self._root(model, "model", ""))
@@ -151,12 +150,7 @@ class Parts:
             is_in_set = other.rule.everyone is self._process_set
             apart.update(map(id, other.local if is_in_set else other.held))
         seen = set(map(id, weights_of(self._optimizer())))
-        slots = [slot for root in roots for slot in root.slots(seen, apart)]
-        for slot in slots:
-            is_declared = slot.is_buffer and BUFFERS in self.local.names
-            if is_declared or slot.is_apart or self.local.has_name(slot.path):
-                self._local_slots.add(slot.key)
-        return [slot for slot in slots if slot.key not in self._local_slots]
+        return self.local.leave_out(slot for root in roots for slot in root.slots(seen, apart))
 
     def _root(self, module: nn.Module, key: Hashable, owner: str) -> Root:
         self._given.append(module := uncompiled(module))

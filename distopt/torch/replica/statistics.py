@@ -12,6 +12,7 @@ from distopt.base.identity import distinct
 from distopt.base.log import logger
 from distopt.collectives.arguments import Sum
 from distopt.torch import launches
+from distopt.torch.batch_norm.layer import refuse_unsynchronized
 from distopt.torch.gradients.rule import Rule, Terms
 from distopt.torch.memory import flatten, unflatten
 from distopt.torch.replica.modules import Slot
@@ -77,6 +78,7 @@ class Statistics:
             if len(set(shapes) - {None}) > 1:
                 logger.info("Each rank keeps its own buffer %r, as a cache.", slot.path)
             elif any(are_normalizing):
+                refuse_unsynchronized(slot.module())
                 self._averaged.append(slot)
             elif any(are_written) and all(map(operator.or_, are_written, are_idle)):
                 logger.info("Every update gives all ranks the first one's buffer %r.", slot.path)

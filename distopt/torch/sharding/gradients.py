@@ -11,6 +11,7 @@ from torch import Tensor
 from distopt.collectives.arguments import Sum
 from distopt.torch import launches, norms
 from distopt.torch.clipping import WholeGradients
+from distopt.torch.gradients.snapshot import watch
 from distopt.torch.memory import flatten
 from distopt.torch.optimizer_tensors import compute_params_of
 from distopt.torch.sharding.layout import Layout
@@ -45,6 +46,7 @@ class ShardedGradients(WholeGradients):
     def leftover(self) -> Callable[[], None]:
         """What makes the gradients fit to be added to and averaged again, should they be kept."""
         layout, factor = self._layout, self.factor * self._layout.size
+        watch([whole for _, whole in self._wholes])  # a script may write new ones through `.data`
         left = [(i, weakref.ref(whole), whole._version) for i, whole in self._wholes]
 
         @torch.no_grad()

@@ -12,6 +12,7 @@ from distopt import _core
 from distopt.torch.fused import FusedAdamSWA
 from distopt.torch.fused.cpu import core_settings
 from distopt.torch.fused.settings import settings_of
+from distopt.torch.fused.weight_lists import MOMENTS
 
 Group = Mapping[str, Any]
 
@@ -79,7 +80,7 @@ class _Sgd(Kernel):
 
 class _AdamSwa(Kernel):
     def state_names(self, group: Group) -> tuple[str, ...]:
-        return "exp_avg", "exp_avg_sq"
+        return MOMENTS
 
     def settings(self, group: Group, step: int, factor: float) -> Any:
         return core_settings(settings_of(group)._replace(step=step), factor)
@@ -88,7 +89,7 @@ class _AdamSwa(Kernel):
         return step
 
     def check(self, optimizer: Any) -> None:
-        optimizer._check_gradients()
+        optimizer._check_sharded_step()
 
     def end_step(self, optimizer: Any) -> None:
         optimizer._end_step()

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -35,7 +36,10 @@ class Layout(ABC):
     def fits(self, optimizer: Any) -> bool:
         """Whether it still suits the optimizer, which the script may have changed."""
         params = params_of(optimizer)
-        return len(params) == len(self.params) and all(map(is_, params, self.params))
+        if len(params) != len(self.params) or not all(map(is_, params, self.params)):
+            return False
+        # A model's weight that shared its master's memory may have been given its own.
+        return all(map(is_, chain(*copies_and_averages(optimizer)), chain(*self.extras)))
 
     def first_bytes(self) -> int:
         """A fingerprint of the start of each parameter."""

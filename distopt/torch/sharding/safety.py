@@ -81,11 +81,13 @@ def _passes_trial(optimizer: Any) -> bool:
     before = _core.fingerprint(params_of(whole))
     random = torch.Generator().manual_seed(0)
     for step in range(_TRIAL_STEPS):
-        for alike in zip(*map(compute_params_of, copies), strict=True):
+        for position, alike in enumerate(zip(*map(compute_params_of, copies), strict=True)):
             # Large at times, so that a clip sets in, and with a mean, so that step sizes grow.
             gradient = (1 + torch.randn(alike[0].shape, generator=random)) * 10.0 ** (step % 3)
             for compute in alike:
                 compute.grad = gradient.to(compute, copy=True)
+            # A rank's gradient for a tensor that it does not own is not the mean.
+            alike[2 - position % 2].grad = (-3 * gradient).to(alike[0])
         step_without_hooks(whole, whole.step)
         for parity, half in enumerate(halves):
             own = params_of(half)[parity::2]

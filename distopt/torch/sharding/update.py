@@ -5,9 +5,12 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import zip_longest
+from numbers import Real
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from distopt import _core
@@ -56,6 +59,7 @@ class ShardedUpdate(Update):
         super().__init__(optimizer, exchange)
         self._window.waits_for_step = True
         self._replica, self._process_set = replica, exchange.rule.process_set
+        self._kernel = None if self.patched_step else kernel_for(self.plain_class)
         self._layout: Layout | None = None
         self._is_half_done = False
         self._step = _Step(1.0)
@@ -80,10 +84,9 @@ class ShardedUpdate(Update):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        has_kernel = kernel_for(self.plain_class) and not self.patched_step
-        step = self._step = _Step(_factor_in(*args, **kwargs) if has_kernel else 1.0)
-        if has_kernel and (args or kwargs):
-            self._require_same_factor(step.factor)
+        step = self._step = _Step(_factor_in(*args, **kwargs) if self._kernel else 1.0)
+        if args or kwargs:
+            self._require_same_numbers([step.factor] if self._kernel else [*args, *kwargs.values()])
         with torch.enable_grad():
             loss = evaluate()
         layout, result = self._layout, None
@@ -217,7 +220,7 @@ class ShardedUpdate(Update):
             return self._layout
         self._meet("the first sharded step after a load or change, which all ranks must make")
         self._make_whole(optimizer)
-        kernel = None if self.patched_step else kernel_for(self.plain_class)
+        kernel = self._kernel
         is_fit = kernel is not None and can_cut(optimizer, kernel)
         forms = [(p.shape, p.dtype, h.requires_grad) for p, h in with_compute_params(optimizer)]
         own = (repr(forms), is_fit and repr(list(map(axis_order, params_of(optimizer)))))
@@ -237,16 +240,22 @@ class ShardedUpdate(Update):
         self._replica.share_state(False, frozenset(averages))
         return self._layout
 
-    def _require_same_factor(self, factor: float) -> None:
+    def _require_same_numbers(self, arguments: list[Any]) -> None:
         """Each rank applies its own to its part, which the replica's check cannot see."""
-        factors = allgather_object(factor, "grad_clip_scale", self._process_set)
-        if max(factors) - min(factors) > _ROUNDING * max(factors):
-            raise MismatchError(
-                f"grad_clip_scale differs between the ranks, from {min(factors):g} to "
-                f"{max(factors):g}. With shard=True the gradients are each rank's own until "
-                "step(): use clip=, or call synchronize() before you measure them. No parameter "
-                "was changed."
-            )
+        own = [
+            float(each)
+            for each in arguments
+            if isinstance(each, Real) or (isinstance(each, Tensor) and each.numel() == 1)
+        ]
+        by_rank = allgather_object(own, "the arguments of step()", self._process_set)
+        for numbers in zip_longest(*by_rank, fillvalue=1.0):
+            if max(numbers) - min(numbers) > _ROUNDING * max(map(abs, numbers)):
+                raise MismatchError(
+                    "An argument of step() such as grad_clip_scale differs between the ranks, from "
+                    f"{min(numbers):g} to {max(numbers):g}. With shard=True the gradients are each "
+                    "rank's own until step(): use clip=, or call synchronize() before you measure "
+                    "them. No parameter was changed."
+                )
 
     def _make_whole(self, optimizer: Any) -> None:
         with self.whole_state(optimizer):
