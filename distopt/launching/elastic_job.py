@@ -44,6 +44,7 @@ class ElasticJob(Job):
         self._dismissed: set[int] = set()
         self._dying: dict[int, float] = {}
         self._strikes, self._barred_until = Counter[str](), dict[str, float]()
+        self._on_trial: set[str] = set()  # the hosts of a generation that has yet to commit
         self._generation, self._tick_at, self._start_seconds = 0, 0.0, math.inf
 
     @property
@@ -83,6 +84,8 @@ class ElasticJob(Job):
             self._host_of[worker].kill()
         if coordinator.generation != self._generation:
             self._begin_generation()
+        while self._on_trial and coordinator.has_committed:
+            del self._strikes[self._on_trial.pop()]
         if coordinator.is_open:
             self._follow_slots(now)
 
@@ -91,8 +94,7 @@ class ElasticJob(Job):
         if self._generation > 1:
             self._failures = [each for each in self._failures if each.rank in members]
             note(f"the job goes on with {len(members)} ranks: the workers {members!s:.200}.")
-        for host in {self._host_of[member].name for member in members}:
-            del self._strikes[host]
+        self._on_trial = {self._host_of[member].name for member in members}
 
     def _follow_slots(self, now: float) -> None:
         slots, used = self._slots, Counter[str]()

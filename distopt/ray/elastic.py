@@ -64,7 +64,9 @@ class ElasticRanks:
     def _supervise(self, call: Any) -> str | None:
         while True:
             drops, self._members, is_open, failure = ray.get(self._coordinator.report.remote())
-            for worker, reason, _ in drops:
+            for worker, reason, blames_host in drops:
+                if blames_host:
+                    self._paused_until = time.monotonic() + COOLDOWN_SECONDS[0]
                 if worker in self._actors and reason:
                     self._lose(worker, DistoptError(f"Worker {worker} {reason}."))
                 self._kill(worker)

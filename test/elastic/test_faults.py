@@ -11,6 +11,8 @@ import pytest
 
 import distopt
 from commands import DISTOPTRUN, none_left_of, wait_until
+from distopt.world.elastic.bounds import Bounds
+from distopt.world.elastic.coordinator import Coordinator
 from elastic.plain import assert_undisturbed
 from elastic.support import QUICK, Job, list_hosts, run, write_script
 from hosts.namespaces import hosts_or_skip
@@ -245,17 +247,33 @@ def test_below_the_least_ranks_the_job_waits_saves_and_fails(tmp_path):
 
 @pytest.mark.full
 def test_a_host_that_is_cut_off_is_dropped_and_comes_back(tmp_path):
-    flags = "-np 3 --min-np 1 -H host0:2,host1:1 --blacklist-cooldown-range 1 1"
+    flags = "-np 3 --min-np 1 -H host0:2,host1:1 --blacklist-cooldown-range 0.5 1"
     with hosts_or_skip(2) as hosts:
         env = {**QUICK, **hosts.environment()}
         with Job(tmp_path, flags, ENDLESS, env, hosts.enter(0)) as job:
             job.of_size(3)
             hosts.cut(1)
             assert {each["host"] for each in job.of_size(2)} == {"host0"}
+            # Each attempt holds up the others, so the attempts must become rarer.
+            wait_until(lambda: "no new worker for 1 s" in job.err, lambda: job.err)
             hosts.mend(1)
             job.of_size(3, after=2)
             assert job.finish() == 0 and "on host1 cannot reach the other hosts" in job.err
     assert_undisturbed(tmp_path)
+
+
+def test_of_two_equal_hosts_the_younger_is_dropped_whichever_has_the_last_commit():
+    coordinator = Coordinator(Bounds(2, 1, 2))
+    for worker, host in enumerate(["older", "younger"]):
+        coordinator.add(worker, host, 1)
+    for worker in (0, 1):
+        coordinator.answer(worker, "found")
+    for worker, commit in (0, 4), (1, 5):
+        coordinator.answer(worker, "join", 1, commit, [], False)
+    assert coordinator.members == [1, 0]
+    for worker, commit, other_rank in (0, 4, 0), (1, 5, 1):
+        coordinator.answer(worker, "join", 2, commit, [other_rank], False)
+    assert [drop.worker for drop in coordinator.tick()] == [1] and coordinator.members == [0]
 
 
 def test_without_np_the_job_takes_all_slots(tmp_path):

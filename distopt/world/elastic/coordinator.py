@@ -90,6 +90,11 @@ class Coordinator:
         """The workers of the last generation by rank, with those that have ended since."""
         return self._generation.members
 
+    @property
+    def has_committed(self) -> bool:
+        """Whether the last generation has, so that its members are known to reach each other."""
+        return self._commit > self._generation.commit
+
     def add(self, worker: int, host: str, slots: int) -> int:
         """Returns its slot on that host, which is its local rank for life."""
         taken = {each.slot for each in self._workers.values() if each.host == host}
@@ -257,7 +262,7 @@ class Coordinator:
     def _form(self, members: list[int], failure: str | None) -> None:
         last, limit = self._generation, self._bounds.reset_limit
         has_only_grown = set(members) > set(last.members)
-        self._fruitless = 0 if self._commit > last.commit else self._fruitless + 1 - has_only_grown
+        self._fruitless = 0 if self.has_committed else self._fruitless + 1 - has_only_grown
         if self._fruitless >= _MOST_LOSSES_WITHOUT_PROGRESS:
             failure = (
                 f"Ranks were lost {self._fruitless} times between two commits. Look for a crash or "
@@ -310,7 +315,9 @@ class Coordinator:
         }
         counts = Counter(host for pair in disputes if len(pair) == 2 for host in pair)
         holders = Counter(m.host for m in members if m.arrival and m.arrival.commit > NO_COMMIT)
-        youngest_first = reversed(dict.fromkeys(each.host for each in members))
+        # Not by rank: a cut within a commit puts the side that has completed it first.
+        by_age = (self._workers[member].host for member in sorted(self.members))
+        youngest_first = reversed(dict.fromkeys(by_age))
         if counts:
             host = max(youngest_first, key=lambda host: (counts[host], -holders[host]))
             for worker in [w for w, each in self._workers.items() if each.host == host]:
