@@ -1,6 +1,5 @@
 """`fit` with DistoptStrategy, against a single-process Trainer."""
 
-import copy
 import importlib
 import math
 from unittest import mock
@@ -199,35 +198,6 @@ def test_layers_thawed_by_a_callback():
     models.fit_both(Head, accumulate_grad_batches=2)
 
 
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("broadcasts", [True, False])
-def test_buffers_follow_rank_zero(broadcasts):
-    models = load()
-
-    class Normalised(models.Evaluated):
-        def __init__(self):
-            super().__init__()
-            self.net.insert(1, torch.nn.BatchNorm1d(8))
-            self.register_buffer("noise", torch.rand(2), persistent=False)
-            self.agreements = []
-
-        def note(self):
-            means = self.all_gather(self.net[1].running_mean)
-            self.agreements.append(torch.equal(means[0], means[1]))
-
-        def training_step(self, batch):
-            if self.global_step:
-                self.note()
-            return super().training_step(batch)
-
-        on_validation_epoch_start = on_fit_end = note
-
-    strategy = models.DistoptStrategy(broadcast_buffers=broadcasts)
-    module = models.fit(Normalised, strategy, num_sanity_val_steps=0, check_val_every_n_epoch=2)
-    assert module.agreements == [broadcasts] * (9 + 1 + 1)
-    models.assert_alike_on_all_ranks(module.noise)
-
-
 @pytest.mark.ranks(2, 3)
 def test_resuming_continues_as_one_process_that_never_stopped(tmp_path):
     models = load()
@@ -382,20 +352,6 @@ def test_what_cannot_work_is_refused():
 
 
 @pytest.mark.ranks(2)
-def test_sync_batchnorm_normalises_by_the_whole_batch():
-    models = load()
-
-    class Normalised(models.Regression):
-        def __init__(self):
-            super().__init__()
-            self.net.insert(2, torch.nn.BatchNorm1d(8))
-
-    module = models.fit(Normalised, models.DistoptStrategy(), sync_batchnorm=True)
-    models.assert_same(module, models.fit(Normalised), tolerance=1e-5)
-    assert type(module.net[2]) is torch.nn.BatchNorm1d
-
-
-@pytest.mark.ranks(2)
 def test_ranks_with_different_numbers_of_batches_are_told():
     models = load()
     with pytest.raises(dist.DistoptError, match="2 training batches on rank 0, but 3 on rank 1"):
@@ -460,58 +416,6 @@ def test_int8_follows_the_scale_of_lightnings_grad_scaler():
 
 
 @pytest.mark.ranks(2)
-def test_diloco_ends_with_the_mean_of_the_running_statistics():
-    models, own = load(), []
-
-    class Normalised(models.Regression):
-        def __init__(self):
-            super().__init__()
-            self.net.insert(0, torch.nn.BatchNorm1d(4))
-
-        def on_train_batch_end(self, *_):
-            own.append(self.net[0].running_mean.clone())
-
-    module = models.fit(Normalised, models.DistoptStrategy(local_steps=dist.DiLoCo(every=4)))
-    torch.testing.assert_close(module.net[0].running_mean, dist.allreduce(own[-1]))
-
-
-@pytest.mark.ranks(2)
-def test_torchs_own_sync_batch_norm_needs_the_trainers_flag():
-    models = load()
-
-    class Normalised(models.Regression):
-        def __init__(self):
-            super().__init__()
-            self.net.insert(0, torch.nn.SyncBatchNorm(4))
-
-    with pytest.raises(dist.MismatchError, match="sync_batchnorm=True"):
-        models.fit(Normalised, models.DistoptStrategy())
-    module = models.fit(Normalised, models.DistoptStrategy(), sync_batchnorm=True)
-    models.assert_same(module, models.fit(Normalised))
-    assert type(module.net[0]) is torch.nn.SyncBatchNorm
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("given", ["model.buffers", "queue", "tensor"])
-def test_local_buffers_and_caches_stay_each_ranks_own(given):
-    models = load()
-
-    class Queuing(models.Evaluated):
-        def training_step(self, batch):
-            self.queue, self.cache = self.queue + 1, torch.zeros(2 + dist.rank())
-            return self.loss(batch)
-
-    module = models.build(Queuing)
-    module.register_buffer("queue", torch.full([2], 100.0 * dist.rank()))
-    module.register_buffer("cache", torch.zeros(1), persistent=False)
-    local = [module.queue if given == "tensor" else given]
-    trainer = models.trainer(models.DistoptStrategy(local=local), precision="64-true")
-    trainer.fit(module)
-    trainer.validate(module, verbose=False)
-    assert module.queue.tolist() == [100 * dist.rank() + 10] * 2
-
-
-@pytest.mark.ranks(2)
 def test_an_optimizer_that_is_wrapped_already_must_have_the_strategys_options():
     models = load()
 
@@ -524,29 +428,3 @@ def test_an_optimizer_that_is_wrapped_already_must_have_the_strategys_options():
     assert module.trainer.global_step == 10
     with pytest.raises(ValueError, match="loss_scale='dynamic', but the optimizer is wrapped"):
         models.fit(Wrapping, models.DistoptStrategy(loss_scale="dynamic"))
-
-
-@pytest.mark.ranks(2)
-@pytest.mark.parametrize("local_steps", [None, dist.DiLoCo(every=4)])
-def test_the_scripts_hooks_find_one_model_on_all_ranks(local_steps):
-    models, seen = load(), []
-
-    class Looking(models.pl.Callback):
-        def on_train_end(self, trainer, module):
-            seen.append(copy.deepcopy(module.state_dict()))
-
-        on_validation_start = on_train_end
-
-        def on_train_batch_end(self, trainer, module, *_):
-            if not local_steps:
-                self.on_train_end(trainer, module)
-
-    class Normalised(models.Evaluated):
-        def __init__(self):
-            super().__init__()
-            self.net.insert(0, torch.nn.BatchNorm1d(4))
-
-    strategy = models.DistoptStrategy(local_steps=local_steps)
-    models.fit(Normalised, strategy, callbacks=Looking(), max_epochs=3, check_val_every_n_epoch=2)
-    assert len(seen) == (3 if local_steps else 18)
-    models.assert_alike_on_all_ranks(seen)

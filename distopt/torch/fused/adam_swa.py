@@ -283,7 +283,7 @@ class FusedAdamSWA(Optimizer):
     @untraced
     @torch.no_grad()
     def _adam_swa_step(self, scale: float | Tensor) -> None:
-        self._buffers()  # refuses them before anything has changed
+        buffers = self._buffers()  # refuses them before anything has changed
         rows: list[Row] = []
         stepped: list[tuple[Tensor, dict[str, Any]]] = []
         changed: list[Tensor] = []
@@ -316,13 +316,12 @@ class FusedAdamSWA(Optimizer):
             if state["step"] == 1:
                 self.state[master] = state
         note_writes(changed)
-        self._end_step()
+        self._end_step(*buffers)
 
     @torch.no_grad()
-    def _end_step(self) -> None:
+    def _end_step(self, sources: list[Tensor], copies: list[Tensor]) -> None:
         for group in self.param_groups:
             group["n_averaged"] += 1
-        sources, copies = self._buffers()
         if sources:
             torch._foreach_copy_(copies, sources)
 

@@ -81,7 +81,7 @@ def run_pass(loss: Tensor, factor: float, options: dict[str, Any]) -> None:
     """
     with torch.enable_grad(), contextlib.ExitStack() as hooks:
         if not factor:
-            if not (has_collective(loss) or (any(_custom_functions(loss)) and loss.isfinite())):
+            if not (any(_custom_functions(loss)) and (has_collective(loss) or loss.isfinite())):
                 return
             for node in nodes_of(loss):
                 hooks.enter_context(node.register_hook(_without_nans))

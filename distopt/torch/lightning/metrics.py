@@ -133,12 +133,17 @@ def _agreed(number: Any) -> Any:
     return number if (by_rank == own).all() else by_rank.mean(0)
 
 
-def _gather(name: str, tensor: Tensor, group: Any = None) -> list[Tensor]:
+def _by_rank(name: str, own: Any, device: torch.device | str) -> list[Any]:
     """As objects, since the ranks' states can differ in any dimension, and in dtype if empty."""
-    own = tensor.detach().to("cpu", copy=True)
-    gathered = [part.to(tensor.device) for part in dist.allgather_object(own, name)]
-    gathered[dist.rank()] = tensor  # keeps its graph
+    # Copies, since the pickle of a view holds all of its base.
+    sent = apply_to_collection(own, Tensor, lambda each: each.detach().to("cpu", copy=True))
+    gathered: list[Any] = move_data_to_device(dist.allgather_object(sent, name), device)
+    gathered[dist.rank()] = own  # keeps its graph
     return gathered
+
+
+def _gather(name: str, tensor: Tensor, group: Any = None) -> list[Tensor]:
+    return _by_rank(name, tensor, tensor.device)
 
 
 def _gather_lists(name: str, metric: Metric) -> dict[str, list[Any]]:
@@ -150,10 +155,6 @@ def _gather_lists(name: str, metric: Metric) -> dict[str, list[Any]]:
     }
     if not own:
         return {}
-    # Copies, since the pickle of a view holds all of its base.
-    sent = apply_to_collection(own, Tensor, lambda each: each.detach().to("cpu", copy=True))
-    device = "cpu" if metric.compute_on_cpu else metric.device
-    by_rank = move_data_to_device(dist.allgather_object(sent, name), device)
-    by_rank[dist.rank()] = own  # keeps its graph
+    by_rank = _by_rank(name, own, "cpu" if metric.compute_on_cpu else metric.device)
     turns = {key: itertools.zip_longest(*(each[key] for each in by_rank)) for key in own}
     return {key: [each for turn in turns[key] for each in turn if each is not None] for key in own}

@@ -92,7 +92,7 @@ class _AdamSwa(Kernel):
         optimizer._check_sharded_step()
 
     def end_step(self, optimizer: Any) -> None:
-        optimizer._end_step()
+        optimizer._end_step(*optimizer._buffers())
 
 
 def _common(group: Group, factor: float) -> dict[str, Any]:
