@@ -100,6 +100,8 @@ class Limits:
 
         In an elastic job, they count as lost after `drop`.
         """
+    @property
+    def silence(self) -> float: ...
 
 class Abort:
     """A way to end the job: by the network, or else by this process's end, perhaps `by_signal`.

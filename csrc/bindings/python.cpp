@@ -249,7 +249,8 @@ void bind_engine(nb::module_& module) {
             if (drop) self->drop = Seconds(*drop);
           },
           "warning"_a, "timeout"_a.none(), "print_warnings"_a, "idle_ranks_answer"_a,
-          "silence"_a = nb::none(), "drop"_a = nb::none());
+          "silence"_a = nb::none(), "drop"_a = nb::none())
+      .def_prop_ro("silence", [](const Limits& self) { return self.silence.count(); });
 
   nb::class_<PyEngine>(module, "Engine")
       .def(nb::init<const Wiring&, std::vector<std::string>, const Limits&>(), "wiring"_a,

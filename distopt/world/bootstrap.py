@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from distopt import _core
 from distopt.base.errors import MismatchError
-from distopt.world.deadlines import alarm
+from distopt.world.deadlines import alarm, limits_of
 from distopt.world.settings import Settings
 
 T = TypeVar("T")
 
 
 class Bootstrap(ABC):
-    """The job, or a part of it. All of its ranks make each call that involves the others."""
+    """The job, or a part of it. All of its ranks make each call that involves the others.
+
+    Of those, the ones that take no `Settings` would wait for ever, so make them in a `deadline`.
+    """
 
     rank: int
     size: int
@@ -41,6 +45,14 @@ class Bootstrap(ABC):
     @abstractmethod
     def on_this_host(self) -> contextlib.AbstractContextManager[Bootstrap]:
         """The ranks that can share memory with this one, in their order."""
+
+    def deadline(
+        self, settings: Settings, awaited: str = "all ranks to connect"
+    ) -> contextlib.AbstractContextManager[None]:
+        """For calls to which all ranks are known to have come, so that a late one has stopped."""
+        seconds = settings.timeout_seconds or limits_of(settings, False).silence
+        limited = dataclasses.replace(settings, timeout_seconds=seconds)
+        return alarm(awaited, limited, self.aborter())
 
     @contextlib.contextmanager
     def subset(self, ranks: list[int], settings: Settings, what: str) -> Iterator[Bootstrap]:

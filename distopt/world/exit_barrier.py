@@ -21,8 +21,9 @@ class ExitBarrier:
     """
 
     def __init__(self, everyone: Bootstrap, settings: Settings) -> None:
+        self._settings = settings
         self._job = job = everyone.duplicate(settings)
-        with deadlines.alarm("all ranks to connect", settings, job.aborter()):
+        with job.deadline(settings):
             hosts = job.allgather(socket.gethostname())
         wiring = _core.Wiring(job.rank, [0] * job.size, job.network(), NO_SEGMENT, True, True)
         patient = dataclasses.replace(settings, timeout_seconds=None)
@@ -42,12 +43,13 @@ class ExitBarrier:
         self._engine.wait_until_closed()
         if not self._engine.closed:
             self._engine.run(_core.Request(BARRIER, [], None, "exit"))  # raises what broke it
-        while not clear_away(broken):
-            time.sleep(0.001)
-        all_are_clear = self._job.begin_barrier()
-        while not all_are_clear():
-            clear_away(broken)
-            time.sleep(0.001)
+        with self._job.deadline(self._settings, "all ranks to disconnect"):
+            while not clear_away(broken):
+                time.sleep(0.001)
+            all_are_clear = self._job.begin_barrier()
+            while not all_are_clear():
+                clear_away(broken)
+                time.sleep(0.001)
         clear_away(broken)
         self._job.close()
 

@@ -55,7 +55,7 @@ class Group:
         if members.size == 1:
             return Group.alone(settings, own_rank)
         bootstrap = members.duplicate(settings)
-        with deadlines.alarm("all ranks to connect", settings, bootstrap.aborter()):
+        with bootstrap.deadline(settings):
             place, engine, transport, neighbours, mesh = _connect(bootstrap, settings, world)
         return Group(place, engine, transport, bootstrap, settings, own_rank, neighbours, mesh)
 

@@ -209,8 +209,10 @@ def _open(world: Group, sets: list[ProcessSet]) -> None:
         except DistoptError as error:
             problem = str(error)
     with exits.connecting():
-        own = registry.reports_of(sets, world), problem
-        by_rank = world.bootstrap.allgather(own) if world.bootstrap else [own]
+        by_rank = [(registry.reports_of(sets, world), problem)]
+        if world.bootstrap:
+            with world.bootstrap.deadline(settings):
+                by_rank = world.bootstrap.allgather(by_rank[0])
         reports, problems = zip(*by_rank, strict=True)
         if problems[0]:
             raise DistoptError(problems[0])

@@ -6,6 +6,7 @@ wrong set is an error on every rank.
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import zlib
 from collections.abc import Sequence
@@ -143,7 +144,10 @@ def register(
 
 def _connect(registration: Registration | None, world: Group) -> None:
     assert world.bootstrap  # a job of one has no set but the global one
-    with world.bootstrap.split(registration.number if registration else None) as members:
+    part = registration.number if registration else None
+    with contextlib.ExitStack() as stack:
+        with world.bootstrap.deadline(world.settings):
+            members = stack.enter_context(world.bootstrap.split(part))
         if registration and members:
             group = Group.connect(members, world.settings, world)
             group.engine.belong_to(world.engine, registration.number, registration.ranks)

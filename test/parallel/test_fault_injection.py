@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from commands import assert_no_new_segment, none_left_of, segments_in, wait_until
+from harness.launchers import LAUNCHED_RANK
 from hosts.namespaces import hosts_or_skip
 
 _RANK = Path(__file__).with_name("faulty_rank.py")
@@ -114,6 +115,57 @@ def test_a_fault_while_the_segment_is_set_up(jobs, tmp_path, fault):
         (tmp_path / "go").touch()
         assert jobs.finish(job, _DEADLINE + _SLACK).status != 0
     assert_no_new_segment([Path("/dev/shm")], before)
+
+
+_STOPS_BEFORE_A_WAIT = f"""
+    import atexit, itertools, os, signal, sys, time
+
+    def mark_end_of_phase():
+        os.write(1, f"phase ends at {{waits[-1]}}\\n".encode() * is_victim)
+
+    atexit.register(mark_end_of_phase)  # before the import, to run after distopt's own
+    import distopt
+    from distopt.world.mpi.communicator import Communicator
+    from distopt.world.zeromq.peers import Peers
+
+    is_victim, waits = {LAUNCHED_RANK} == 1, [0]
+
+    def count(library, name):
+        def counted(*arguments, wait=getattr(library, name)):
+            waits.append(len(waits))
+            if is_victim and waits[-1] == int(sys.argv[1]):
+                os.write(1, b"stopping\\n")
+                os.kill(os.getpid(), signal.SIGSTOP)
+                time.sleep(600)  # Open MPI wakes a stopped rank before it ends it
+            return wait(*arguments)
+
+        setattr(library, name, counted)
+
+    for library in (Communicator, Peers):
+        for name in ("allgather", "begin_barrier", "duplicate", "on_this_host", "split"):
+            count(library, name)
+
+    # The deadline is not meant for the start of Python.
+    marks = [f"{{sys.argv[1]}} {{each}}" for each in (is_victim, not is_victim)]
+    open(marks[0], "w").close()
+    while not os.path.exists(marks[1]):
+        time.sleep(0.01)
+    distopt.init()
+    mark_end_of_phase()
+    distopt.add_process_set([0])
+    mark_end_of_phase()
+"""
+
+
+def test_every_wait_outside_the_engine_has_the_deadline(jobs, request):
+    env = {"DISTOPT_TIMEOUT_SECONDS": "5", "DISTOPT_GRACE_SECONDS": "0"}
+    whole = jobs.run(_STOPS_BEFORE_A_WAIT, args=[0], env=env)
+    last_waits = sorted(map(int, set(re.findall(r"phase ends at (\d+)", whole.output))))
+    assert whole.status == 0 and len(last_waits) == 3  # of init(), the set and the exit
+    for wait in range(1, last_waits[-1] + 1) if request.config.option.full else last_waits:
+        outcome = jobs.run(_STOPS_BEFORE_A_WAIT, args=[wait], env=env, timeout=5 + _SLACK)
+        assert outcome.status != 0 and "stopping\n" in outcome.output
+        assert "raise DISTOPT_TIMEOUT_SECONDS" in outcome.output
 
 
 def ranks_on(hosts):

@@ -129,7 +129,11 @@ def test_a_slow_rank_is_named_by_one_rank_and_waited_for(jobs, transport):
 )
 def test_a_deadline_follows_the_warning_and_ends_the_job(jobs, transport, stall, words):
     body = f"""
+        open(f"{{rank}} is through init()", "w").close()
         if rank == 1:
+            # ZeroMQ sends from a thread, so a stop could hold back this rank's last message.
+            while not os.path.exists("0 is through init()"):
+                time.sleep(0.01)
             {stall}
         values = np.ones(3)
         for _ in range(2):
