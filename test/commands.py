@@ -73,7 +73,7 @@ def none_left_of(process):
     members = psutil.Process(process.pid).children(recursive=True)
 
     def survivors():
-        return [member for member in members if _is_alive(member)]
+        return [member for member in members if is_alive(member)]
 
     try:
         yield
@@ -93,7 +93,7 @@ def assert_no_new_segment(folders, before):
     wait_until(lambda: segments_in(folders) <= before, lambda: segments_in(folders) - before, 10)
 
 
-def _is_alive(process):
+def is_alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:

@@ -147,7 +147,7 @@ bool Engine::withdraw() {
 
 void Engine::enqueue(std::shared_ptr<Request> request) {
   const std::thread::id self = std::this_thread::get_id();
-  if (driver_ == self) {
+  if (is_in_handler()) {
     throw Error(title_of(*request) +
                 " was called from a signal handler that interrupted another collective. "
                 "Set a flag in the handler, and act on it in the training loop.");
@@ -185,8 +185,14 @@ void Engine::await(Lock& lock, Request& request, Clock::time_point now,
   if (request.error) std::rethrow_exception(request.error);
 }
 
+// Nothing else lets a thread call the engine while it drives or waits.
+bool Engine::is_in_handler() const {
+  const std::thread::id self = std::this_thread::get_id();
+  return driver_ == self || std::ranges::count(waits_, self, &Wait::thread) > 0;
+}
+
 void Engine::refuse_wait_in_handler() const {
-  if (driver_ == std::this_thread::get_id()) {
+  if (is_in_handler()) {
     throw Error("A signal handler cannot wait for a collective while another is under way.");
   }
 }

@@ -109,6 +109,7 @@ class Engine {
   bool has_news() const;
   bool blocked() const;
   bool first_thread_waits() const;
+  bool is_in_handler() const;
   void refuse_wait_in_handler() const;
   const Request* awaited() const;
   Clock::duration time_blocked(const Request& request, Clock::time_point now) const;

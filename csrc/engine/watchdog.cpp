@@ -113,6 +113,12 @@ void Watchdog::watch(const Request* awaited, Clock::time_point since) {
     probed_ = false;
   }
   const Clock::time_point now = Clock::now();
+  // No probe tells any more who is silent, but all ranks are known to be closing.
+  if (closing_since_ && now - *closing_since_ >= limits_.timeout.value_or(limits_.silence)) {
+    throw StallError(group_.list({rank_}) + " has waited " + in_seconds(now - *closing_since_) +
+                     " for all ranks to disconnect. Look for one that is stopped or cut off; if "
+                     "they are only slow, raise DISTOPT_TIMEOUT_SECONDS.");
+  }
   const Clock::duration time_to_answer = ticks(std::min(Seconds{2}, period / 2));
   if (!probed_ && now >= next_report_ - time_to_answer) {
     for (std::size_t rank = 0; rank < peers_.size(); ++rank)
@@ -153,7 +159,7 @@ Chain Watchdog::trace(const Request& awaited, std::uint64_t matches) {
 }
 
 void Watchdog::probe(int rank, std::uint64_t key) {
-  if (!probing_ || rank == rank_ || std::exchange(peers_[rank].asked, true)) return;
+  if (closing_since_ || rank == rank_ || std::exchange(peers_[rank].asked, true)) return;
   send(rank, {Notice::Probe, 0, key, {}, {}});
 }
 

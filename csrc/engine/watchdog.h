@@ -102,7 +102,7 @@ class Watchdog {
 
   // To close, each rank stops probing, waits until it is settled, joins a barrier, and then closes.
   // No message is left in the network, which MPI would complain of.
-  void stop_probing() { probing_ = false; }
+  void stop_probing() { closing_since_ = Clock::now(); }
   bool settled();
   void close();
 
@@ -145,7 +145,7 @@ class Watchdog {
   std::optional<Network::Ticket> listening_;
   std::list<Sent> sent_;
   std::vector<Peer> peers_;
-  bool probing_ = true;
+  std::optional<Clock::time_point> closing_since_;
   bool heard_of_failure_ = false;
 
   // The present wait.

@@ -188,11 +188,13 @@ class _Run:
         if self._has_sigterm:  # a loader's handler would raise for each worker that has got it too
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         save()
+        own_saver = self._saver if lifecycle.current_place().rank == 0 else None
+        if own_saver:
+            logger.warning("after SIGTERM, the state is saved in %r.", str(own_saver.folder))
         if self._seat and not self._has_sigterm:
             raise HostsUpdatedInterrupt
-        if self._saver and lifecycle.current_place().rank == 0:
-            logger.warning("after SIGTERM, the state is saved in %r.", str(self._saver.folder))
-            self._saver.close()
+        if own_saver:
+            own_saver.close()
         generations.leave()
         raise SystemExit(TERMINATED)
 

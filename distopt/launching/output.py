@@ -117,6 +117,8 @@ class Stream:
     def _take(self, piece: bytes) -> list[tuple[int, bytes]]:
         """The speaker's line, if `piece` completes it."""
         rank = self._speaker
+        if self._name == "stdout" and rank != LAUNCHER:  # it can overtake STARTED, on stderr
+            self.started.add(rank)
         held = self._held.setdefault(rank, _HalfLine())
         held.text += piece
         if piece.endswith(b"\n"):

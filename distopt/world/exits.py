@@ -185,16 +185,17 @@ def _await_other_ranks(job: Bootstrap, settings: Settings) -> None:
         if _barrier is None:  # no rank is through init(), so none has anything to save
             mpi.abort(_status or 1) if job.library == "mpi" else job.aborter()(_status or 1)
         fail("connecting to the other ranks failed or was interrupted.")
+    _fail_for_broken_groups()  # already, since an earlier group may wait long for a stopped rank
     close_left_groups(wait=True)
+    _fail_for_broken_groups()
     broken, barrier = _left.copy(), _barrier
     _left.clear()
     _barrier = None
-    if not all(group.engine.interrupted for group in broken) and _status != _INTERRUPTED:
-        fail("the job has failed, so this rank's exit status is 1.")
-    elif broken:
+    if broken:
         _alarm = _alarm or _wait_for_others(settings, None)
-    if barrier is None:  # MPI_Finalize is then where the ranks wait
+    if barrier is None:  # the ranks then wait where they close the network
         clear_away(broken)
+        _has_met_at_exit = settings.is_elastic and not broken
         return
     try:
         barrier.wait(broken)
@@ -204,8 +205,15 @@ def _await_other_ranks(job: Bootstrap, settings: Settings) -> None:
         fail(str(error))
         threading.Event().wait()  # nothing tells any more whether the others still work
     _has_met_at_exit = True
-    if broken:  # in case MPI_Finalize waits for a message that was dropped
+    # MPI_Finalize may wait for a message that was dropped, but an abort beside it can hang.
+    if broken or _has_failed:
         _alarm = _wait_for_others(settings, max(settings.grace_seconds, GRACE_SECONDS))
+
+
+def _fail_for_broken_groups() -> None:
+    engines = [group.engine for group in _left if not group.engine.closed]
+    if any(each.broken and not each.interrupted for each in engines) and _status != _INTERRUPTED:
+        fail("the job has failed, so this rank's exit status is 1.")
 
 
 def end_process(shutdown: Callable[[], None]) -> None:

@@ -116,8 +116,8 @@ def enter_generation(world: Group | None) -> None:
     registry.end_all()
     _world, _place = world, _seat.place
     workers.hand_down(_place, is_launched=True)
-    if world and world.bootstrap:
-        exits.watch_over_exit(world.bootstrap, world.settings, lambda: _world)
+    if world and world.bootstrap and _seat.everyone:
+        exits.watch_over_exit(_seat.everyone, world.settings, lambda: _world)
 
 
 def resume_timeline() -> None:

@@ -32,6 +32,7 @@ exec 3<&0
     printf 'distopt: %s %s. %s\n' "$1" "$what" "$2" >&2
     shift 2
     sleep "$grace"
+    [ "$stat" ] || sleep 1  # the first abort sets the job's status, so let one that knows it win
     echo "cmd=abort exitcode=$((code ? code : 1))"
     "$@"
 } <&3 &

@@ -101,9 +101,11 @@ def test_sigterm_after_the_last_commit_and_in_a_forked_child(tmp_path):
 
         @distopt.elastic.run
         def work(state):
-            child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+            forking = multiprocessing.get_context("fork")
+            has_begun = forking.Event()  # Python forgets a signal that comes sooner
+            child = forking.Process(target=lambda: (has_begun.set(), time.sleep(60)))
             child.start()
-            time.sleep(0.1)
+            has_begun.wait()
             child.terminate()
             child.join()
             state.step = child.exitcode

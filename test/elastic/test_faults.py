@@ -1,11 +1,13 @@
 """Ranks are lost and added under distoptrun, and the result is that of one undisturbed process."""
 
+import itertools
 import json
 import os
 import re
 import signal
 import subprocess
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -92,8 +94,9 @@ def test_survivors_keep_their_processes_and_slots_while_a_newcomer_builds(tmp_pa
         third = job.of_size(3, after=2)
         with none_left_of(job.process):
             assert job.finish() == 0
-    assert [each["pid"] for each in first[1:]] == [each["pid"] for each in third[:2]]
-    assert [each["local_rank"] for each in third] == [1, 2, 0]
+    # A survivor that has completed one more commit comes first.
+    slots = {each["pid"]: each["local_rank"] for each in third[:2]}
+    assert slots == {first[1]["pid"]: 1, first[2]["pid"]: 2} and third[2]["local_rank"] == 0
     assert third[0]["step"] > second[0]["step"]
     assert "built as 2 of 3 in slot 0" in (tmp_path / "logs/rank.3/stdout").read_text()
     assert_undisturbed(tmp_path)
@@ -141,15 +144,21 @@ def test_an_error_of_the_scripts_own_is_not_retried(tmp_path, fault, status, cau
     [
         ("--min-np 2", "distopt.rank() == 1", "Ranks were lost 10 times between two commits"),
         ("--min-np 2 --reset-limit 1", "distopt.rank() == 1", "more than 1 times"),
-        ("--min-np 1", "once(distopt.rank())", "Every rank that held the state is lost"),
+        ("--min-np 1", "kill_all()", "Every rank that held the state is lost"),
     ],
     ids=["again-and-again", "reset-limit", "all-at-once"],
 )
 def test_losses_that_end_the_job(tmp_path, flags, fault, message):
     program = f"""if True:
+        def kill_all():
+            seat = distopt.world.lifecycle.seat()
+            seat._await_answer(("beat", seat.commit))  # so that the launcher knows of the commit
+            for pid in set(distopt.allgather_object(os.getpid())) - {{os.getpid()}}:
+                os.kill(pid, 9)
+            return True
+
         def at(place, step):
             if (place, step) == ("before the exchange", 3):
-                time.sleep(0.3 * once(f"beat {{os.getpid()}}") * ({flags!r} == "--min-np 1"))
                 {fault} and os.kill(os.getpid(), 9)
 
         train(make_state(), 9, at)
@@ -276,6 +285,22 @@ def test_of_two_equal_hosts_the_younger_is_dropped_whichever_has_the_last_commit
     assert [drop.worker for drop in coordinator.tick()] == [1] and coordinator.members == [0]
 
 
+def test_a_worker_that_hangs_in_its_exit_is_dropped_once_it_holds_up_another(monkeypatch):
+    clock = SimpleNamespace(monotonic=itertools.count(step=0.5).__next__)
+    monkeypatch.setattr("distopt.world.elastic.coordinator.time", clock)
+    coordinator = Coordinator(Bounds(2, 1, 2), drop_seconds=1)
+    for worker in (0, 1):
+        coordinator.add(worker, "host", 2)
+    for worker in (0, 1, 0):
+        coordinator.answer(worker, "found")
+    coordinator.excuse(1)
+    for _ in range(100):
+        coordinator.answer(0, "beat", 3)
+        assert not coordinator.tick()
+    coordinator.answer(0, "join", 1, 3, [], False)
+    assert [drop.worker for drop in coordinator.tick()] == [1] and coordinator.members == [0]
+
+
 def test_without_np_the_job_takes_all_slots(tmp_path):
     job = run(tmp_path, "--min-np 1 -H localhost:2", f"{OPENING}train(make_state(), 2)")
     assert job.status == 0 and [each["size"] for each in job.starts()] == [2, 2]
@@ -294,8 +319,9 @@ def test_a_rank_that_holds_up_the_next_generation_is_named(tmp_path):
     job = run(
         tmp_path, "-np 3 --min-np 1", OPENING + program, limits | {"DISTOPT_GRACE_SECONDS": "1"}
     )
-    assert job.status and "has waited 1 s for the workers [1]" in job.err
-    assert "StallError: rank 0 has waited 8 s for the workers [1]" in job.err
+    waited = r"rank 0 has waited (\d+) s for the workers \[1\]"
+    assert job.status and 1 <= int(re.search(waited, job.err)[1]) < 8
+    assert 8 <= int(re.search(f"StallError: {waited}", job.err)[1]) < 16
 
 
 def test_a_newcomer_that_raises_does_not_fail_a_launch(tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ PROGRAM = """if True:
             if state.step in (7, 14):
                 die_once(state.step, state.step % 2)
             state.commit()
-            if state.step == 22:
+            if state.step >= 22:
                 await_ranks(state, 3)
             if state.step == 30 and "one step" in NAMES:
                 left = (1 - formulas.LR) ** 30

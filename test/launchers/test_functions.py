@@ -14,6 +14,7 @@ import pytest
 from nbclient import NotebookClient
 
 import distopt
+from commands import is_alive, wait_until
 from harness.launchers import TESTS, base_environment
 from hosts.namespaces import hosts_or_skip
 from launchers.support import PLAIN
@@ -66,6 +67,7 @@ def test_the_first_failure_is_raised(before, after, kind, message):
         is_victim = os.environ["HOROVOD_RANK"] == "1"
         exec(before * is_victim, names)
         distopt.init()
+        distopt.barrier()  # all are through init()
         exec(after * is_victim, names)
         distopt.barrier()
 
@@ -105,8 +107,13 @@ def test_ctrl_c_ends_the_ranks_and_their_children(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         distopt.launch(work)
     signal.signal(signal.SIGUSR2, former)
-    pids = {int(pid) for path in tmp_path.iterdir() for pid in path.name.split()}
-    assert all(each.status() == "zombie" for each in psutil.process_iter() if each.pid in pids)
+    ranks, children = zip(*(path.name.split() for path in tmp_path.iterdir()), strict=True)
+
+    def survivors(pids):
+        return [each for each in psutil.process_iter() if str(each.pid) in pids and is_alive(each)]
+
+    assert not survivors(ranks)
+    wait_until(lambda: not survivors(children), seconds=5)  # they are killed, but not waited for
 
 
 def test_the_example_notebook_in_a_real_kernel(tmp_path):

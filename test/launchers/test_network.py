@@ -279,9 +279,13 @@ def test_with_no_launcher_all_name_a_killed_rank_whose_worker_lives_on(jobs, tmp
     ],
 )
 def test_the_first_cause_is_printed_last(tmp_path, fault, status, cause):
-    program = (
-        f"import os, distopt; distopt.init(); distopt.rank() == 2 and {fault}; distopt.barrier()"
-    )
+    program = f"""if True:
+        import os, distopt
+        distopt.init()
+        distopt.barrier()  # all are through init()
+        distopt.rank() == 2 and {fault}
+        distopt.barrier()
+    """
     job = run([*DISTOPTRUN, "--gloo", "-np", 3, sys.executable, "-c", program], tmp_path, {})
     assert job.status == status and job.err.count("Error: barrier ") == 2
     assert re.search(rf"\ndistoptrun: the first failure: rank 2 on \S+ {cause}\.\n\Z", job.err)

@@ -59,6 +59,7 @@ def test_a_lost_worker_and_horovods_executor(run_on_ray):
     run_on_ray("""
         def die():
             distopt.init()
+            distopt.barrier()  # all are through init()
             distopt.rank() == 1 and os._exit(1)
             distopt.barrier()
 

@@ -4,6 +4,7 @@
 
 #include "errors.h"
 #include "harness.h"
+#include "transport/wiring.h"
 
 namespace distopt::test {
 namespace {
@@ -132,6 +133,63 @@ const Test slow_handler("probes of a rank whose wait runs a slow signal handler"
                         },
                         2,
                         {.warning = 100ms, .timeout = {}, .silence = 1s, .print_warnings = false});
+
+const Test calling_handler(
+    "a collective in a signal handler, whichever thread drives",
+    [](Engine& engine) {
+      static std::atomic<int> refusals;
+      const int before = refusals;
+      sum_ones(engine, 1);
+      std::vector<float> values(5);
+      const auto request = request_over(Kind::Allreduce, values);
+      const auto handler = [&] {
+        if (engine.rank() != 0 || refusals != before) return;
+        check_throws<Error>([&] { sum_ones(engine, 1); }, "called from a signal handler");
+        ++refusals;
+      };
+      while (engine.rank() != 0 && refusals == before) std::this_thread::sleep_for(1ms);
+      engine.submit(request);
+      std::this_thread::sleep_for(engine.size() % 2 * 20ms);
+      engine.wait(*request, handler);
+    },
+    2);
+
+// Loses all but the first few messages that it sends.
+class CutNetwork final : public Network {
+ public:
+  CutNetwork(std::shared_ptr<Network> whole, int messages)
+      : whole_(std::move(whole)), messages_(messages) {}
+
+  Ticket send(const void* data, std::size_t bytes, int peer, int tag) override {
+    return messages_-- > 0 ? whole_->send(data, bytes, peer, tag) : kLost;
+  }
+  Ticket receive(void* data, std::size_t bytes, int peer, int tag) override {
+    return whole_->receive(data, bytes, peer, tag);
+  }
+  bool finished(Ticket ticket) override { return ticket == kLost || whole_->finished(ticket); }
+  void cancel_receive(Ticket ticket) override { whole_->cancel_receive(ticket); }
+  void abort(int status) override { whole_->abort(status); }
+
+ private:
+  static constexpr Ticket kLost = UINTPTR_MAX;
+  std::shared_ptr<Network> whole_;
+  int messages_;
+};
+
+const Test cut_while_closing("a rank that is cut off while its group closes", [](Engine& engine) {
+  if (engine.size() > 1) return;  // it makes ranks of its own
+  for (const int messages : {0, 1}) {
+    auto networks = make_networks(2);
+    networks[1] = std::make_shared<CutNetwork>(networks[1], messages);
+    const auto leave = [&](int rank) {
+      const Wiring wiring{rank, {0, 0}, networks[rank], nullptr};
+      Engine own(make_transport(wiring), networks[rank], {"host", "host"}, {.timeout = 400ms});
+      own.wait_until_closed();
+      check(rank == 1 || own.broken());
+    };
+    const std::jthread first(leave, 0), second(leave, 1);
+  }
+});
 
 }  // namespace
 }  // namespace distopt::test

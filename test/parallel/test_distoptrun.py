@@ -233,7 +233,8 @@ def test_signals_reach_the_ranks(mpi, tmp_path, sent, handled, status):
 
 
 def test_a_signal_that_comes_twice_at_once_counts_once(mpi, tmp_path):
-    script = "trap 'echo saving; sleep 1; echo saved; exit' TERM; echo ready; sleep 600 & wait"
+    child = "sh -c 'echo ready; exec sleep 600'"  # which has lost the trap once it is ready
+    script = f"trap 'echo saving; sleep 1; echo saved; exit' TERM; {child} & wait"
     with Command([*DISTOPTRUN, "-np", 2, "sh", "-c", script], tmp_path, mpi) as job:
         wait_until(lambda: job.out.count("ready") == 2, lambda: job.err)
         job.process.terminate()

@@ -25,6 +25,18 @@ def await_mark(name):
     while not os.path.exists(name):
         time.sleep(0.01)
 
+def interrupt_next_wait(seconds):
+    '''The thread cannot get the GIL before this one blocks, however slowly it gets there.'''
+    def interrupt():
+        is_due.wait()
+        time.sleep(seconds)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    sys.setswitchinterval(100)
+    is_due = threading.Event()
+    threading.Thread(target=interrupt).start()
+    is_due.set()
+
 def save():
     '''Outlasts a short grace. Only Python's own end flushes the file.'''
     global checkpoint
@@ -86,10 +98,12 @@ def test_rank_0_saves_on_a_signal_to_the_launcher(jobs, tmp_path, launcher, name
         try:
             if rank == 0:
                 await_mark("2 has ended")
+                await_mark("1 is trying")
                 time.sleep(0.2)
                 print("ready", *pids)
                 time.sleep(600)
             if rank == 1:
+                mark("1 is trying")
                 distopt.allreduce(np.ones(1000), process_set=pair)
         except KeyboardInterrupt:
             save_and_exit()
@@ -113,15 +127,15 @@ def test_ctrl_c_that_comes_late_is_still_keyboard_interrupt(jobs, tmp_path, firs
         if rank == 1:
             atexit.register(mark, "go")
             try:
-                threading.Timer(0.2, os.kill, [pids[1], signal.SIGINT]).start()
+                interrupt_next_wait(0.2)
                 distopt.barrier() if {first == "waits"} else time.sleep(600)
             except KeyboardInterrupt:
                 if {first == "raises"}:
                     raise
         else:
             await_mark("go")
-            threading.Timer(0.2, os.kill, [pids[0], signal.SIGINT]).start()
             try:
+                interrupt_next_wait(0.2)
                 distopt.allreduce(1)
             except KeyboardInterrupt:
                 save()
@@ -135,7 +149,7 @@ def test_an_error_that_follows_from_an_interruption_is_no_crash(jobs, tmp_path):
     body = """
         if rank == 0:
             try:
-                threading.Timer(0.1, os.kill, [pids[0], signal.SIGINT]).start()
+                interrupt_next_wait(0.1)
                 distopt.barrier()
             except KeyboardInterrupt:
                 mark("interrupted")
@@ -154,7 +168,7 @@ def test_an_error_that_follows_from_an_interruption_is_no_crash(jobs, tmp_path):
 def test_ctrl_c_in_one_of_two_jobs_leaves_the_other_alone(jobs, tmp_path):
     body = """
         if rank == 1:
-            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
+            interrupt_next_wait(0.1)
             distopt.barrier()
         await_mark("1 has ended")
         if rank == 0:

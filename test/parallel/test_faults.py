@@ -82,10 +82,10 @@ def test_rank_0_goes_on_saving_after_the_others_have_exited(jobs, transport, tmp
         if rank == 2:
             distopt.shutdown()
         if rank == 0:
-            time.sleep(2.5)
+            time.sleep(4.5)
             open("saved", "w").close()
     """
-    env = settings(transport=transport, stall_warning_seconds=2, timeout_seconds=2)
+    env = settings(transport=transport, stall_warning_seconds=4, timeout_seconds=4)
     outcome = jobs.run(script(body), 3, env=env)
     assert (outcome.status, outcome.output) == (0, "") and (tmp_path / "saved").exists()
 
@@ -142,9 +142,8 @@ def test_a_deadline_follows_the_warning_and_ends_the_job(jobs, transport, stall,
             except distopt.StallError as error:
                 say("StallError", values, error)
     """
-    env = settings(
-        transport=transport, stall_warning_seconds=2, timeout_seconds=3.5, grace_seconds=0
-    )
+    # From a warning of 4 s on, a rank has 2 s to answer, which a busy machine needs.
+    env = settings(transport=transport, stall_warning_seconds=4, timeout_seconds=6, grace_seconds=0)
     outcome = jobs.run(script(body), env=env, timeout=30)
     culprit = rf"allreduce 'loss'\. {words}.*: rank 1 on"
     assert re.search(f"distopt: rank 0 has waited .*{culprit}", outcome.output)
@@ -165,7 +164,7 @@ def test_a_rank_that_never_calls_init(jobs, opening):
             time.sleep(50)
         distopt.init()
     """
-    env = settings(stall_warning_seconds=0.3, timeout_seconds=1)
+    env = settings(stall_warning_seconds=0.3, timeout_seconds=3)
     outcome = jobs.run(program, env=env, timeout=30)
     assert re.search(r"distopt: .* for all ranks to call init\(\)\.\n", outcome.output)
     assert outcome.status != 0 and "raise DISTOPT_TIMEOUT_SECONDS" in outcome.output

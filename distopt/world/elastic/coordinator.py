@@ -40,7 +40,8 @@ class _Worker:
     host: str
     slot: int
     slots: int
-    heard: float | None = None  # None while it starts, and while it exits
+    heard: float | None = None  # None while it starts
+    is_exiting: bool = False
     is_kept_waiting: bool = False  # its last question has had no answer
     is_past_init: bool = False
     is_dismissed: bool = False
@@ -114,9 +115,9 @@ class Coordinator:
             self.close()
 
     def excuse(self, worker: int) -> None:
-        """It is exiting, and asks nothing any more."""
-        if worker in self._workers:
-            self._workers[worker].heard = None
+        """It is exiting, and may fall silent for long."""
+        if own := self._workers.get(worker):
+            own.is_exiting, own.is_kept_waiting, own.arrival = True, False, None
 
     def dismiss(self, worker: int) -> None:
         """It is dropped at the next commit, once another worker holds the state."""
@@ -293,10 +294,13 @@ class Coordinator:
         silent = {worker for worker, seconds in silence.items() if seconds > self._drop_seconds}
         others = [each for w, each in workers.items() if w in rank_of and w not in silent]
         for worker in silent:
-            if worker in rank_of and others:
+            is_long = silence[worker] > _DROPS_WHILE_NONE_WAITS * self._drop_seconds
+            if workers[worker].is_exiting:
+                is_due = is_long and any(each.is_kept_waiting for each in workers.values())
+            elif worker in rank_of and others:
                 is_due = any(each.is_kept_waiting for each in others)
             else:
-                is_due = silence[worker] > _DROPS_WHILE_NONE_WAITS * self._drop_seconds
+                is_due = is_long
             if is_due or workers[worker].arrival:
                 self._drop(worker, f"has not been heard for {silence[worker]:.0f} s")
 

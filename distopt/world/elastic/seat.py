@@ -33,6 +33,7 @@ class Seat:
         self.generation = 0
         self.failure: str | None = None  # of the job, if this generation is only to save
         self.has_news = False  # whether ranks are waiting to join or to leave
+        self.everyone: Peers | None = None  # of the last generation with several ranks
         self._ask_now, self._settings = ask, dataclasses.replace(settings, is_elastic=True)
         self._questions = queue.SimpleQueue[tuple[tuple[Any, ...], queue.SimpleQueue[Any]]]()
         self._mesh: tuple[int, _core.Mesh] | None = None  # with its generation
@@ -103,7 +104,8 @@ class Seat:
         self._connect_by = time.monotonic() + 2 * self._settings.drop_seconds
         if hosts.index(hosts[rank]) == rank:
             self._ping_other_hosts(own, hosts, rank)
-        return Group.connect(Peers(own, hosts, rank, list(range(size))), self._settings)
+        self.everyone = Peers(own, hosts, rank, list(range(size)))
+        return Group.connect(self.everyone, self._settings)
 
     def _ping_other_hosts(self, own: _core.Mesh, hosts: list[str], rank: int) -> None:
         """A collective that hangs does not tell which link is down."""
