@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from distopt.base.errors import MismatchError
 from distopt.base.identity import distinct
-from distopt.keras import samples
+from distopt.keras import samples, splitting
 from distopt.keras.models import shared_weights
 from distopt.keras.objects import is_keras_own
 from distopt.keras.values import to_array
@@ -34,6 +34,7 @@ def evaluate(
     >>> evaluate(model, *split((x, y)), batch_size=256)
     """
     is_shared = ranks_together(process_set) > 1
+    splitting.check_options(args[0] if args else kwargs.get("x"))
     logs: dict[str, Any] = model.evaluate(*args, **kwargs | {"return_dict": True})
     if is_shared:
         ranks = ActiveRanks(process_set, "evaluate")

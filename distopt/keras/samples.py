@@ -1,6 +1,7 @@
 """A fingerprint of the data that a rank trains on, which takes nothing away from `fit`."""
 
 import importlib
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -36,10 +37,17 @@ def counting_passes(dataset: Any) -> Any:
     return counted
 
 
-def passes_over(dataset: Any) -> list[int]:
-    own = [int(dataset._distopt_passes)] if hasattr(dataset, "_distopt_passes") else []
-    inputs = dataset._inputs() if hasattr(dataset, "_variant_tensor") else ()
-    return own + [passes for stage in inputs for passes in passes_over(stage)]
+def passes_over(data: Any) -> list[int]:
+    counted = (stage for stage in stages_of(data) if hasattr(stage, "_distopt_passes"))
+    return [int(stage._distopt_passes) for stage in counted]
+
+
+def stages_of(data: Any) -> Iterator[Any]:
+    """A `tf.data.Dataset` and all that it is made of. Anything else has none."""
+    pending = [data] if hasattr(data, "_variant_tensor") else []
+    while pending:
+        yield (stage := pending.pop())
+        pending += stage._inputs()
 
 
 def _is_dense(leaf: Any) -> bool:

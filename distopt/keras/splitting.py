@@ -14,6 +14,7 @@ import numpy as np
 from distopt.base.errors import DistoptError, MismatchError
 from distopt.keras import samples
 from distopt.keras.objects import leaves
+from distopt.keras.samples import stages_of
 from distopt.traced.graph_calls import ranks_together
 from distopt.traced.keras_library import is_one_of_several, library_of
 from distopt.training.active import ActiveRanks
@@ -46,11 +47,14 @@ def split(data: Any, *, process_set: ProcessSet = global_process_set) -> Any:
     index = process_set.rank() if size > 1 else 0
     tf, torch_data = sys.modules.get("tensorflow"), sys.modules.get("torch.utils.data")
     if tf and isinstance(data, tf.data.Dataset):
+        needs_order = size > 1 and _follows_options(data)
         is_shuffled = size > 1 and _check_order(data, process_set)
         share = data.shard(size, index)
         if size > 1 and data.options().deterministic is False:
             (options := tf.data.Options()).deterministic = True
             share = share.with_options(options)
+        if needs_order:
+            share._distopt_needs_order = True
         return samples.counting_passes(share) if is_shuffled else share
     if library_of(data) and hasattr(data, "on_epoch_end"):
         return _share_of(data, index, size)
@@ -75,6 +79,16 @@ def split(data: Any, *, process_set: ProcessSet = global_process_set) -> Any:
                 "divide the data by one seed on all ranks, as with random_state=0."
             )
     return share
+
+
+def check_options(data: Any) -> None:
+    """A dataset's last options hold for all of its stages, also for those before a split."""
+    needs_order = any(hasattr(stage, "_distopt_needs_order") for stage in stages_of(data))
+    if needs_order and data.options().deterministic is False:
+        raise ValueError(
+            "An option sets deterministic=False, also for the parallel stages before split(), so "
+            "the ranks' orders differ and shares would overlap. Split the dataset before them."
+        )
 
 
 def _split_arrays(data: Any, rows: slice, lengths: list[int]) -> Any:
@@ -103,15 +117,8 @@ def _has_rows(data: Any) -> bool:
 def _check_order(dataset: Any, process_set: ProcessSet) -> bool:
     """Shares of different orders would overlap. Returns whether the order changes in each pass."""
     seeds: list[tuple[int | None, ...]] = []
-    pending, reshuffles = [dataset], False
-    while pending:
-        stage = pending.pop()
-        pending += stage._inputs()
-        if _yields_as_done(stage):
-            raise ValueError(
-                "A stage of the dataset has deterministic=False, so the ranks' orders differ and "
-                "shares would overlap. Split the dataset before that stage."
-            )
+    reshuffles = False
+    for stage in stages_of(dataset):
         if hasattr(stage, "_seed2"):
             seeds.append((int(stage._seed), int(stage._seed2)))
             reshuffles |= bool(getattr(stage, "_reshuffle_each_iteration", False))
@@ -135,14 +142,26 @@ def _check_order(dataset: Any, process_set: ProcessSet) -> bool:
     return reshuffles
 
 
-def _yields_as_done(stage: Any) -> bool:
+def _follows_options(dataset: Any) -> bool:
+    """Whether the order is up to its options. Refuses one whose order is always arbitrary."""
+    flags = set().union(*map(_flags_of, stages_of(dataset)))
+    if "false" in flags:
+        raise ValueError(
+            "A stage of the dataset has deterministic=False, so the ranks' orders differ and "
+            "shares would overlap. Split the dataset before that stage."
+        )
+    return "default" in flags
+
+
+def _flags_of(stage: Any) -> set[str]:
+    """Its `deterministic`, perhaps with those of the stages before it."""
     if type(stage).__name__ != "_ParallelInterleaveDataset":
-        return getattr(stage, "_deterministic", None) == "false"
+        return {getattr(stage, "_deterministic", "")}
     tf = sys.modules["tensorflow"]  # that one keeps its flag in its operation alone
     policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     graph = stage._as_serialized_graph(external_state_policy=policy).numpy()
     nodes = tf.compat.v1.GraphDef.FromString(graph).node
-    return any(node.attr["deterministic"].s == b"false" for node in nodes)
+    return {node.attr["deterministic"].s.decode() for node in nodes}
 
 
 def _seeds_of(shuffle: Any) -> tuple[int | None, ...]:

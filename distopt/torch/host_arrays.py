@@ -6,7 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
+from distopt.base.errors import DistoptError
 from distopt.torch.memory import as_real, is_plain
 from distopt.torch.optimizer_tensors import note_writes
 from distopt.training.active import Table
@@ -34,6 +36,31 @@ def as_arrays(tensors: Mapping[int, Tensor], keeps_float64: bool) -> Iterator[di
 def save_memory(memory: Memory) -> dict[str, Any]:
     tensors = {name: torch.from_numpy(array) for name, array in memory.arrays.items()}
     return {KEY: {"format": FORMAT, "arrays": tensors}} if tensors else {}
+
+
+def marked(state_dict: dict[str, Any]) -> dict[str, Any]:
+    """A plain optimizer drops the memory and keeps its groups, so a mark there shows the loss."""
+    if KEY not in state_dict or not (groups := state_dict.get("param_groups")):
+        return state_dict
+    return {**state_dict, "param_groups": [{**groups[0], KEY: True}, *groups[1:]]}
+
+
+def unmarked(state_dict: dict[str, Any]) -> dict[str, Any]:
+    if not (groups := state_dict.get("param_groups")) or KEY not in groups[0]:
+        return state_dict
+    first = {name: value for name, value in groups[0].items() if name != KEY}
+    return {**state_dict, "param_groups": [first, *groups[1:]]}
+
+
+def check_mark(optimizer: Optimizer, needs_memory: bool) -> None:
+    """Of a plain optimizer that is being wrapped."""
+    for group in optimizer.param_groups[:1]:
+        if KEY in group and needs_memory:
+            raise DistoptError(
+                "This optimizer has loaded a state with residuals or DiLoCo's outer state, which "
+                "a plain optimizer drops. Wrap it first, and then call load_state_dict()."
+            )
+        group.pop(KEY, None)
 
 
 def saved_memory(state_dict: Mapping[str, Any]) -> Arrays:

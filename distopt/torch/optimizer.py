@@ -25,7 +25,7 @@ from distopt.torch.compiling import untraced
 from distopt.torch.diloco import check_outer_steps
 from distopt.torch.gradients.weighting import check_loss, check_weight
 from distopt.torch.gradients.window import State
-from distopt.torch.host_arrays import save_memory, saved_memory
+from distopt.torch.host_arrays import check_mark, marked, save_memory, saved_memory, unmarked
 from distopt.torch.optimizer_state import undone_on_error
 from distopt.torch.optimizer_tensors import (
     compute_params_of,
@@ -147,6 +147,7 @@ class DistributedOptimizer(Optimizer):
             only_frozen = isinstance(model, list) and len(registered()) > 1
             with left_to_the_state():
                 parts.sync_first(process_set.ranks[0], only_frozen)
+        check_mark(optimizer, options.is_lossy)  # now, since the first rank may have loaded alone
         if isinstance(model, Module):
             name_layers(model)
         return _convert(optimizer, options, replica, is_copy=is_newcomer())
@@ -301,7 +302,7 @@ class DistributedOptimizer(Optimizer):
         With `shard=True` all ranks call this, and each gets the whole state.
         """
         with self._distopt.update.whole_state(self):
-            return {**super().state_dict(), **_own_entries(self._distopt)}
+            return marked({**super().state_dict(), **_own_entries(self._distopt)})
 
     def gather_averages(self) -> None:
         """With `shard=True`, makes `FusedAdamSWA`'s averages whole. All ranks call it."""
@@ -316,8 +317,9 @@ class DistributedOptimizer(Optimizer):
         load_scale = pipeline.unscale.prepare_load(state_dict, pipeline.window)
         arrays = saved_memory(state_dict)
         pipeline.update.check_load(self, state_dict)
+        plain_state = unmarked({k: v for k, v in state_dict.items() if k not in _OWN_KEYS})
         with undone_on_error(self):
-            super().load_state_dict({k: v for k, v in state_dict.items() if k not in _OWN_KEYS})
+            super().load_state_dict(plain_state)
         pipeline.update.memory.load(arrays)
         pipeline.update.after_load()
         pipeline.replica.reset()

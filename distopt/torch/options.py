@@ -38,6 +38,10 @@ class Options:
             return self.rule
         return replace(self.rule, process_set=inner_set, compression=NoCompression)
 
+    @property
+    def is_lossy(self) -> bool:
+        return bool(self.local_steps) or isinstance(self.rule.compression, Lossy)
+
     def describe_update(self) -> str:
         """Ranks that differ in these would drift apart. A user's clip is known by its name."""
         is_built_in = type(self.clip).__module__ == Clip.__module__

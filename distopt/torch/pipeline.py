@@ -123,7 +123,7 @@ class Pipeline:
         if _weighted_pass is None:
             self.window.before_pass()
         elif self not in _weighted_pass.reached:
-            self.window.before_pass()
+            self.window.before_weighted_pass()
             self.window.adopt(_weighted_pass.weighting)
             _weighted_pass.reached.append(self)
 

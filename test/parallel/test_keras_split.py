@@ -133,6 +133,18 @@ def test_a_dataset_that_gives_its_elements_as_they_are_done(family):
     with pytest.raises(ValueError, match="deterministic=False"):
         dist.split(mixed(deterministic=False))
 
+    kit, (x, y) = kit_of(family), data(12)
+    batches = tf.data.Dataset.from_tensor_slices((x, y)).batch(2)
+    with pytest.raises(ValueError, match="An option sets deterministic=False"):
+        fit(compiled(kit), dist.split(batches.map(lambda *pair: pair, 4)).with_options(options))
+    with pytest.raises(ValueError, match="An option sets deterministic=False"):
+        dist.evaluate(compiled(kit), dist.split(mixed()).with_options(options))
+    model, expected = compiled(kit), plain(kit)
+    in_order = batches.interleave(lambda *pair: batches.from_tensors(pair), 1, 1, 1, True)
+    fit(model, dist.split(in_order).with_options(options))
+    fit(expected, x, y, batch_size=2 * dist.size())
+    assert_in_step(model.weights, expected.weights, 1e-5)
+
 
 @families("torch")
 def test_ranks_shuffle_equally_often_whatever_their_last_execution(family):

@@ -88,6 +88,21 @@ def test_a_plain_optimizer_and_another_method_read_the_state(method):
     train(other, wrapped(method, other)[1], range(1))
 
 
+@EACH_METHOD
+def test_a_load_before_wrapping_cannot_lose_the_memory(method):
+    model, optimizer = wrapped(method)
+    train(model, optimizer, range(4))
+    optimizer.merge()
+    plain, saved = torch.optim.SGD(model.parameters(), 1), optimizer.state_dict()
+    if dist.rank() == 0:
+        plain.load_state_dict(saved)
+    with pytest.raises(DistoptError, match="Wrap it first"):
+        dist.DistributedOptimizer(plain, model, **METHODS[method])
+    optimizer.load_state_dict(saved)
+    for each in (optimizer, dist.DistributedOptimizer(plain, model)):
+        assert each.param_groups[0].keys() == {"params", *each.defaults}
+
+
 @pytest.mark.parametrize("method", ["int8", "powersgd"])
 def test_the_residuals_of_an_attached_grad_scaler_are_unscaled_and_skip_an_overflow(method):
     (model, optimizer), expected = wrapped(method), wrapped(method)

@@ -353,6 +353,42 @@ def test_cleared_gradients_are_freed_at_once(make, clip):
     assert gradient() is None
 
 
+def halve_in_place(param):
+    param.grad.mul_(0.5)
+
+
+def halve_by_assignment(param):
+    param.grad = param.grad / 2
+
+
+@pytest.mark.ranks(2)
+@both_layouts
+@pytest.mark.parametrize("halve", [halve_in_place, halve_by_assignment])
+def test_gradients_that_decay_in_place_of_being_cleared(make, halve):
+    twins = Twins(make=make, shard=True, clip=dist.ClipNorm(0.3))
+    for _ in range(5):
+        twins.backward()
+        clip_grad_norm_(twins.reference.parameters(), 0.3)
+        twins.step()
+        for param in (*twins.model.parameters(), *twins.reference.parameters()):
+            halve(param)
+    assert_equal_models(twins.model, twins.reference)
+
+
+@pytest.mark.ranks(2)
+@both_layouts
+def test_a_script_that_begins_late_to_change_kept_gradients_is_refused(make):
+    twins = Twins(make=make, shard=True, clip=dist.ClipNorm(1e9))
+    twins.train(3)
+    for param in twins.model.parameters():
+        halve_in_place(param)
+    with pytest.raises(dist.DistoptError, match="changed in place"):
+        twins.optimizer.step()
+    twins.zero_grad()
+    twins.train(2)
+    assert_equal_models(twins.model, twins.reference)
+
+
 @pytest.mark.ranks(2)
 @both_layouts
 def test_gradients_that_are_written_through_data_are_averaged(make):

@@ -421,9 +421,22 @@ def test_fused_adam_swa_keeps_the_averaged_models_buffers_current(shard):
     model, averaged, optimizer = copy.deepcopy((model, averaged, optimizer))
     for each in (model, averaged):
         each.float().double()  # which replaces the buffers, as a move to another device does
-    train(model, dist.DistributedOptimizer(optimizer, model, shard=shard))
-    optimizer.gather_averages()
+    dist.DistributedOptimizer(optimizer, model, shard=shard)
+    inputs = torch.ones(2, model[0].in_features, dtype=torch.float64)
+    for make_whole in (optimizer.state_dict, optimizer.gather_averages):
+        train(model, optimizer)
+        if shard:
+            with pytest.raises(dist.DistoptError, match="gather_averages"):
+                averaged.eval()(inputs)
+        make_whole()
+        assert_same_on_all_ranks([averaged.eval()(inputs)])
     assert_same_state(model, averaged)
+    whole = copy.deepcopy(averaged.state_dict())
+    train(model, optimizer)
+    for each in (copy.deepcopy(averaged), averaged):
+        each.load_state_dict(whole)
+        assert_same_on_all_ranks([each(inputs)])
+    train(model, optimizer)
     assert (
         all(map(torch.equal, model.buffers(), averaged.buffers())) and model[1].running_mean.any()
     )

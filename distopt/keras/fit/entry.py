@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from distopt.keras import samples
+from distopt.keras import samples, splitting
 from distopt.keras.batch_norm import synchronized
 from distopt.keras.fit import start, unwrapped
 from distopt.keras.models import pipelines_of
@@ -28,6 +28,8 @@ def around_fit(original: Any) -> Callable[..., Any]:
 
         call = signature.bind(self, *args, **kwargs)
         given, data = call.arguments.get("callbacks"), [call.arguments.get(n) for n in "xy"]
+        for each in (data[0], call.arguments.get("validation_data")):
+            splitting.check_options(each)
         is_listed = hasattr(given, "_add_default_callbacks")  # a CallbackList
         own = list(leaves(given.callbacks if is_listed else given))  # type: ignore[union-attr]
         with contextlib.ExitStack() as undo:

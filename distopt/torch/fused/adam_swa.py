@@ -23,6 +23,7 @@ from distopt.torch.fused.settings import (
     settings_of,
 )
 from distopt.torch.fused.weight_lists import Weights
+from distopt.torch.host_arrays import unmarked
 from distopt.torch.optimizer_tensors import note_writes
 
 Tensors = Iterable[Tensor] | Iterable[tuple[str, Tensor]] | Iterable[dict[str, Any]]
@@ -47,8 +48,8 @@ class FusedAdamSWA(Optimizer):
         adam_math_mode: `ApexAdamW` decouples weight decay; the other modes add it to the gradient.
         set_grad_none: The default of `zero_grad(set_to_none=)`.
         amsgrad, capturable, master_weights: Accepted for Apex's sake, and refused if true.
-        model, swa_model: The module that runs and the averaged one, if they have buffers. A step
-            copies those of the first to the second.
+        model, swa_model: The module that runs and the averaged one. A step copies the buffers of
+            the first to the second, which refuses to run while its averages are sharded.
     """
 
     _gradient_factor = 1.0  # set by DistributedOptimizer during a step
@@ -132,7 +133,7 @@ class FusedAdamSWA(Optimizer):
             swa_model=swa_model,
             **{name: old[name] for name in ("lr", "betas", "eps", "weight_decay")},
         )
-        optimizer.load_state_dict(adam_optimizer.state_dict())
+        optimizer.load_state_dict(unmarked(adam_optimizer.state_dict()))
         return optimizer
 
     def step(
@@ -268,8 +269,12 @@ class FusedAdamSWA(Optimizer):
     def _buffers(self) -> tuple[list[Tensor], list[Tensor]]:
         return weight_lists.pair_buffers(*self._models)
 
+    @property
+    def _swa_model(self) -> Module | None:
+        return self._models[1]
+
     def _swa_buffers(self) -> list[Tensor]:
-        return weight_lists.saved_buffers(self._models[1])
+        return weight_lists.saved_buffers(self._swa_model)
 
     def _weights_of(self, group: dict[str, Any]) -> list[Weights]:
         try:

@@ -125,6 +125,10 @@ class Window:
             self._look_back()
         self._local.undo_division()
 
+    def before_weighted_pass(self) -> None:
+        self._restore_parts = None  # `adopt` drops what an earlier update has left
+        self.before_pass()
+
     def begin_plain_pass(self) -> None:
         if self.waits_for_step and self.state is State.LOCAL and self._snapshot:
             self._check_unannounced_pass()
@@ -137,7 +141,7 @@ class Window:
         self, loss: Tensor, weight: float, source: Source, scale: float | None
     ) -> bool:
         """Returns whether it is the window's first."""
-        self.before_pass()
+        self.before_weighted_pass()
         is_first = self.weighting is None
         is_narrow = scale or self.rule.compression is not NoCompression
         may_shrink = is_first and bool(is_narrow or self.parameters.has_float16)

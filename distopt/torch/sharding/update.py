@@ -29,8 +29,10 @@ from distopt.torch.replica.check import ReplicaCheck
 from distopt.torch.sharding.gradients import ShardedGradients
 from distopt.torch.sharding.kernels import kernel_for
 from distopt.torch.sharding.layout import Layout
+from distopt.torch.sharding.leftovers import Leftovers
 from distopt.torch.sharding.owners import Owners
 from distopt.torch.sharding.parts import Parts, Plan, can_cut, check_shapes
+from distopt.torch.sharding.swa_guard import SwaGuard
 from distopt.torch.update import Evaluate, StepCall, Update, step_without_hooks, with_closure
 from distopt.world.process_sets import group_of
 
@@ -62,7 +64,8 @@ class ShardedUpdate(Update):
         self._kernel = None if self.patched_step else kernel_for(self.plain_class)
         self._layout: Layout | None = None
         self._is_half_done = False
-        self._step = _Step(1.0)
+        self._step, self._leftovers = _Step(1.0), Leftovers()
+        self._swa_guard = SwaGuard(optimizer)
 
     @untraced
     def step(self, call: StepCall, evaluate: Evaluate) -> Any:
@@ -103,6 +106,8 @@ class ShardedUpdate(Update):
                     group_of(self._process_set).engine.run(request)
             layout.commit(optimizer, step.plan)
         step.is_applied = True
+        if layout:
+            self._swa_guard.note_step(layout)
         return loss if callable(closure) else result
 
     def demand(self, optimizer: Any, is_inspected: bool) -> Demand:
@@ -150,8 +155,9 @@ class ShardedUpdate(Update):
         try:
             yield parts
         finally:
-            window.leave_parts(parts.leftover())
-            if not step.is_applied and window.updates == updates:
+            is_complete = step.is_applied or window.updates != updates
+            window.leave_parts(self._leftovers.leave(parts, is_complete))
+            if not is_complete:
                 window.fail_pass()
 
     def applying(
@@ -172,6 +178,7 @@ class ShardedUpdate(Update):
         if self._layout:
             self._meet("state_dict() of a sharded optimizer, which all ranks must call")
             self._layout.gather_averages()
+            self._swa_guard.note_whole()
             optimizer.state = defaultdict(dict, self._layout.whole_state(optimizer))
         try:
             yield
@@ -183,6 +190,7 @@ class ShardedUpdate(Update):
         if self._layout:
             self._meet("gather_averages(), which all ranks must call")
             self._layout.gather_averages()
+            self._swa_guard.note_whole()
 
     def check_load(self, optimizer: Any, state_dict: dict[str, Any]) -> None:
         if kernel_for(self.plain_class):
@@ -192,6 +200,7 @@ class ShardedUpdate(Update):
 
     def after_load(self) -> None:
         self._layout, self._is_half_done = None, False
+        self._swa_guard.note_whole()
         self._replica.share_state(True)
 
     def before_broadcast(self, optimizer: Any, root_rank: int) -> None:
