@@ -1,5 +1,8 @@
 """What these tests share."""
 
+import contextlib
+import itertools
+import os
 import socket
 import sys
 
@@ -8,11 +11,17 @@ from harness.launchers import NO_MPI, Launcher
 SUM = "import distopt; distopt.init(); print('sum', distopt.allreduce(1, op=distopt.Sum))"
 # With this, `jobs.run(program, None)` starts a plain process in which MPI cannot load.
 PLAIN = Launcher("plain", (), NO_MPI.environment)
+# Below those that Linux hands out, which another test's ranks could get before the job listens.
+_ports = itertools.count(10000 + os.getpid() % 97 * 100)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", port := next(_ports))),
+        ):
+            return port
 
 
 def variables(rank, size, port, host="localhost"):

@@ -19,7 +19,7 @@ def test_the_report_names_a_slow_rank(tmp_path):
     distopt.start_timeline(path)
     distopt.barrier()
     for _ in range(6):
-        time.sleep(0.1 * (rank == 2))
+        time.sleep(0.5 * (rank == 2))
         if pair.included():
             distopt.allgather(1, process_set=pair)
         distopt.allreduce(np.ones(1000), name="sums")

@@ -31,4 +31,4 @@ def test_gradients_cross_the_link_while_backward_waits(jobs):
         torch.testing.assert_close(model[1].weight.grad, mean.expand(512, 512))
     """
     with hosts_or_skip(2, bits_per_second=1e9) as hosts:
-        jobs.run(program, 2, launcher=hosts.launcher(jobs.launcher, [1, 1]))
+        assert jobs.run(program, 2, launcher=hosts.launcher(jobs.launcher, [1, 1])).status == 0

@@ -70,7 +70,8 @@ def test_the_log_names_nobody_else(jobs):
         for step in range(100):  # rank 0's requests wait, but it does not
             time.sleep(0.01 * (rank == 1))
             handle = distopt.allreduce_async(1.0)
-            time.sleep(0.01 * (rank == 0) + 0.01)
+            time.sleep(0.01 * (rank == 0))
+            time.sleep(0.01)  # apart, so that both ranks oversleep equally often
             distopt.synchronize(handle)
         distopt.shutdown()
 
