@@ -36,12 +36,15 @@ except distopt.DistoptError as error:
     print(f" at {time.time()} ")
 """
 _NAMED_WITHIN_SECONDS = 0.2
+# The peers are MPICH's, also where Open MPI has started this suite.
+_OF_OPEN_MPI = ("OMPI_", "PMIX_", "MPI4PY_LIBMPI")
 
 
 def _moments(launcher: str, size: int, program: str) -> list[float]:
     """Those that the ranks print, counted from the start."""
     words, begin = [*_LAUNCHERS[launcher], str(size), sys.executable, "-c", program], time.time()
-    output = subprocess.run(words, env=for_ranks({}), capture_output=True, text=True).stdout
+    env = {name: text for name, text in for_ranks({}).items() if not name.startswith(_OF_OPEN_MPI)}
+    output = subprocess.run(words, env=env, capture_output=True, text=True).stdout
     moments = sorted(float(moment) - begin for moment in re.findall(r" at (\S+) ", output))
     assert len(moments) == size, output
     return moments
