@@ -5,6 +5,7 @@ import os
 import queue
 import random
 import re
+import time
 from pathlib import Path
 
 import pytest
@@ -240,3 +241,17 @@ def test_a_report_that_is_torn_by_the_loss_of_its_host(tmp_path):
     assert events.get(timeout=30) == ["gone", 0]
     host.stop()
     host.kill()
+
+
+def test_a_slow_reader_splits_no_line():
+    shown = []
+
+    def read_slowly(text):
+        time.sleep(0 if shown else 1.1)
+        shown.append(text)
+
+    stream = Stream("stdout", read_slowly, None, [], False)
+    for rank, text in (0, b"one "), (1, b"first\n"), (1, b"second\n"), (0, b"line\n"):
+        stream.add(rank, text)
+        stream.show_half_lines()
+    assert shown == [b"[1]<stdout>:first\n", b"[1]<stdout>:second\n", b"[0]<stdout>:one line\n"]

@@ -6,6 +6,7 @@ other ranks.
 
 import codecs
 import contextlib
+import math
 import os
 import re
 import select
@@ -25,6 +26,13 @@ LAUNCHER = -1  # in place of a rank, for what mpirun or ssh says itself
 _HOLD_SECONDS = 1.0  # after which half a line is shown, since it may be a prompt
 _HOLD_BYTES = 2**20
 _START_OF_TAG = re.compile(rb"\[[^\s\[\]]{0,300}(,\d+\][<>:a-z]{0,9})?\Z")
+
+_seconds_writing = 0.0
+
+
+def _now() -> float:
+    """It stands still while a slow reader holds the launcher up, and with it a line's rest."""
+    return time.monotonic() - _seconds_writing
 
 
 def note(text: str) -> None:
@@ -53,7 +61,7 @@ def make_folder(root: str, name: str) -> Path:
 @dataclass
 class _HalfLine:
     text: bytes = b""
-    since: float = field(default_factory=time.monotonic)
+    since: float = field(default_factory=_now)
 
 
 class Stream:
@@ -103,14 +111,14 @@ class Stream:
         self._show(lines)
 
     def show_half_lines(self, older_than: float = _HOLD_SECONDS) -> None:
-        limit = time.monotonic() - older_than
+        limit = _now() - older_than
         ranks = [rank for rank, held in self._held.items() if held.since <= limit]
         self._show([(rank, self._held.pop(rank).text) for rank in ranks])
 
     def close(self) -> None:
         if self._unparsed:
             self._show(self._take(self._unparsed))
-        self.show_half_lines(older_than=0)
+        self.show_half_lines(older_than=-math.inf)
         if self._shown_in_part is not None:
             self._write(b"\n")
 
@@ -138,6 +146,7 @@ class Stream:
         return [(rank, line)] if line else []
 
     def _show(self, lines: list[tuple[int, bytes]]) -> None:
+        global _seconds_writing
         stamp = time.strftime("%Y-%m-%d %H:%M:%S ") if self._timed else ""
         shown: list[bytes] = []
         by_rank: dict[int, list[bytes]] = {}
@@ -149,9 +158,11 @@ class Stream:
                 shown.append(f"{stamp}[{rank}]<{self._name}>:".encode())
             shown.append(text)
             self._shown_in_part = None if text.endswith((b"\n", b"\r")) else rank
+        begin = time.monotonic()
         for rank in by_rank.keys() & self._files.keys():
             self._append(rank, b"".join(by_rank[rank]))
         self._write(b"".join(shown))
+        _seconds_writing += time.monotonic() - begin
 
     def _append(self, rank: int, text: bytes) -> None:
         # Not kept open: a job may have more ranks than a process may have files.
